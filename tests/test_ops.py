@@ -10,6 +10,7 @@ from op_routes import (
     assert_near,
     on_each_device,
     on_every_route,
+    on_our_routes,
     precise,
     problems_of,
     randn,
@@ -150,6 +151,13 @@ def test_a_matrix_times_many_vectors_has_the_matrix_as_b():
     matrix, vectors = randn("cpu", (4, 5), (9, 5, 1))
     (problem,) = problems_of(lambda: torch_sgemm.matmul(matrix, vectors))
     assert (problem.m, problem.n, problem.b[0]) == (1, 4, matrix.data_ptr())
+
+
+@on_our_routes
+@pytest.mark.parametrize("shapes", [[(2, 2, 2), (3, 2, 2, 1)], [(12, 1, 3, 3), (12, 500, 3, 1)]])
+def test_several_matrices_each_times_many_vectors(device, shapes):
+    a, b = randn(device, *shapes)
+    assert_near(torch_sgemm.matmul(a, b), precise(a) @ precise(b))
 
 
 def test_a_batch_of_few_rows_gets_its_own_addends():

@@ -95,10 +95,14 @@ Problem take_batch(Problem problem, Axes& axes) {
 }
 
 // A batch that shares an operand should fill tiles, however few rows each of its matrices has.
-Problem with_long_rows(Problem p, Choice choice) {
+// `outer` are the axes that are left to loop over, whose strides must follow their operands.
+Problem with_long_rows(Problem p, Axes& outer, Choice choice) {
   if (p.batch == 1) return p;
   const bool may_transpose = choice.policy == Policy::kAuto || choice.policy == Policy::kIeee;
-  if (may_transpose && p.n == 1 && p.a.batch_stride == 0) p = p.transposed();
+  if (may_transpose && p.n == 1 && p.a.batch_stride == 0) {
+    p = p.transposed();
+    for (Axis& axis : outer) std::swap(axis.a, axis.b);
+  }
   // Under one B, the batch and the rows are alike: if they do not fold, the longer becomes M.
   if (p.b.batch_stride == 0 && p.batch > p.m && p.a.col_stride == 1 && simplified(p).batch > 1) {
     std::swap(p.batch, p.m);
@@ -125,8 +129,8 @@ void run_along(c10::ArrayRef<Axis> axes, Problem problem, Choice choice, c10::De
 
 void multiply_real(const Product& product, const Tensor& d, Choice choice) {
   Axes axes = batch_axes(product, d);
-  const Problem problem = take_batch(first_problem(product, d), axes);
-  run_along(axes, with_long_rows(problem, choice), choice, d.device());
+  const Problem problem = with_long_rows(take_batch(first_problem(product, d), axes), axes, choice);
+  run_along(axes, problem, choice, d.device());
 }
 
 // The calls that torch's own functions make, so that the bits are theirs.
