@@ -131,6 +131,28 @@ def test_a_crash_keeps_the_rows_so_far(command, invented_gpu, monkeypatch):
     assert len(saved()["rows"]) == 3
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize(("full", "other"), [("--json", "--csv"), ("--csv", "--json")])
+def test_a_full_disk_costs_only_its_own_file(command, invented_gpu, full, other):
+    run = command(f"bench --sizes 8 {full} /dev/full {other} kept")
+    assert run.status == 2
+    assert "could not write /dev/full: No space left on device" in run.err
+    assert any(" 3.00x " in line for line in run.lines) and "Wrote kept" in run.lines
+    assert "torch-tf32" in Path("kept").read_text()
+
+
+def test_names_stay_text_in_a_spreadsheet_and_read_back(command, invented_gpu):
+    names = ["=1+1", "+x", "-x", "@x", "'plain", "a=b"]
+    Path("in.csv").write_text("class,name,m,n,k\n" + "".join(f"=c,{n},2,2,2\n" for n in names))
+    assert command("bench --shapes in.csv --no-tf32 --csv out.csv --json out.json").status == 0
+    with open("out.csv", newline="") as file:
+        rows = list(csv.DictReader(file))[::2]
+    assert [row["name"] for row in rows] == ["'=1+1", "'+x", "'-x", "'@x", "'plain", "a=b"]
+    assert {row["class"] for row in rows} == {"'=c"}
+    assert [row["name"] for row in saved()["rows"][::2]] == names
+    assert read_shapes(Path("out.csv"))[::2] == read_shapes(Path("in.csv"))
+
+
 def test_class_means_are_geometric(command, no_gpu):
     document = json.loads(VERSION_1.read_text())
     row = next(row for row in document["rows"] if row["kernel"] == "auto")

@@ -54,11 +54,20 @@ def test_spreadsheet_forms_read_alike(tmp_path, content):
         ("m,n,k\n1,2,1.05E+06\n", "may have been rounded"),
         ("m;n;k\n1.000;2;3\n", "may mean 1 or 1000"),
         ("m,n,k,layout\n1,2,3,NX\n", "line 2: 'NX' is not one of the layouts"),
+        ('m,n,k,name\n1,2,3,"open\n4,5,6,b\n7,8,9,c\n', "line 2: a quote is opened and not"),
+        ('m,n,k,name\n1,2,3,"open\n4,5,6,"b"\n7,8,9,c\n', "line 2: a quote is opened and not"),
+        ('title\nm,n,k,name\n1,2,3,a\n4,5,6,"open', "line 4: a quote is opened and not"),
+        ('m,n,k,"name\n1,2,3,a\n', "line 1: a quote is opened and not"),
     ],
 )
 def test_errors_name_the_line_and_the_cause(tmp_path, content, message):
     with pytest.raises(CommandError, match=message):
         read(tmp_path, content)
+
+
+def test_a_quoted_cell_may_span_lines_or_have_spaces_after_it(tmp_path):
+    shapes = read(tmp_path, 'm,n,k,name\n1,2,3,"two\nlines"\n"4" ,5,6,7" wide\n')
+    assert shapes == [Shape(1, 2, 3, name="two lines"), Shape(4, 5, 6, name='7" wide')]
 
 
 def test_unknown_columns_are_named(tmp_path, capsys):

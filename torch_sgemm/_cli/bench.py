@@ -86,19 +86,34 @@ def _same_file(first: Path, second: Path) -> bool:
 
 
 def _publish(results: Results, options: argparse.Namespace) -> None:
-    # Files first, so that a closed pipe cannot lose them.
-    if options.json:
-        results.write_json(options.json)
-    if options.csv:
-        results.write_csv(options.csv)
-    written = [path for path in (options.json, options.csv) if path]
+    # Files first, so that a closed pipe cannot lose them. One that fails costs no other output.
+    written: list[Path] = []
+    failures = []
+    for path, write in [(options.json, results.write_json), (options.csv, results.write_csv)]:
+        if path:
+            try:
+                write(path)
+                written.append(path)
+            except OSError as error:
+                failures.append(f"{path}: {error.strerror or error}")
     if options.plot:
-        from .plots import write_plots
+        try:
+            written += _plot(results, options.plot)
+        except OSError as error:
+            failures.append(f"{error.filename or options.plot}: {error.strerror or error}")
+    try:
+        report.print_results(results)
+        if written:
+            print(f"\nWrote {', '.join(map(str, written))}")
+    finally:
+        if failures:
+            raise CommandError(f"could not write {'; nor '.join(failures)}")
 
-        plots = write_plots(results, options.plot)
-        if not plots:
-            print("No row was measured, so there is nothing to plot.", file=sys.stderr)
-        written += plots
-    report.print_results(results)
-    if written:
-        print(f"\nWrote {', '.join(map(str, written))}")
+
+def _plot(results: Results, folder: Path) -> list[Path]:
+    from .plots import write_plots
+
+    plots = write_plots(results, folder)
+    if not plots:
+        print("No row was measured, so there is nothing to plot.", file=sys.stderr)
+    return plots

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from . import CommandError
-from .shapes import Shape
+from .shapes import Shape, as_cell
 
 FORMAT_VERSION = 1
 TORCH = "torch"  # the kernel column of torch.matmul in float32
@@ -79,7 +79,8 @@ class Results:
         with path.open("w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, [*_SHAPE_COLUMNS, *_TEXT_COLUMNS, *_FIGURE_COLUMNS])
             writer.writeheader()
-            writer.writerows(map(_flatten, self.rows))
+            for row in self.rows:
+                writer.writerow({key: as_cell(value) for key, value in _flatten(row).items()})
 
 
 def read_json(path: Path) -> Results:

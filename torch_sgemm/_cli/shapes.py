@@ -4,6 +4,7 @@ import csv
 import json
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,9 @@ SUITE_FILE = Path(__file__).parent.parent / "shapes.csv"
 LAYOUTS = ("NN", "NT", "TN", "TT")
 _COLUMNS = ("class", "name", "batch", "m", "n", "k", "layout")
 _LARGEST_SIZE = 2**63 - 1
+_FORMULA = (
+    r"'*\s*[-=+@]"  # how a cell starts that a spreadsheet would run, or that is marked not to
+)
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,11 @@ def _parse_layout(text: str) -> str:
     return layout
 
 
+def as_cell(value: object) -> object:
+    """With the apostrophe that makes a spreadsheet show text as text. `read_shapes` removes it."""
+    return f"'{value}" if isinstance(value, str) and re.match(_FORMULA, value) else value
+
+
 def read_shapes(path: Path) -> list[Shape]:
     data = path.read_bytes()
     text = data.decode(json.detect_encoding(data), errors="replace")
@@ -105,20 +114,33 @@ def read_shapes(path: Path) -> list[Shape]:
     except ValueError as error:
         raise CommandError(f"{path}: {error}") from None
 
+    # `lines` ends with an empty one, so an open quote spans lines even in the last row.
     reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
     shapes = []
+    line = first + 1  # where the row that is being read starts
+
+    def rows() -> Iterator[list[str]]:
+        nonlocal line
+        for cells in reader:
+            last = first + reader.line_num
+            if last > line:
+                _check_quotes(lines[line - 1 : last], delimiter)
+            yield cells
+            line = last + 1
+
     try:
-        header = _column_names(next(reader))
+        remaining = rows()
+        header = _column_names(next(remaining))
         if twice := [name for name in _COLUMNS if header.count(name) > 1]:
             raise ValueError(f"the column {twice[0]} appears twice")
-        for cells in reader:
+        for cells in remaining:
             words = [word for word in _column_names(cells) if word]
             if words and words[0].rstrip(":") in ("total", "totals", "sum"):
-                print(f"{path}, line {first + reader.line_num}: ignoring a total", file=sys.stderr)
+                print(f"{path}, line {line}: ignoring a total", file=sys.stderr)
             elif words and _column_names(cells) != header:
                 shapes.append(_parse_row(header, cells))
     except (ValueError, csv.Error) as error:
-        raise CommandError(f"{path}, line {first + reader.line_num}: {error}") from None
+        raise CommandError(f"{path}, line {line}: {error}") from None
     if not shapes:
         raise CommandError(f"{path}: no shapes follow the header on line {first + 1}")
     if unknown := [name for name in header if name and name not in _COLUMNS]:
@@ -128,6 +150,14 @@ def read_shapes(path: Path) -> list[Shape]:
             file=sys.stderr,
         )
     return shapes
+
+
+def _check_quotes(lines: list[str], delimiter: str) -> None:
+    """A cell may span lines. But a quote that is left open swallows the rows that follow."""
+    try:
+        list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        raise ValueError("a quote is opened and not closed") from None
 
 
 def _column_names(cells: list[str]) -> list[str]:
@@ -167,4 +197,5 @@ def _parse_row(header: list[str], cells: list[str]) -> Shape:
         elif name != "batch":
             raise ValueError(f"column {name} is empty")
     layout = _parse_layout(row.get("layout", ""))
-    return Shape(**sizes, layout=layout, name=row.get("name", ""), group=row.get("class", ""))
+    name, group = (re.sub(f"^'(?={_FORMULA})", "", row.get(key, "")) for key in ("name", "class"))
+    return Shape(**sizes, layout=layout, name=name, group=group)
