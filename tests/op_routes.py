@@ -2,6 +2,9 @@
 
 import ctypes
 import functools
+import subprocess
+import sys
+import textwrap
 
 import numpy as np
 import pytest
@@ -11,6 +14,23 @@ from torch_sgemm._extension import _C
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 DTYPES = [pytest.param(torch.float32, id="real"), pytest.param(torch.complex64, id="complex")]
+
+
+def invented_hopper(**changes):
+    facts = {
+        "name": "Invented Hopper",
+        "capability": 90,
+        "code_capability": 90,
+        "has_wgmma": True,
+        "sm_count": 100,
+        "shared_per_block": 227 << 10,
+        "shared_per_sm": 228 << 10,
+        "l2_bytes": 50 << 20,
+        "fma_flops": 50e12,
+        "tensor_ratio": 7.4,
+        "bytes_per_second": 3e12,
+    }
+    return _C.Device(**facts | changes)
 
 
 def _array(view, batch, rows, cols):
@@ -35,10 +55,12 @@ def compute(p):
         _array(p.d, p.batch, p.m, p.n)[...] = result
 
 
-def problems_of(work):
+def problems_of(work, **options):
     """The Problems that `work` comes to. They are computed too."""
     problems = []
-    _C.intercept_problems(lambda problem: (problems.append(problem), compute(problem)), work)
+    _C.intercept_problems(
+        lambda problem: (problems.append(problem), compute(problem)), work, **options
+    )
     return problems
 
 
@@ -64,6 +86,13 @@ def on_routes(*routes):
 on_every_route = on_routes("cpu", "lowered", CUDA)
 on_our_routes = on_routes("lowered", CUDA)
 on_each_device = on_routes("cpu", CUDA)
+
+
+def run_python(source):
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(source)], capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
 
 
 def randn(device, *shapes, dtype=torch.float32, grad=False):

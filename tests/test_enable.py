@@ -1,16 +1,28 @@
 """enable() puts our kernels behind torch's own products, and disable() takes them away."""
 
+import asyncio
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from op_routes import DTYPES, assert_near, on_our_routes, precise, randn
+from op_routes import (
+    DTYPES,
+    assert_near,
+    invented_hopper,
+    on_our_routes,
+    precise,
+    problems_of,
+    randn,
+    run_python,
+)
 from torch.utils.checkpoint import checkpoint
 
 import torch_sgemm
-from torch_sgemm import _enable, disable, enable
+from torch_sgemm import _enable, _switch, disable, enable, is_enabled
 from torch_sgemm._extension import _C
 
 
@@ -41,7 +53,7 @@ def test_every_form_is_taken(device, dtype, name, shapes):
     tensors = [x.conj() for x in randn(device, *shapes, dtype=dtype)]
     scalars = {"alpha": 2, "beta": -0.5} if len(shapes) == 3 else {}
     function = getattr(torch, name)
-    with enable() as counts:
+    with enable("ieee") as counts:  # "auto" leaves small complex products to torch
         out = tensors[0].new_empty(0)
         results = [function(*tensors, **scalars), function(*tensors, **scalars, out=out), out]
         if scalars:
@@ -76,6 +88,7 @@ def test_composites_and_their_backward_are_taken(device, function, products):
 
 
 @on_our_routes
+@pytest.mark.filterwarnings("ignore:.*while TF32 is allowed")
 def test_other_dtypes_autocast_and_tf32_are_passed_on_unchanged(device):
     a, b = randn(device, (64, 256), (256, 64))
 
@@ -94,6 +107,164 @@ def test_other_dtypes_autocast_and_tf32_are_passed_on_unchanged(device):
         results = list(products())
     assert (counts.taken, counts.passed_on) == (0, 4)
     assert all(map(torch.equal, results, products()))
+    assert counts.report().splitlines() == [
+        "mm: 0 taken, 3 left to torch",
+        "  2 because the dtype is not float32 or complex64",
+        "  1 because TF32 is allowed",
+        "mv: 0 taken, 1 left to torch",
+        "  1 because the dtype is not float32 or complex64",
+    ]
+
+
+@on_our_routes
+def test_the_report_covers_its_own_block(device):
+    x = torch.ones(2, 2, device=device)
+    with enable() as counts:
+        assert counts.report() == "No product of CUDA tensors was called."
+        x @ x
+    with enable():
+        x @ x[0]
+    assert counts.report() == "mm: 1 taken, 0 left to torch"
+
+
+@on_our_routes
+@pytest.mark.parametrize("name", ["mm", "bmm", "addmm", "baddbmm"])
+def test_out_dtype_float32_is_taken(device, name):
+    batch, adds = (2,) * ("b" in name), "add" in name
+    tensors = randn(device, *[(*batch, 4, 3)] * adds, (*batch, 4, 5), (*batch, 5, 3))
+    scalars = {"alpha": 2, "beta": -0.5} if adds else {}
+    op, out = getattr(torch.ops.aten, name), torch.empty(*batch, 4, 3, device=device)
+    with enable() as counts:
+        result = op.dtype(*tensors, torch.float32, **scalars)
+        op.dtype_out(*tensors, torch.float32, **scalars, out=out)
+        with pytest.raises(RuntimeError):
+            op.dtype(*tensors, torch.float64, **scalars)
+    assert counts.taken == 2
+    assert_near([result, out], [op(*map(precise, tensors), **scalars)] * 2)
+
+
+def test_tf32_and_a_gpu_without_code_each_warn_once():
+    run_python(f"""
+        import sys, warnings
+        sys.path.insert(0, {str(Path(__file__).parent)!r})
+        import pytest, torch
+        from op_routes import invented_hopper, problems_of
+        from torch_sgemm._extension import _C
+
+        def check(words, reason, device):
+            x = torch.ones(2, 2)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                for _ in range(3):
+                    assert not problems_of(lambda: torch.ops.aten.mm(x, x), device=device)
+            (warning,) = caught
+            assert all(word in str(warning.message) for word in words), warning
+            assert _C.override_counts()["mm", reason] == 3
+
+        _C.override_aten("smem", on_cpu=True)
+        t4 = invented_hopper(name="T4", capability=75, code_capability=0)
+        check(["T4", "TORCH_CUDA_ARCH_LIST=7.5"], "this build has no code for the GPU", t4)
+        torch.backends.cuda.matmul.allow_tf32 = True
+        check(["allow_tf32", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"], "TF32 is allowed", None)
+    """)
+
+
+@pytest.mark.parametrize(
+    ("batch", "m", "n", "k", "changes", "is_taken"),
+    [
+        (1, 1024, 1024, 1024, {}, True),
+        (8, 512, 512, 512, {}, True),
+        (1, 1024, 1024, 1024, {"tensor_ratio": 1, "has_wgmma": False}, False),
+        (1, 256, 256, 256, {}, False),
+        (1, 2048, 2048, 64, {"bytes_per_second": 1e12}, False),
+        (4096, 1, 1, 300, {}, False),
+        (256, 32, 64, 64, {}, False),
+    ],
+)
+def test_only_auto_leaves_torch_the_complex_products_it_would_lose(
+    batch, m, n, k, changes, is_taken
+):
+    a, b = (torch.zeros(batch, *sizes, dtype=torch.complex64) for sizes in [(m, k), (k, n)])
+
+    def is_ours(product):
+        problems = []
+        _C.intercept_problems(problems.append, product, device=invented_hopper(**changes))
+        return bool(problems)
+
+    with enable() as counts:
+        assert is_ours(lambda: a @ b) == is_taken
+        assert is_ours(lambda: torch_sgemm.bmm(a, b))
+    assert ("torch is faster" in counts.report()) != is_taken
+    for kernel in ["ieee", "invariant", "smem"]:
+        with enable(kernel):
+            assert is_ours(lambda: a @ b)
+
+
+def test_torchs_kernels_may_come_and_go_around_enable():
+    """Newer torch does this with its own Triton kernels. It needs a process of its own, in which
+    the other kernel is there before the first enable()."""
+    run_python("""
+        import torch
+        from torch_sgemm._extension import _C
+
+        calls = []
+
+        def wrap_bmm():
+            before = torch.library.get_kernel("aten::bmm", "CPU")
+            library = torch.library.Library("aten", "IMPL")
+            wrapper = lambda keys, *x: (calls.append(1), before.call_boxed(keys, *x))[1]
+            library.impl("bmm", wrapper, "CPU", with_keyset=True, allow_override=True)
+            return library
+
+        def check(wrapped):
+            calls.clear()
+            x = torch.ones(1, 2, 2, dtype=torch.float64)
+            assert torch.bmm(x, x).eq(2).all() and len(calls) == wrapped
+
+        library = wrap_bmm()
+        for kernel in ["auto", None, "auto"]:
+            _C.override_aten(kernel, on_cpu=True)
+            check(wrapped=True)
+            library._destroy()
+            check(wrapped=False)
+            library = wrap_bmm()
+
+        problems, x = [], torch.ones(1, 2, 2)
+        _C.intercept_problems(problems.append, lambda: torch.bmm(x, x))
+        assert len(problems) == 1
+    """)
+
+
+def test_fake_sparse_and_meta_tensors_go_their_own_way():
+    x = torch.ones(3, 3)
+
+    def products():
+        assert (x.to_sparse() @ x).eq(3).all()
+        assert (x.to("meta") @ x.to("meta")).shape == (3, 3)
+        with torch._subclasses.FakeTensorMode() as mode:
+            assert (mode.from_tensor(x) @ mode.from_tensor(x)).shape == (3, 3)
+
+    with enable() as counts:
+        assert not problems_of(products)
+    assert (counts.taken, counts.passed_on) == (0, 0)
+
+
+@on_our_routes
+def test_a_decorated_function_compiles_with_dynamic_shapes(device):
+    counts = enable()
+    step = counts(
+        torch.compile(
+            lambda x, w: F.linear(x, w, w[0]) @ w[0],
+            backend="aot_eager",
+            dynamic=True,
+            fullgraph=True,
+        )
+    )
+    for rows in (5, 7):
+        x, w = randn(device, (rows, 8), (8, 8))
+        exact_x, exact_w = precise(x), precise(w)
+        assert_near(step(x, w), F.linear(exact_x, exact_w, exact_w[0]) @ exact_w[0])
+    assert (counts.taken, counts.passed_on) == (4, 0)
 
 
 @on_our_routes
@@ -122,6 +293,85 @@ def test_blocks_nest_and_restore_after_an_exception(device):
     assert _C.override_counts() == outer._end
 
 
+def is_in_force():
+    """What is_enabled() says, checked against what a product does."""
+    x = torch.ones(2, 2)
+    assert bool(problems_of(lambda: x @ x)) == is_enabled()
+    return is_enabled()
+
+
+def test_statements_hold_until_the_block_around_them_ends():
+    enable("ieee")
+    assert is_in_force()
+    with enable("smem"):
+        disable()
+        assert not is_in_force()
+        enable("tiny")
+    assert is_in_force() and _switch.current_kernel() == "ieee"
+    for _ in range(100):
+        enable()
+        disable()
+    assert not is_in_force() and len(_switch._requests) < 10
+
+
+def test_blocks_on_two_threads_may_end_in_the_order_that_they_began():
+    with ThreadPoolExecutor(1) as thread:
+        with enable("smem"):
+            other = thread.submit(lambda: enable("ieee").__enter__()).result()
+        assert is_in_force() and _switch.current_kernel() == "ieee"
+        thread.submit(other.__exit__).result()
+    assert not is_in_force()
+
+
+def test_it_is_off_after_threads_have_looped_over_blocks():
+    together = threading.Barrier(4, timeout=60)
+
+    def loop():
+        seen = []
+        for _ in range(50):
+            with enable():
+                together.wait()
+                seen.append(is_enabled())
+        return seen
+
+    with ThreadPoolExecutor(4) as threads:
+        loops = [threads.submit(loop) for _ in range(4)]
+    assert all(all(loop.result()) for loop in loops) and not is_in_force()
+
+
+def test_a_decorator_holds_during_each_call_and_only_then():
+    @enable("ieee")
+    def step(depth):
+        """Kept."""
+        if depth < 0:
+            raise KeyError
+        return (depth == 0 or step(depth - 1)) and is_in_force() and _switch.current_kernel()
+
+    @enable()
+    def steps():
+        yield is_in_force()
+        yield is_in_force()
+
+    @enable()
+    async def awaited():
+        await asyncio.sleep(0)
+        return is_in_force()
+
+    assert not is_in_force() and step.__doc__ == "Kept."
+    assert [step(0), step(2)] == ["ieee", "ieee"]
+    with pytest.raises(KeyError):
+        step(-1)
+    assert [(inside, is_in_force()) for inside in steps()] == [(True, False)] * 2
+    assert asyncio.run(awaited()) and not is_in_force()
+
+
+def test_decorating_leaves_in_force_what_was():
+    enable("smem")
+    first, second = enable(), enable()
+    first(print), second(print)
+    assert _switch.current_kernel() == "smem"
+
+
 @pytest.mark.gpu
 def test_the_innermost_blocks_kernel_runs_on_every_thread():
     x = torch.ones(64, 64, device="cuda")
@@ -145,6 +395,16 @@ def test_bad_input_gets_torchs_own_error(device):
         with enable(), pytest.raises(RuntimeError) as ours:
             call()
         assert str(ours.value) == str(theirs.value)
+
+
+@on_our_routes
+def test_an_empty_output_may_share_a_factors_storage(device):
+    memory, w = randn(device, (32,), (4, 4))
+    a = memory[:16].view(4, 4)
+    with enable() as counts:
+        result = torch.mm(a, w, out=memory[32:32])
+    assert counts.taken == 1
+    assert_near(result, precise(a) @ precise(w))
 
 
 @on_our_routes

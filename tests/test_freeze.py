@@ -70,14 +70,13 @@ WRITES = {
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("write", WRITES)
-def test_no_write_leaves_a_stale_result(layer, x, write, capfd, recwarn):
+def test_no_write_leaves_a_stale_result(layer, x, write):
     stale = torch_sgemm.freeze(layer)(x)
     WRITES[write](layer)
     assert contract_error(stale, x, layer.weight.T) > 1
-    assert contract_error(layer(x), x, layer.weight.T) <= 1
-    assert contract_error(layer(x), x, layer.weight.T) <= 1
-    said = capfd.readouterr().err + "".join(str(warning.message) for warning in recwarn)
-    assert "frozen no longer" in said
+    with pytest.warns(UserWarning, match="frozen no longer"):
+        assert contract_error(layer(x), x, layer.weight.T) <= 1
+        assert contract_error(layer(x), x, layer.weight.T) <= 1
     assert not uses_kept_split(lambda: layer(x))
     torch_sgemm.freeze(layer)
     assert contract_error(layer(x), x, layer.weight.T) <= 1

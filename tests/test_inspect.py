@@ -2,26 +2,12 @@
 
 import pytest
 import torch
-from op_routes import assert_near, precise, problems_of, randn
+from op_routes import assert_near, invented_hopper, precise, problems_of, randn
 
 import torch_sgemm
 from torch_sgemm import _plans
 from torch_sgemm._extension import _C
 from torch_sgemm._inspect import _explain_problems
-
-HOPPER = _C.Device(
-    name="Invented Hopper",
-    capability=90,
-    code_capability=90,
-    has_wgmma=True,
-    sm_count=100,
-    shared_per_block=227 << 10,
-    shared_per_sm=228 << 10,
-    l2_bytes=50 << 20,
-    fma_flops=50e12,
-    tensor_ratio=7.4,
-    bytes_per_second=3e12,
-)
 
 
 def test_kernels_says_why_one_is_unusable():
@@ -38,7 +24,9 @@ def test_explain_says_that_aten_computes_cpu_tensors():
 
 def test_an_explanation_names_the_plan_the_sizes_and_the_launches():
     a, b = torch.ones(2, 4, 7, 5).transpose(1, 2), torch.ones(2, 7, 5, 6)
-    text = str(_explain_problems(problems_of(lambda: torch_sgemm.matmul(a, b)), "smem", HOPPER))
+    text = str(
+        _explain_problems(problems_of(lambda: torch_sgemm.matmul(a, b)), "smem", invented_hopper())
+    )
     for part in [
         "smem 32x32x32; 0 bytes",
         "Invented Hopper",

@@ -78,6 +78,16 @@ def test_an_unknown_kernel_lists_the_known_ones(call):
         call("fast")
 
 
+def test_a_kernel_that_is_no_name_gets_our_own_error():
+    with pytest.raises(TypeError, match=r"enable: got kernel=False, .*disable\(\)"):
+        torch_sgemm.enable(False)
+    with pytest.raises(TypeError, match=r"write @enable\(\)"):
+        torch_sgemm.enable(lambda: None)
+    with pytest.raises(TypeError, match="got kernel=None, but takes a string, one of: auto"):
+        torch_sgemm.convert(torch.nn.Linear(3, 3), None)
+    assert not torch_sgemm.is_enabled()
+
+
 @on_every_route
 def test_out_may_not_overlap_a_factor_or_itself(device):
     memory, other = randn(device, (8, 8), (4, 4))
@@ -88,6 +98,20 @@ def test_out_may_not_overlap_a_factor_or_itself(device):
             with pytest.raises(RuntimeError, match=r"sgemm\.mm: got an output .*overlap"):
                 mm(*operands, out=out)
     assert torch.equal(memory, before) and memory._version == 0
+
+
+@on_every_route
+@pytest.mark.parametrize("start", [0, 16, 32, 40, 48])
+def test_an_empty_out_may_grow_beside_a_factor(device, start):
+    memory, other = randn(device, (48,), (4, 4))
+    a = memory[16:32].view(4, 4)
+    expected = precise(a) @ precise(other)
+    if start == 16:
+        with pytest.raises(RuntimeError, match="overlaps a factor"):
+            mm(a, other, out=memory[start:start])
+    else:
+        assert_near(mm(a, other, out=memory[start:start]), expected)
+    assert_near(a @ other, expected)
 
 
 @on_every_route

@@ -1,23 +1,14 @@
-"""The ops among streams, graphs, threads, processes and a full GPU."""
+"""The ops among streams, graphs, threads, contexts and processes."""
 
-import subprocess
-import sys
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
-from op_routes import DTYPES, assert_near, precise, randn
+from op_routes import DTYPES, assert_near, precise, randn, run_python
 
 import torch_sgemm
-from torch_sgemm._accuracy import contract_error
-
-
-def run_python(source):
-    done = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(source)], capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == 0, done.stderr
+from torch_sgemm import _plans
 
 
 def test_import_changes_no_aten_kernel_and_a_forked_child_can_work():
@@ -96,20 +87,39 @@ def test_tensors_on_a_gpu_that_is_not_current():
 
 
 @pytest.mark.gpu
-def test_with_no_room_for_workspace_only_a_kernel_that_needs_it_fails():
-    a, b, out = randn("cuda", (4096, 4096), (4096, 4096), (4096, 4096))
-    explanation = torch_sgemm.explain(a, b)
-    if explanation.workspace_bytes == 0:
-        pytest.skip("this GPU's best kernel needs no workspace")
-    # A new stream has no cached blocks, and the fraction allows no new ones.
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda.set_per_process_memory_fraction(0.0)
-        try:
-            with pytest.raises(torch.OutOfMemoryError):
-                torch_sgemm.mm(a, b, out=out, kernel=explanation.kernel)
-            torch_sgemm.mm(a, b, out=out)
-        finally:
-            torch.cuda.set_per_process_memory_fraction(1.0)
-        assert contract_error(out, a, b) <= 1
+def test_a_threads_first_product_stays_in_its_green_context():
+    if tuple(map(int, torch.version.cuda.split("."))) < (12, 8):
+        pytest.skip("torch's green contexts need CUDA 12.8")
+    run_python("""
+        import ctypes, torch, torch_sgemm
+        from torch_sgemm._accuracy import contract_error
+
+        def current_context():
+            context = ctypes.c_void_p()
+            assert ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context)) == 0
+            return context.value
+
+        # So long a K makes the split pass use clusters.
+        a, b = torch.randn(256, 16384, device="cuda"), torch.randn(16384, 256, device="cuda")
+        kernel = [kernel.name for kernel in torch_sgemm.kernels() if kernel.usable][-1]
+        green = torch.cuda.GreenContext.create(num_sms=8, device_id=0)
+        green.set_context()
+        before = current_context()
+        result = torch_sgemm.mm(a, b, kernel=kernel)
+        assert current_context() == before
+        green.pop_context()
+        assert contract_error(result, a, b) <= 1
+    """)
+
+
+@pytest.mark.gpu
+def test_a_whole_hopper_gpu_launches_clusters_of_eight():
+    facts = _plans.device_facts()
+    if facts.code_capability != 90 or facts.sm_count < 100:
+        pytest.skip("needs a whole Hopper GPU")
+    assert facts.cluster_blocks == 8
+
+
+def test_the_version_is_the_projects():
+    project = (Path(__file__).parents[1] / "pyproject.toml").read_text()
+    assert f'\nversion = "{torch_sgemm.__version__}"\n' in project

@@ -2,10 +2,12 @@
 
 from . import _rules, nn  # noqa: F401  (importing _rules registers them)
 from ._convert import convert
-from ._enable import disable, enable
+from ._enable import disable, enable, is_enabled
 from ._freeze import freeze, unfreeze
 from ._inspect import explain, kernels
 from .functional import addmm, baddbmm, bmm, linear, matmul, mm, mv, transpose
+
+__version__ = "0.1.0"
 
 __all__ = [
     "addmm",
@@ -16,6 +18,7 @@ __all__ = [
     "enable",
     "explain",
     "freeze",
+    "is_enabled",
     "kernels",
     "linear",
     "matmul",

@@ -1,22 +1,27 @@
 """enable() and disable(): our kernels behind torch's own products, for the whole process."""
 
+import contextlib
+import functools
+import inspect
 import re
 import warnings
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
 
 import torch
+from torch.utils._contextlib import context_decorator
 
+from . import _switch
 from ._extension import _C
 
 _MEASURED_GPUS = re.compile(r"\bH[12]00\b")
+_TAKEN = ""  # in place of a reason for leaving a call to torch
 
-_kernel: str | None = None
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 _gpus_seen: set[str] = set()
-
-
-def _switch(kernel: str | None) -> None:
-    global _kernel
-    _C.override_aten(kernel)
-    _kernel = kernel
 
 
 def _warn_if_unmeasured() -> None:
@@ -31,49 +36,109 @@ def _warn_if_unmeasured() -> None:
             )
 
 
+@functools.cache
+def _warn_once_cuda_starts() -> None:
+    """Starting CUDA here would break a later fork."""
+    torch.cuda._lazy_call(_warn_if_unmeasured)
+
+
+def _counts_so_far() -> Counter[tuple[str, str]]:
+    """Calls, by op and reason."""
+    return Counter(_C.override_counts())
+
+
+@contextlib.contextmanager
+def _block(kernel: str) -> Iterator[None]:
+    request = _switch.Request(kernel, is_block=True)
+    _switch.add(request)
+    try:
+        yield
+    finally:
+        _switch.withdraw(request)
+
+
 class Enabled:
     """Counts products since the `enable()` that made it. As a context manager, it ends by
-    restoring what was in force before that call, and its counts stop there."""
+    restoring what was in force before that call, and its counts stop there. As a decorator, it
+    restores that at once, and holds during each call of the function."""
 
-    def __init__(self, previous_kernel: str | None) -> None:
-        self._previous_kernel = previous_kernel
-        self._start: tuple[int, int] = _C.override_counts()
-        self._end: tuple[int, int] | None = None
+    def __init__(self, kernel: str) -> None:
+        self._kernel = kernel
+        self._start = _counts_so_far()
+        self._end: Counter[tuple[str, str]] | None = None
+        self._request = _switch.Request(kernel, weakref.ref(self))
+        _switch.add(self._request)
 
-    def _count(self, which: int) -> int:
-        return (self._end or _C.override_counts())[which] - self._start[which]
+    def _counts(self) -> Counter[tuple[str, str]]:
+        return (_counts_so_far() if self._end is None else self._end) - self._start
 
     @property
     def taken(self) -> int:
         """Products that our kernels computed."""
-        return self._count(0)
+        return sum(calls for (_, reason), calls in self._counts().items() if reason == _TAKEN)
 
     @property
     def passed_on(self) -> int:
-        """CUDA products left to torch, for their dtype or because TF32 is allowed."""
-        return self._count(1)
+        """CUDA products left to torch; `report()` says why."""
+        return sum(calls for (_, reason), calls in self._counts().items() if reason != _TAKEN)
+
+    def report(self) -> str:
+        """For each op: the calls taken, the calls left to torch, and why."""
+        counts, lines = self._counts(), []
+        for op in sorted({op for op, _ in counts}):
+            left = [(n, why) for (name, why), n in counts.most_common() if name == op and why]
+            total = sum(calls for calls, _ in left)
+            lines.append(f"{op}: {counts[op, _TAKEN]:,} taken, {total:,} left to torch")
+            lines += [f"  {calls:,} because {why}" for calls, why in left]
+        return "\n".join(lines) or "No product of CUDA tensors was called."
 
     def __enter__(self) -> "Enabled":
+        self._end = None
+        self._request.is_block = True
+        _switch.add(self._request)  # again, if an earlier block has withdrawn it
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._end = _C.override_counts()
-        _switch(self._previous_kernel)
+        self._end = _counts_so_far()
+        _switch.withdraw(self._request)
+
+    def __call__(self, function: _Function) -> _Function:
+        _switch.withdraw(self._request)
+        if not inspect.iscoroutinefunction(function):
+            return cast(_Function, context_decorator(lambda: _block(self._kernel), function))
+
+        @functools.wraps(function)
+        async def awaited(*arguments: Any, **keywords: Any) -> Any:
+            with _block(self._kernel):
+                return await function(*arguments, **keywords)
+
+        return cast(_Function, awaited)
 
     def __repr__(self) -> str:
         return f"Enabled(taken={self.taken}, passed_on={self.passed_on})"
 
 
 def enable(kernel: str = "auto") -> Enabled:
-    """Sends every float32 and complex64 CUDA product, on every thread, to our kernels."""
+    """Sends float32 and complex64 CUDA products, on every thread, to our kernels.
+
+    It is a statement, a context manager or a decorator.
+    """
+    if not isinstance(kernel, str):
+        hint = "As a decorator, write @enable()" if callable(kernel) else "disable() switches off"
+        raise TypeError(f"enable: got kernel={kernel!r}, but takes a kernel's name. {hint}")
     _C.check_kernel(kernel)
-    enabled = Enabled(_kernel)
-    # This waits until CUDA has started, since starting it here would break a later fork.
-    torch.cuda._lazy_call(_warn_if_unmeasured)
-    _switch(kernel)
-    return enabled
+    if torch.cuda.is_initialized():
+        _warn_if_unmeasured()
+    else:
+        _warn_once_cuda_starts()
+    return Enabled(kernel)
 
 
 def disable() -> None:
     """Gives the products back to torch."""
-    _switch(None)
+    _switch.add(_switch.Request(None))
+
+
+def is_enabled() -> bool:
+    """Whether `enable()` is in force."""
+    return _switch.current_kernel() is not None

@@ -20,6 +20,7 @@ struct Device {
   double fma_flops = 0;     // float32 peak on CUDA cores, FLOP/s
   double tensor_ratio = 0;  // TF32 peak on tensor cores over fma_flops
   double bytes_per_second = 0;
+  int cluster_blocks = 1;  // the largest cluster that can launch
 };
 
 }  // namespace sgemm

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <mutex>
+#include <tuple>
 
 #include "device/launch.cuh"
 
@@ -36,6 +37,13 @@ double tensor_ratio(const Device& device) {
   return device.capability / 10 == 10 ? 14 : 1;
 }
 
+// Unlike a lack of memory, these will not pass.
+bool means_no_code(cudaError_t status) {
+  return status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
+         status == cudaErrorUnsupportedPtxVersion || status == cudaErrorInvalidPtx ||
+         status == cudaErrorJitCompilerNotFound || status == cudaErrorJitCompilationDisabled;
+}
+
 Device query_device(int index) {
   const auto attribute = [&](cudaDeviceAttr which) {
     int value = 0;
@@ -60,12 +68,14 @@ Device query_device(int index) {
       2e3 * attribute(cudaDevAttrMemoryClockRate) * properties.memoryBusWidth / 8;
 
   cudaFuncAttributes loaded;
-  if (cudaFuncGetAttributes(&loaded, probe) == cudaSuccess) {
-    device.code_capability = loaded.ptxVersion;
-    device.has_wgmma = loaded.maxThreadsPerBlock == kWgmmaMark;
-  } else {
+  const cudaError_t status = cudaFuncGetAttributes(&loaded, probe);
+  if (means_no_code(status)) {
     cudaGetLastError();
+    return device;
   }
+  check(status, "loading the kernels");
+  device.code_capability = loaded.ptxVersion;
+  device.has_wgmma = loaded.maxThreadsPerBlock == kWgmmaMark;
   return device;
 }
 
@@ -79,6 +89,53 @@ void allow_shared_bytes(const void* kernel, size_t bytes, int device) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
         "raising a kernel's shared memory limit");
   most = bytes;
+}
+
+// A power of two. Each block of the probe fills an SM, so the answer holds for any kernel.
+int largest_cluster(const Device& device, void* stream) {
+  if (device.code_capability < 90) return 1;
+  const void* kernel = reinterpret_cast<const void*>(probe);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             device.shared_per_block),
+        "raising a kernel's shared memory limit");
+  const cudaLaunchConfig_t config{
+      dim3(1024), dim3(32), device.shared_per_block, static_cast<cudaStream_t>(stream), nullptr, 0};
+  int most = 0, blocks = 1;
+  check(cudaOccupancyMaxPotentialClusterSize(&most, kernel, &config),
+        "asking for the largest cluster");
+  while (2 * blocks <= most) blocks *= 2;
+  return blocks;
+}
+
+// Through the runtime, so that the library loads on a machine with no driver.
+template <class... Parameters>
+auto driver_function(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault),
+        "opening the driver");
+#else
+  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), "opening the driver");
+#endif
+  if (!function) throw std::runtime_error(std::string("the CUDA driver has no ") + name);
+  return reinterpret_cast<int (*)(Parameters...)>(function);
+}
+
+// The handle of this thread's context, and its id, since a later context may get the same handle.
+// A thread that has made no CUDA call, such as autograd's, has none. Only then is the device set,
+// because that would also replace a green context.
+std::pair<void*, unsigned long long> bound_context(int index) {
+  static const auto get_current = driver_function<void**>("cuCtxGetCurrent");
+  static const auto get_id = driver_function<void*, unsigned long long*>("cuCtxGetId");
+  void* context = nullptr;
+  get_current(&context);
+  if (!context) {
+    check(cudaSetDevice(index), "binding the GPU's context");
+    get_current(&context);
+  }
+  unsigned long long id = 0;
+  get_id(context, &id);
+  return {context, id};
 }
 
 LaunchReport describe(const void* kernel, const Grid& grid) {
@@ -106,13 +163,24 @@ thread_local std::vector<LaunchReport>* active_reports = nullptr;
 
 }  // namespace
 
-const Device& device_facts(int index) {
+const Device& device_facts(int index, void* stream) {
+  // A stream belongs to a context, except the default one, which follows the thread's.
+  const std::tuple place{index, bound_context(index), stream};
   static std::mutex mutex;
-  static std::map<int, Device> known;
+  static std::map<std::remove_const_t<decltype(place)>, const Device*> by_place;
+  static std::map<int, Device> gpus;
+  // Plans are remembered by a Device's address, so places with the same facts share one.
+  static std::map<std::pair<int, int>, Device> by_cluster;
+
   const std::lock_guard<std::mutex> lock(mutex);
-  auto found = known.find(index);
-  if (found == known.end()) found = known.emplace(index, query_device(index)).first;
-  return found->second;
+  const Device*& facts = by_place[place];
+  if (!facts) {
+    if (!gpus.count(index)) gpus.emplace(index, query_device(index));
+    Device device = gpus.at(index);
+    device.cluster_blocks = largest_cluster(device, stream);
+    facts = &by_cluster.try_emplace({index, device.cluster_blocks}, device).first->second;
+  }
+  return *facts;
 }
 
 std::vector<LaunchReport> report_launches(const std::function<void()>& work) {

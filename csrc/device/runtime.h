@@ -9,8 +9,9 @@
 
 namespace sgemm {
 
-// Read on first use, and kept. That GPU must be the current one.
-const Device& device_facts(int index);
+// The facts for work in `stream`, whose context may hold only a share of the GPU. They are read on
+// first use, and kept. That GPU must be the current one; a thread with no context is given its.
+const Device& device_facts(int index, void* stream);
 
 struct LaunchReport {
   std::string function;  // mangled

@@ -1,19 +1,27 @@
-// enable(): our kernels in place of aten's. They sit below autograd, autocast and every composite,
+// enable(): our kernels in front of aten's. They sit below autograd, autocast and every composite,
 // so they see backward passes, checkpoints and compiled code too.
+//
+// They are registered for BackendSelect, the last dispatch key before the device's own, and pass a
+// call on by dispatching it further. Replacing the CUDA kernel would mean holding on to the one
+// before it, which torch or another library may remove at any time.
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
-#include <atomic>
 #include <mutex>
 
+#include "torch/complex.h"
 #include "torch/forms.h"
+#include "torch/gpu.h"
 #include "torch/hooks.h"
+#include "torch/lowering.h"
+#include "torch/outcomes.h"
+#include "torch/scratch.h"
 
 namespace sgemm {
 namespace {
 
-enum class Writes { kNewTensor, kOut, kSelf };
+using c10::DispatchKey;
 
 struct Target {
   const char* form;
@@ -23,15 +31,30 @@ struct Target {
 constexpr Target kTargets[] = {{"mm", false},   {"bmm", false},    {"mv", false},
                                {"addmm", true}, {"baddbmm", true}, {"addmv", true}};
 
-std::atomic<int64_t> taken{0}, passed_on{0};
+enum class Writes { kNewTensor, kOut, kSelf };
+
+struct Overload {
+  const char* suffix;
+  Writes writes;
+  bool has_out_dtype = false;  // which follows b
+};
+
+// No target has them all.
+constexpr Overload kOverloads[] = {{"", Writes::kNewTensor},
+                                   {".out", Writes::kOut},
+                                   {"_", Writes::kSelf},
+                                   {".dtype", Writes::kNewTensor, true},
+                                   {".dtype_out", Writes::kOut, true}};
 
 // Process-wide, since backward passes run on other threads.
 std::mutex choice_mutex;
 std::optional<Choice> current_choice;
+DispatchKey current_backend = DispatchKey::CUDA;
 
-std::optional<Choice> read_choice() {
+// None for other devices, and for sparse, nested and fake tensors.
+std::optional<Choice> choice_for(DispatchKey backend) {
   const std::lock_guard<std::mutex> lock(choice_mutex);
-  return current_choice;
+  return backend == current_backend ? current_choice : std::nullopt;
 }
 
 bool user_allows_tf32() {
@@ -47,114 +70,156 @@ auto has_names(const T& x, int) -> decltype(x.has_names()) {
 }
 [[maybe_unused]] bool has_names(const Tensor&, long) { return false; }
 
-bool is_ours(const Tensor& x) {
-  return runs_our_kernels(x) && !has_names(x, 0) &&
-         (x.scalar_type() == at::kFloat || x.scalar_type() == at::kComplexFloat);
+// Null for CPU tensors, unless a test has invented a GPU.
+const Device* facts_for(const Tensor& x) {
+  if (x.is_cuda()) return &gpu_facts(x.device());
+  return current_interception()->device;
+}
+
+// The other choices promise certain bits or a certain kernel, and so does determinism.
+bool torch_may_stand_in(Choice choice) {
+  return (choice.policy == Policy::kAuto || choice.policy == Policy::kIeee) &&
+         !at::globalContext().deterministicAlgorithms();
+}
+
+// kTaken, or why a valid call is better left to torch.
+Outcome judge(const Call& call, Choice choice) {
+  const Tensor& a = call.product().a;
+  const Device* device = facts_for(a);
+  if (device && device->code_capability == 0) {
+    warn_of_no_code(*device);
+    return Outcome::kNoCode;
+  }
+  if (user_allows_tf32()) {
+    warn_of_tf32();
+    return Outcome::kTf32;
+  }
+  if (!a.is_complex()) return Outcome::kTaken;
+  if (choice.policy == Policy::kAuto && device &&
+      !complex_beats_torch(call.product(), call.entries(), *device)) {
+    return Outcome::kSlower;
+  }
+  const bool is_full =
+      torch_may_stand_in(choice) && !may_have_room(kSmallestComplexPanel, a.device());
+  return is_full ? Outcome::kNoMemory : Outcome::kTaken;
+}
+
+// Leaves the result in `result`, which is undefined if it is to be a new tensor.
+Outcome run(const Call& call, Choice choice, Tensor& result) {
+  const int64_t launched = problems_launched();
+  try {
+    if (result.defined()) {
+      call.run_into(result, choice);
+    } else {
+      result = call.run(choice);
+    }
+    return Outcome::kTaken;
+  } catch (const c10::OutOfMemoryError&) {
+    const Tensor& c = call.product().c;
+    const bool addend_is_lost =
+        result.defined() && c.defined() && result.is_alias_of(c) && problems_launched() != launched;
+    if (addend_is_lost || !torch_may_stand_in(choice)) throw;
+    return Outcome::kNoMemory;
+  }
 }
 
 class Override final : public c10::OperatorKernel {
  public:
-  Override(const Target& target, Writes writes, c10::SafeKernelFunction torch_kernel)
+  Override(const Target& target, const Overload& overload)
       : form_(find_form(target.form)),
+        tally_(tally_of(target.form)),
         adds_(target.adds),
-        writes_(writes),
-        torch_kernel_(std::move(torch_kernel)) {}
+        overload_(overload) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
+    keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
     // torch's mv calls addmv_, which is the same product.
     thread_local bool inside_torch = false;
-    const std::optional<Choice> choice = inside_torch ? std::nullopt : read_choice();
-    if (choice && try_ours(*stack, *choice)) return;
-    if (choice) ++passed_on;
+    const std::optional<Choice> choice =
+        inside_torch ? std::nullopt : choice_for(keys.highestPriorityTypeId());
+    if (!choice) return op.redispatchBoxed(keys, stack);
+
+    const Outcome outcome = try_ours(*stack, *choice);
+    count(tally_, outcome);
+    if (outcome == Outcome::kTaken) return;
     struct Restore {
-      bool outer;
-      ~Restore() { inside_torch = outer; }
-    } restore{std::exchange(inside_torch, true)};
-    torch_kernel_.callBoxed(op, keys, stack);
+      ~Restore() { inside_torch = false; }
+    } restore;
+    inside_torch = true;
+    op.redispatchBoxed(keys, stack);
   }
 
  private:
-  bool try_ours(torch::jit::Stack& stack, Choice choice) const {
-    const size_t count = (adds_ ? 5 : 2) + (writes_ == Writes::kOut);
-    const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack, count);
+  Outcome try_ours(torch::jit::Stack& stack, Choice choice) const {
+    const Writes writes = overload_.writes;
+    const size_t tensors = adds_ ? 3 : 2, first_scalar = tensors + overload_.has_out_dtype;
+    const size_t size = first_scalar + (adds_ ? 2 : 0) + (writes == Writes::kOut);
+    const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack, size);
     for (const c10::IValue& argument : arguments) {
-      if (argument.isTensor() && !is_ours(argument.toTensor())) return false;
+      if (!argument.isTensor()) continue;
+      const Tensor& x = argument.toTensor();
+      if (!x.defined() || !runs_our_kernels(x) || has_names(x, 0)) return Outcome::kUnusual;
+      if (x.scalar_type() != at::kFloat && x.scalar_type() != at::kComplexFloat) {
+        return Outcome::kDtype;
+      }
     }
-    if (user_allows_tf32()) return false;
+    const auto tensor = [&](size_t index) -> const Tensor& { return arguments[index].toTensor(); };
+    const auto scalar = [&](size_t index) { return arguments[first_scalar + index].toScalar(); };
+    if (overload_.has_out_dtype && arguments[tensors].toScalarType() != tensor(0).scalar_type()) {
+      return Outcome::kDtype;
+    }
 
-    const auto tensor = [&](size_t index) { return arguments[index].toTensor(); };
     Tensor result;
-    if (writes_ != Writes::kNewTensor) result = tensor(writes_ == Writes::kOut ? count - 1 : 0);
+    if (writes != Writes::kNewTensor) result = tensor(writes == Writes::kOut ? size - 1 : 0);
     std::optional<Call> call;
     try {
-      call.emplace(form_, adds_ ? Product{tensor(1), tensor(2), tensor(0), arguments[4].toScalar(),
-                                          arguments[3].toScalar()}
+      call.emplace(form_, adds_ ? Product{tensor(1), tensor(2), tensor(0), scalar(1), scalar(0)}
                                 : Product{tensor(0), tensor(1)});
       if (result.defined()) check_alike(form_.name, tensor(0), result);
     } catch (const c10::Error&) {
-      return false;  // torch refuses it in its own words
+      return Outcome::kUnusual;  // torch refuses it in its own words
     }
-    if (writes_ == Writes::kSelf && result.sym_sizes() != call->sizes()) return false;
+    if (writes == Writes::kSelf && result.sym_sizes() != call->sizes()) return Outcome::kUnusual;
 
-    if (result.defined()) {
-      call->run_into(result, choice);
-    } else {
-      result = call->run(choice);
+    Outcome outcome = judge(*call, choice);
+    if (outcome == Outcome::kTaken) outcome = run(*call, choice, result);
+    if (outcome == Outcome::kTaken) {
+      torch::jit::drop(stack, size);
+      stack.emplace_back(std::move(result));
     }
-    ++taken;
-    torch::jit::drop(stack, count);
-    stack.emplace_back(std::move(result));
-    return true;
+    return outcome;
   }
 
   const Form& form_;
+  Tally& tally_;
   bool adds_;
-  Writes writes_;
-  c10::SafeKernelFunction torch_kernel_;
+  Overload overload_;
 };
 
-// The dispatcher warns of every override, but this one is what the user asked for.
-struct Silence final : c10::WarningHandler {
-  void process(const c10::Warning&) override {}
-};
-
-std::unique_ptr<torch::Library> register_overrides(c10::DispatchKey key) {
-  Silence silence;
-  const c10::WarningUtils::WarningHandlerGuard guard(&silence);
-  auto library =
-      std::make_unique<torch::Library>(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+// The overrides stay, and pass everything on, once switched off: the dispatcher would free a
+// removed kernel under any thread that is still running it.
+void register_overrides() {
+  auto* library = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::BackendSelect,
+                                     __FILE__, __LINE__);
   for (const Target& target : kTargets) {
-    const auto replace = [&](const char* suffix, Writes writes) {
-      const std::string name = std::string("aten::") + target.form + suffix;
-      const c10::OperatorHandle op =
-          c10::Dispatcher::singleton().findOp(torch::jit::parseName(name)).value();
-      if (!op.hasComputedKernelForDispatchKey(key)) return;  // a torch without CUDA
-      library->impl(name.c_str(),
-                    torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Override>(
-                        target, writes, op.getComputedKernelForDispatchKey(key))));
-    };
-    replace("", Writes::kNewTensor);
-    replace(".out", Writes::kOut);
-    if (target.adds) replace("_", Writes::kSelf);
+    for (const Overload& overload : kOverloads) {
+      const std::string name = std::string("aten::") + target.form + overload.suffix;
+      if (!c10::Dispatcher::singleton().findSchema(torch::jit::parseName(name))) continue;
+      library->impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(
+                                      std::make_unique<Override>(target, overload)));
+    }
   }
-  return library;
 }
 
 }  // namespace
 
 void override_aten(std::optional<Choice> choice, bool on_cpu) {
-  // The overrides stay, and pass everything on, once switched off: the dispatcher would free a
-  // removed kernel under any thread that is still running it.
-  static torch::Library* libraries[2] = {};
+  static bool is_registered = false;
   const std::lock_guard<std::mutex> lock(choice_mutex);
-  if (choice && !libraries[on_cpu]) {
-    libraries[on_cpu] =
-        register_overrides(on_cpu ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA).release();
-  }
+  if (choice && !std::exchange(is_registered, true)) register_overrides();
   current_choice = choice;
+  current_backend = on_cpu ? DispatchKey::CPU : DispatchKey::CUDA;
 }
-
-std::pair<int64_t, int64_t> override_counts() { return {taken, passed_on}; }
 
 }  // namespace sgemm

@@ -3,6 +3,8 @@
 // The larger operand, A below, is read where it lies, as a real matrix with its parts interleaved.
 // Each real and imaginary part of the result is the textbook sum, so it has the real kernels'
 // error and their Inf and NaN. Gauss's three-product form has neither.
+#include "torch/complex.h"
+
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/add.h>
 #include <ATen/ops/complex.h>
@@ -10,7 +12,9 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/view_as_real.h>
 
-#include "torch/product.h"
+#include "torch/lowering.h"
+#include "torch/panels.h"
+#include "torch/scratch.h"
 
 namespace sgemm {
 namespace {
@@ -57,70 +61,167 @@ Tensor as_blocks(const Tensor& b, bool conjugate_a) {
   return by_rows ? blocks : blocks.mT();
 }
 
+// The real product, and what then makes D of its result. All of their memory is already allocated.
+struct RealForm {
+  Product product;
+  Tensor result;
+  std::function<void()> finish;
+};
+
 // A's parts alternate along K: (M x 2K) (2K x 2N) is the result, interleaved.
-void multiply_by_blocks(const Product& p, const Tensor& d, Choice choice) {
+RealForm with_blocks(const Product& p, const Tensor& d) {
   const Tensor target = has_contiguous_rows(d) ? d : at::empty(d.sizes(), d.options());
   const Tensor c = p.c.defined() ? interleaved(p.c) : Tensor();
-  multiply_into({interleaved(p.a), as_blocks(p.b, p.a.is_conj()), c, p.alpha, p.beta},
-                interleaved(target), choice);
-  if (!target.is_same(d)) d.copy_(target);
+  return {{interleaved(p.a), as_blocks(p.b, p.a.is_conj()), c, p.alpha, p.beta},
+          interleaved(target),
+          [=] {
+            if (!target.is_same(d)) d.copy_(target);
+          }};
 }
 
 // A's parts alternate along M: (2M x K) (K x 2N) holds the four real products, which are then
 // added.
-void multiply_and_combine(const Product& p, const Tensor& d, Choice choice) {
+RealForm with_four_products(const Product& p, const Tensor& d) {
   const Tensor a = interleaved(p.a.mT()).mT(), b = interleaved(p.b.resolve_conj());
   const bool by_rows = has_contiguous_rows(d) && d.size(-1) > 1;
   at::DimVector sizes(d.sizes().begin(), d.sizes().end() - 2);
   sizes.append({by_rows ? a.size(-2) : b.size(-1), by_rows ? b.size(-1) : a.size(-2)});
   Tensor four = at::empty(sizes, a.options());
   if (!by_rows) four = four.mT();
-  multiply_into({a, b, {}, p.alpha}, four, choice);
+  const Tensor sum = stored_parts(p.c.defined() ? at::empty_like(d) : d);
 
-  const auto part = [&](int of_a, int of_b) {
-    return four.slice(-2, of_a, std::nullopt, 2).slice(-1, of_b, std::nullopt, 2);
+  const auto combine = [=] {
+    const auto part = [&](int of_a, int of_b) {
+      return four.slice(-2, of_a, std::nullopt, 2).slice(-1, of_b, std::nullopt, 2);
+    };
+    const int sign = p.a.is_conj() ? -1 : 1;
+    Tensor real = sum.select(-1, 0), imaginary = sum.select(-1, 1);
+    at::add_out(real, part(0, 0), part(1, 1), -sign);
+    at::add_out(imaginary, part(0, 1), part(1, 0), sign);
+    if (!p.c.defined()) return;
+    Tensor result = stored_parts(d);
+    at::add_out(result, sum, stored_parts(p.c), p.beta);
   };
-  const int sign = p.a.is_conj() ? -1 : 1;
-  Tensor result = stored_parts(d);
-  const Tensor sum = p.c.defined() ? stored_parts(at::empty_like(d)) : result;
-  Tensor real = sum.select(-1, 0), imaginary = sum.select(-1, 1);
-  at::add_out(real, part(0, 0), part(1, 1), -sign);
-  at::add_out(imaginary, part(0, 1), part(1, 0), sign);
-  if (p.c.defined()) at::add_out(result, sum, stored_parts(p.c), p.beta);
+  return {{a, b, {}, p.alpha}, four, combine};
 }
+
+bool is_real(const Scalar& scalar) { return scalar.toComplexDouble().imag() == 0; }
 
 // Leaves `scalar` real. An imaginary part goes into `x`, together with the real one.
 void make_real(Scalar& scalar, Tensor& x) {
-  const c10::complex<double> value = scalar.toComplexDouble();
-  if (value.imag() != 0) x = x.mul(scalar);
-  scalar = value.imag() != 0 ? 1 : value.real();
+  if (!is_real(scalar)) x = x.mul(scalar);
+  scalar = is_real(scalar) ? scalar.toComplexDouble().real() : 1;
 }
 
-}  // namespace
+bool reads_addend(const Product& p) { return p.c.defined() && !equals(p.beta, 0); }
 
-void multiply_complex(Product p, Tensor d, Choice choice) {
-  const at::AutoDispatchBelowADInplaceOrView guard;
+// What the choice of a route looks at.
+struct Matrices {
+  int64_t entries;  // without the matrices that a batch repeats
+  bool contiguous_rows, contiguous_columns, is_conj = false;
+
+  Matrices transposed() const { return {entries, contiguous_columns, contiguous_rows, is_conj}; }
+};
+
+Matrices matrices_of(const Tensor& x) {
+  int64_t entries = x.size(-2) * x.size(-1);
+  for (int64_t dim = 0; dim < x.dim() - 2; ++dim) entries *= x.stride(dim) == 0 ? 1 : x.size(dim);
+  return {entries, has_contiguous_rows(x), has_contiguous_columns(x), x.is_conj()};
+}
+
+constexpr size_t kEntryBytes = sizeof(c10::complex<float>);
+
+struct Route {
+  bool transposed;     // so that A is the larger operand
+  bool four_products;  // and not blocks
+  size_t copied_bytes;
+};
+
+Route route_for(const Product& p, Matrices d, Choice choice) {
+  Matrices a = matrices_of(p.a), b = matrices_of(p.b);
+  // "invariant" must not choose by M.
+  const bool may_choose = choice.policy != Policy::kInvariant;
+  const bool transposed = may_choose && b.entries > a.entries + d.entries;
+  if (transposed) {
+    a = std::exchange(b, a.transposed()).transposed();
+    d = d.transposed();
+  }
+  // Four products spare a copy of A, and cost passes over twice the result.
+  const bool four_products =
+      may_choose && !a.contiguous_rows && a.contiguous_columns && 2 * a.entries >= d.entries;
+
+  const bool adds = reads_addend(p);
+  int64_t copied = is_real(p.alpha) ? 0 : b.entries;
+  if (adds && (p.c.is_conj() || !is_real(p.beta))) copied += p.c.numel();
+  if (four_products) {
+    copied += (b.is_conj + !b.contiguous_rows) * b.entries + (2 + adds) * d.entries;
+  } else {
+    const bool copies_c = adds && stride_of(p.c, transposed ? -2 : -1) != 1;
+    copied += 2 * b.entries + !a.contiguous_rows * a.entries +
+              (!d.contiguous_rows + copies_c) * d.entries;
+  }
+  return {transposed, four_products, copied * kEntryBytes};
+}
+
+RealForm real_form(Product p, Tensor d, const Route& route) {
   p.a = without_repeats(p.a);
   p.b = without_repeats(p.b);
-  if (p.c.defined() && !equals(p.beta, 0)) {
+  if (reads_addend(p)) {
     make_real(p.beta, p.c);
     p.c = p.c.resolve_conj().expand(d.sizes());
   } else {
     p.c = Tensor();
   }
-
-  // "invariant" must not choose by M.
-  const bool may_choose = choice.policy != Policy::kInvariant;
-  if (may_choose && p.b.numel() > p.a.numel() + d.numel()) {
+  if (route.transposed) {
     p = {p.b.mT(), p.a.mT(), p.c.defined() ? p.c.mT() : p.c, p.alpha, p.beta};
     d = d.mT();
   }
   make_real(p.alpha, p.b);
-  if (may_choose && !has_contiguous_rows(p.a) && has_contiguous_columns(p.a)) {
-    multiply_and_combine(p, d, choice);
-  } else {
-    multiply_by_blocks(p, d, choice);
+  return route.four_products ? with_four_products(p, d) : with_blocks(p, d);
+}
+
+}  // namespace
+
+void multiply_complex(const Product& product, const Tensor& d, Choice choice) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  const Route route = route_for(product, matrices_of(d), choice);
+  std::optional<RealForm> form;
+  const auto prepare = [&] { form = real_form(product, d, route); };
+
+  const bool is_under_cap = route.copied_bytes <= room_for_copies();
+  if (!is_under_cap || !try_allocating(route.copied_bytes, d.device(), prepare)) {
+    const auto copied_bytes = [&](const Part& part) {
+      return route_for(part.product, matrices_of(part.d), choice).copied_bytes;
+    };
+    const Cuts cuts = choice.policy == Policy::kInvariant ? Cuts::kAllButK : Cuts::kAll;
+    const bool may_cut = !is_under_cap || route.copied_bytes > kSmallestComplexPanel;
+    if (const auto parts = may_cut ? halves({product, d}, cuts, copied_bytes) : std::nullopt) {
+      for (const Part& part : *parts) multiply_complex(part.product, part.d, choice);
+      return;
+    }
+    prepare();  // if there is no room, this raises torch's error
   }
+  const HeldCopies held(route.copied_bytes);
+  multiply_into(form->product, form->result, choice);
+  form->finish();
+}
+
+// cuBLAS cannot beat the FMA peak. We beat it on tensor cores, but only after making the copies.
+bool complex_beats_torch(const Product& p, int64_t result_entries, const Device& device) {
+  // Tuned with benchmarks/complex_product.py.
+  constexpr double kSetupSeconds = 30e-6;  // the launches and views that make the copies
+  constexpr double kMemoryPasses = 3;      // over the operands, the result and the copies
+  constexpr double kShareOfTensorPeak = 0.7;
+
+  const double fma_seconds = 8.0 * result_entries * p.a.size(-1) / device.fma_flops;
+  if (fma_seconds < kSetupSeconds) return false;
+  // Three products replace one, and float16 has twice the rate of TF32.
+  const double gain = kShareOfTensorPeak * device.tensor_ratio / 3 * (device.has_wgmma ? 2 : 1);
+  const int64_t entries = matrices_of(p.a).entries + matrices_of(p.b).entries + result_entries;
+  const Route route = route_for(p, {result_entries, true, p.b.size(-1) == 1}, Choice{});
+  const double bytes = kMemoryPasses * (entries * kEntryBytes + route.copied_bytes);
+  return gain > 1 &&
+         kSetupSeconds + fma_seconds / gain + bytes / device.bytes_per_second < fma_seconds;
 }
 
 }  // namespace sgemm

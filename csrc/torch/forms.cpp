@@ -3,6 +3,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
 
 #include "torch/overlap.h"
 
@@ -76,6 +77,12 @@ std::string dtype_name(const Tensor& x) {
   return "torch." + std::string(c10::getDtypeNames(x.scalar_type()).first);
 }
 
+// What `out` will cover of the storage that it has now.
+Tensor reach_when_resized(const Tensor& out, int64_t entries) {
+  const int64_t stored = out.storage().nbytes() / out.element_size();
+  return out.as_strided({std::clamp<int64_t>(stored - out.storage_offset(), 0, entries)}, {1});
+}
+
 }  // namespace
 
 const Form& find_form(std::string_view name) {
@@ -133,6 +140,8 @@ Call::Call(const Form& form, Product operands) : form_(form), product_(std::move
   }
 }
 
+int64_t Call::entries() const { return c10::multiply_integers(C10_AS_INTARRAYREF_SLOW(sizes())); }
+
 // As in torch.matmul, the caller gets a tensor of its own and not a view.
 Tensor Call::without_vector_dims(Tensor matrices) const {
   return a_is_vector_ || b_is_vector_ ? at::_unsafe_view_symint(matrices, sizes_) : matrices;
@@ -165,17 +174,15 @@ void Call::run_into(const Tensor& out, Choice choice) const {
     out.resize__symint(sizes_);
     return;
   }
-  check_no_overlap(out);
   if (out.sym_sizes() == sizes()) {
+    check_no_overlap(out);
     SGEMM_CHECK(!overlaps_itself(out), form_.name, "an output with strides ", out.strides(),
                 ", whose elements overlap, but takes one with an address for each");
     return multiply_into(product_, with_vector_dims(out), choice);
   }
-  // Resizing can grow the output into anything else in its storage.
-  const bool shares_storage = out.is_alias_of(product_.a) || out.is_alias_of(product_.b);
-  SGEMM_CHECK(!shares_storage, form_.name, "an output of shape ", out.sizes(),
-              " that shares a factor's storage and might overlap it, but takes one of shape ",
-              sizes());
+  SGEMM_CHECK(!out.is_same(product_.a) && !out.is_same(product_.b), form_.name,
+              "an output that is a factor too, but takes one that overlaps neither");
+  check_no_overlap(reach_when_resized(out, entries()));
   if (out.numel() > 0) {
     TORCH_WARN("An output with one or more elements was resized from ", out.sizes(), " to ",
                sizes(), ". torch deprecates this; resize it to zero elements first.");

@@ -40,6 +40,7 @@ class Call {
 
   // Of the result, which lacks the dimensions that vectors were given.
   c10::SymIntArrayRef sizes() const { return sizes_; }
+  int64_t entries() const;
 
   Tensor without_vector_dims(Tensor matrices) const;
 

@@ -15,6 +15,7 @@
 
 #include "kernels/tensor_core/fp16x3.h"
 #include "torch/gpu.h"
+#include "torch/hooks.h"
 
 namespace sgemm {
 namespace {
@@ -87,8 +88,9 @@ std::shared_ptr<const void> find_frozen(const Problem& p, c10::Device device) {
   if (*frozen->changed) {
     registry.by_address.erase(found);
     lock.unlock();
-    TORCH_WARN("torch_sgemm: a frozen weight was written to, and is frozen no longer. All results ",
-               "used its new values; call freeze() again to regain the speed");
+    warn_in_python(
+        "torch_sgemm: a frozen weight was written to, and is frozen no longer. All results used "
+        "its new values; call freeze() again to regain the speed");
     return nullptr;
   }
   c10::cuda::CUDACachingAllocator::recordStream(frozen->kept,

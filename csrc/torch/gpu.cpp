@@ -14,35 +14,53 @@ void run_on_gpu(Problem, Choice, c10::Device device) {
   with_gpu_context(device, [](const Context&) {});
 }
 
+const Device& gpu_facts(c10::Device) {
+  static const Device without_code;
+  return without_code;
+}
+
+int64_t unused_gpu_bytes(c10::Device) { return 0; }
+
 }  // namespace sgemm
 
 #else
 
 #include <c10/core/Allocator.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include "core/execute.h"
 #include "device/runtime.h"
 #include "torch/frozen.h"
+#include "torch/scratch.h"
 
 namespace sgemm {
-namespace {
-
-// A thread that has made no CUDA call, such as autograd's, has no context, and the driver's
-// functions do not bind one. A device guard skips cudaSetDevice, which does, if the index matches.
-void bind_context(int index) {
-  thread_local int bound = -1;
-  if (bound != index) C10_CUDA_CHECK(cudaSetDevice(index));
-  bound = index;
-}
-
-}  // namespace
 
 void with_gpu_context(c10::Device device, c10::function_ref<void(const Context&)> work) {
   const c10::cuda::CUDAGuard guard(device);
-  bind_context(device.index());
-  work({device_facts(device.index()), c10::cuda::getCurrentCUDAStream(device.index()).stream()});
+  void* stream = c10::cuda::getCurrentCUDAStream(device.index()).stream();
+  work({device_facts(device.index(), stream), stream});
+}
+
+const Device& gpu_facts(c10::Device device) {
+  const Device* facts = nullptr;
+  with_gpu_context(device, [&](const Context& context) { facts = &context.device; });
+  return *facts;
+}
+
+int64_t unused_gpu_bytes(c10::Device device) {
+  namespace allocator = c10::cuda::CUDACachingAllocator;
+  const c10::cuda::CUDAGuard guard(device);
+  const c10::cuda::CUDAStreamCaptureModeGuard may_be_capturing(cudaStreamCaptureModeRelaxed);
+  size_t free = 0, total = 0;
+  C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
+  const auto stats = allocator::getDeviceStats(device.index());
+  constexpr size_t kAllPools = 0;
+  const int64_t limit = allocator::getMemoryFraction(device.index()) * total;
+  return std::min<int64_t>(free + stats.reserved_bytes[kAllPools].current, limit) -
+         stats.allocated_bytes[kAllPools].current;
 }
 
 void run_on_gpu(Problem problem, Choice choice, c10::Device device) {
@@ -53,12 +71,19 @@ void run_on_gpu(Problem problem, Choice choice, c10::Device device) {
     // Freed on return, which is safe: the allocator reuses a block only in its stream's order.
     c10::DataPtr workspace;
     if (chosen.workspace_bytes > 0) {
-      try {
+      if (chosen.workspace_bytes > scratch_left()) {
+        chosen = plan(problem, context.device, choice, scratch_left());
+      }
+      const auto allocate = [&] {
         workspace = c10::GetAllocator(c10::kCUDA)->allocate(chosen.workspace_bytes);
-      } catch (const c10::OutOfMemoryError&) {
+      };
+      if (!try_allocating(chosen.workspace_bytes, device, allocate)) {
         const std::vector<Plan> frugal = candidates(problem, context.device, choice, 0);
-        if (frugal.empty()) throw;
-        chosen = frugal.front();
+        if (frugal.empty()) {
+          allocate();  // if there is no room, this raises torch's error
+        } else {
+          chosen = frugal.front();
+        }
       }
     }
     execute(problem, chosen, context.device, context.stream, workspace.get());

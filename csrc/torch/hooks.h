@@ -2,22 +2,43 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 
 #include "core/planner.h"
 
 namespace sgemm {
 
-// Runs `work`. The Problems of this thread's products, those of CPU tensors too, go to `handler`
-// and not to a GPU. explain() only looks at them; tests without a GPU compute them.
-void intercept_problems(const std::function<void(Problem)>& handler,
-                        const std::function<void()>& work);
+// Takes the place of the GPU. explain() only looks at the Problems; tests compute them.
+struct Interception {
+  std::function<void(Problem)> handler;
 
-// Routes aten's products to `choice`, or with none gives them back. `on_cpu` overrides the CPU's
-// kernels in place of CUDA's, for tests that intercept the Problems.
+  // With these, tests reach on small tensors what takes a GPU or large ones.
+  const Device* device = nullptr;      // the GPU that enable() believes it has
+  size_t scratch_cap = kWorkspaceCap;  // see scratch.h
+  bool always_copy = false;            // make each copy that can pay, whether it does or not
+};
+
+// Runs `work`. The Problems of this thread's products, those of CPU tensors too, are intercepted.
+void intercept_problems(const Interception& interception, const std::function<void()>& work);
+
+// This thread's, or null.
+const Interception* current_interception();
+
+// For a handler: the first address and the bytes of the storage behind A, B, C and D. Some may be
+// copies that the caller never sees.
+std::vector<std::pair<uintptr_t, size_t>> intercepted_storages();
+
+// Routes aten's products to `choice`, or with none gives them back. `on_cpu` takes the CPU's
+// products in place of CUDA's, for tests that intercept the Problems.
 void override_aten(std::optional<Choice> choice, bool on_cpu);
 
-// How many products the overrides have taken, and passed on, since the library was loaded.
-std::pair<int64_t, int64_t> override_counts();
+// The calls since the library was loaded, by op and by why they were left to torch. The reason is
+// empty for those that were taken.
+std::map<std::pair<std::string, std::string>, int64_t> override_counts();
+
+// Through Python's `warnings`, which TORCH_WARN does not reach from torch.ops. It takes the GIL, so
+// hold no lock.
+void warn_in_python(const std::string& message);
 
 }  // namespace sgemm

@@ -38,10 +38,10 @@ Choice to_choice(const std::string& name) {
 void bind_device(py::module_& module) {
   py::class_<Device>(module, "Device")
       .def(py::init<std::string, int, int, int, bool, int, size_t, size_t, size_t, double, double,
-                    double>(),
+                    double, int>(),
            py::kw_only(), "name"_a, "index"_a = 0, "capability"_a, "code_capability"_a,
            "has_wgmma"_a, "sm_count"_a, "shared_per_block"_a, "shared_per_sm"_a, "l2_bytes"_a,
-           "fma_flops"_a, "tensor_ratio"_a, "bytes_per_second"_a)
+           "fma_flops"_a, "tensor_ratio"_a, "bytes_per_second"_a, "cluster_blocks"_a = 1)
       .def_readonly("name", &Device::name)
       .def_readonly("index", &Device::index)
       .def_readonly("capability", &Device::capability)
@@ -53,7 +53,8 @@ void bind_device(py::module_& module) {
       .def_readonly("l2_bytes", &Device::l2_bytes)
       .def_readonly("fma_flops", &Device::fma_flops)
       .def_readonly("tensor_ratio", &Device::tensor_ratio)
-      .def_readonly("bytes_per_second", &Device::bytes_per_second);
+      .def_readonly("bytes_per_second", &Device::bytes_per_second)
+      .def_readonly("cluster_blocks", &Device::cluster_blocks);
 }
 
 void bind_kernel_table(py::module_& module) {
@@ -133,7 +134,19 @@ void bind_planner(py::module_& module) {
 
 void bind_hooks(py::module_& module) {
   module.def("check_kernel", [](const std::string& kernel) { to_choice(kernel); });
-  module.def("intercept_problems", &intercept_problems, "handler"_a, "work"_a);
+  module.def("check_kernel", [](const py::object& other) {
+    throw py::type_error("got kernel=" + std::string(py::repr(other)) +
+                         ", but takes a string, one of: " + choice_names());
+  });
+  module.def(
+      "intercept_problems",
+      [](const std::function<void(Problem)>& handler, const std::function<void()>& work,
+         const Device* device, size_t scratch_cap, bool always_copy) {
+        intercept_problems({handler, device, scratch_cap, always_copy}, work);
+      },
+      "handler"_a, "work"_a, py::kw_only(), "device"_a = py::none(),
+      "scratch_cap"_a = kWorkspaceCap, "always_copy"_a = false);
+  module.def("intercepted_storages", &intercepted_storages);
   module.def(
       "override_aten",
       [](const std::optional<std::string>& kernel, bool on_cpu) {
@@ -154,7 +167,9 @@ void bind_runtime(py::module_& module) {
       .def_readonly("local_bytes", &LaunchReport::local_bytes)
       .def_readonly("resident_blocks", &LaunchReport::resident_blocks);
   module.def("report_launches", &report_launches);
-  module.def("device_facts", &device_facts, py::return_value_policy::reference);
+  module.def(
+      "device_facts", [](int index) { return &device_facts(index, nullptr); },
+      py::return_value_policy::reference);
   module.def(
       "execute",
       [](const Problem& problem, const Plan& plan, const Device& device, uintptr_t stream,
@@ -167,6 +182,11 @@ void bind_runtime(py::module_& module) {
 #endif
 
 }  // namespace
+
+void warn_in_python(const std::string& message) {
+  const py::gil_scoped_acquire gil;
+  if (PyErr_WarnEx(PyExc_UserWarning, message.c_str(), 1) < 0) throw py::error_already_set();
+}
 
 PYBIND11_MODULE(_C, module) {
   bind_device(module);

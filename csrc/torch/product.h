@@ -29,7 +29,4 @@ Tensor multiply(const Product& product, at::IntArrayRef sizes, Choice choice);
 // The same into `d`, which overlaps neither itself, A nor B.
 void multiply_into(const Product& product, const Tensor& d, Choice choice);
 
-// The complex64 half of multiply_into().
-void multiply_complex(Product product, Tensor d, Choice choice);
-
 }  // namespace sgemm

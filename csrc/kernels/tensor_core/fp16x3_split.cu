@@ -227,7 +227,7 @@ __global__ void __launch_bounds__(kMostThreads, 2) split(const __grid_constant__
 
 void launch_split(const Problem& p, const Workspace& w, const Context& context) {
   const int threads = w.steps <= 4 ? kMostThreads / 2 : kMostThreads;
-  const int most_blocks = context.device.code_capability >= 90 ? kMostClusterBlocks : 1;
+  const int most_blocks = at_most(context.device.cluster_blocks, kMostClusterBlocks);
   const auto blocks_to_hold = [&](int rows) {
     return ceil_div(w.steps, kHeld * threads / 4 / rows);
   };

@@ -1,0 +1,36 @@
+// Turns a real product of tensors into Problems, copying no operand.
+#pragma once
+
+#include "torch/product.h"
+
+namespace sgemm {
+
+// `dim` counts from the end. A dimension that broadcasts has stride 0.
+inline int64_t stride_of(const Tensor& x, int64_t dim) {
+  return !x.defined() || dim < -x.dim() || x.size(dim) == 1 ? 0 : x.stride(dim);
+}
+
+// A batch dimension, with its stride in each tensor.
+struct Axis {
+  int64_t size, a, b, c, d;
+};
+
+using Axes = c10::SmallVector<Axis, 4>;
+
+// A Problem has one batch stride, so it is launched for each index of the axes that do not fit it.
+struct Launches {
+  Problem first;
+  Axes loops;
+
+  int64_t count() const;
+};
+
+Launches lower(const Product& product, const Tensor& d, Choice choice);
+
+// `launches` are those of this product and `d`.
+void launch(const Launches& launches, const Product& product, const Tensor& d, Choice choice);
+
+// How many Problems this thread has launched. While it stays the same, no result is written.
+int64_t problems_launched();
+
+}  // namespace sgemm

@@ -1,0 +1,72 @@
+#include "torch/outcomes.h"
+
+#include <atomic>
+#include <mutex>
+
+#include "torch/hooks.h"
+
+namespace sgemm {
+
+constexpr size_t kOutcomes = static_cast<size_t>(Outcome::kCount);
+
+struct Tally {
+  std::atomic<int64_t> calls[kOutcomes] = {};
+};
+
+namespace {
+
+constexpr const char* kReasons[] = {
+    "",
+    "the dtype is not float32 or complex64",
+    "TF32 is allowed",
+    "this build has no code for the GPU",
+    "torch is faster on a complex product that is small or bound by memory",
+    "there is no memory for copies of the operands",
+    "the arguments are invalid, or have named dimensions",
+};
+static_assert(std::size(kReasons) == kOutcomes);
+
+// Never destroyed: other threads may still multiply at exit.
+struct Tallies {
+  std::mutex mutex;
+  std::map<std::string, Tally> by_op;
+}& tallies = *new Tallies;
+
+}  // namespace
+
+Tally& tally_of(std::string_view op) {
+  const std::lock_guard<std::mutex> lock(tallies.mutex);
+  return tallies.by_op[std::string(op)];
+}
+
+void count(Tally& tally, Outcome outcome) { ++tally.calls[static_cast<size_t>(outcome)]; }
+
+std::map<std::pair<std::string, std::string>, int64_t> override_counts() {
+  const std::lock_guard<std::mutex> lock(tallies.mutex);
+  std::map<std::pair<std::string, std::string>, int64_t> counts;
+  for (const auto& [op, tally] : tallies.by_op) {
+    for (size_t outcome = 0; outcome < kOutcomes; ++outcome) {
+      if (const int64_t calls = tally.calls[outcome]) counts[{op, kReasons[outcome]}] = calls;
+    }
+  }
+  return counts;
+}
+
+void warn_of_tf32() {
+  static std::atomic<bool> warned{false};
+  if (warned.exchange(true)) return;
+  warn_in_python(
+      "torch_sgemm.enable() leaves float32 products to torch while TF32 is allowed. To have them "
+      "taken, leave torch.backends.cuda.matmul.allow_tf32 False (its fp32_precision 'ieee', or "
+      "torch.set_float32_matmul_precision('highest')), and unset TORCH_ALLOW_TF32_CUBLAS_OVERRIDE");
+}
+
+void warn_of_no_code(const Device& device) {
+  static std::atomic<bool> warned{false};
+  if (warned.exchange(true)) return;
+  const std::string why = device.capability == 0 ? "it was built without kernels"
+                                                 : why_unusable(kernel_table().front(), device);
+  warn_in_python("torch_sgemm.enable() leaves this GPU's products to torch: " + why);
+}
+
+}  // namespace sgemm

@@ -1,0 +1,25 @@
+// What became of each call under enable(): the counts behind report(), and its warnings.
+#pragma once
+
+#include <string_view>
+
+#include "core/device.h"
+
+namespace sgemm {
+
+// A call is taken, or left to torch for one of these reasons.
+enum class Outcome { kTaken, kDtype, kTf32, kNoCode, kSlower, kNoMemory, kUnusual, kCount };
+
+// The counts of one op.
+struct Tally;
+
+// The same one for the same name. It lives as long as the process.
+Tally& tally_of(std::string_view op);
+
+void count(Tally& tally, Outcome outcome);
+
+// These two reasons silence enable() for a whole program, so each warns once.
+void warn_of_tf32();
+void warn_of_no_code(const Device& device);
+
+}  // namespace sgemm

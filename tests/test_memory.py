@@ -1,0 +1,125 @@
+"""Temporary memory stays under its cap, and a full GPU costs neither a result nor much time."""
+
+import contextlib
+
+import pytest
+import torch
+from op_routes import randn
+
+import torch_sgemm
+from torch_sgemm._accuracy import contract_error
+from torch_sgemm._extension import _C
+
+pytestmark = pytest.mark.gpu
+MIB = 1 << 20
+
+
+@contextlib.contextmanager
+def only_free(free_bytes):
+    """A new stream has no cached blocks, and the fraction limits the new ones."""
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    total = torch.cuda.mem_get_info()[1]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.ones(2, 2, device="cuda").cfloat().matrix_power(2)  # cuBLAS takes its workspace
+        allowed = torch.cuda.memory_reserved() + free_bytes
+        torch.cuda.set_per_process_memory_fraction(allowed / total)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+            torch.cuda.synchronize()
+
+
+def failed_allocations():
+    return torch.cuda.memory_stats()["num_ooms"]
+
+
+@pytest.fixture
+def large():
+    """Factors and an output, for which the best plan needs workspace."""
+    a, b, out = randn("cuda", (4096, 4096), (4096, 4096), (4096, 4096))
+    if torch_sgemm.explain(a, b).workspace_bytes == 0:
+        pytest.skip("this GPU's best kernel needs no workspace")
+    return a, b, out
+
+
+def test_with_no_room_for_workspace_only_a_kernel_that_needs_it_fails(large):
+    a, b, out = large
+    kernel = torch_sgemm.explain(a, b).kernel
+    with only_free(0):
+        with pytest.raises(torch.OutOfMemoryError):
+            torch_sgemm.mm(a, b, out=out, kernel=kernel)
+        torch_sgemm.mm(a, b, out=out)
+    assert contract_error(out, a, b) <= 1
+
+
+def test_a_failed_allocation_is_tried_again_only_when_there_is_room(large):
+    a, b, out = large
+    usual = torch_sgemm.mm(a, b)
+    with only_free(0):
+        before = failed_allocations()
+        for _ in range(5):
+            torch_sgemm.mm(a, b, out=out)
+        assert failed_allocations() - before <= 1
+    assert not torch.equal(out, usual)
+    assert torch.equal(torch_sgemm.mm(a, b), usual)
+
+
+def test_determinism_gives_an_error_and_not_other_bits(large):
+    a, b, out = large
+    with only_free(0):
+        torch_sgemm.mm(a, b, out=out)  # so the shortage is known
+        torch.use_deterministic_algorithms(True)
+        try:
+            with pytest.raises(torch.OutOfMemoryError):
+                torch_sgemm.mm(a, b, out=out)
+            with torch_sgemm.enable(), pytest.raises(torch.OutOfMemoryError):
+                torch.mm(a, b, out=out)
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+
+def test_with_no_room_for_copies_the_operands_are_read_in_place():
+    x, y, out = randn("cuda", (384, 384, 64), (384, 384, 64), (64, 384, 384))
+    a, b = x.permute(2, 0, 1), y.permute(2, 1, 0)
+    with only_free(0):
+        torch_sgemm.bmm(a, b, out=out)
+    assert contract_error(out[-1], a[-1], b[-1]) <= 1
+
+
+def assert_is_gram_matrix(result, x):
+    rows = x[::51].to(torch.complex128)
+    exact = rows @ rows.mH
+    assert (result[::51, ::51] - exact).abs().max() <= 1e-5 * exact.abs().max()
+
+
+def test_complex_copies_and_workspace_stay_under_the_cap():
+    (x,) = randn("cuda", (256, 1 << 18), dtype=torch.complex64)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result = torch_sgemm.mm(x, x.mH)
+    rounding = 4 * MIB  # of the allocator, and the result
+    assert torch.cuda.max_memory_allocated() - before <= _C.WORKSPACE_CAP + rounding
+    assert_is_gram_matrix(result, x)
+
+
+@pytest.mark.parametrize(("free_mib", "taken"), [(900, 1), (200, 1), (4, 0)])
+def test_a_complex_product_needs_no_more_room_than_torchs(free_mib, taken):
+    x, out = randn("cuda", (256, 1 << 18), (256, 256), dtype=torch.complex64)
+    # torch's own product of a conjugate view may copy it.
+    other = x.conj().resolve_conj().mT
+    with only_free(free_mib * MIB), torch_sgemm.enable("ieee") as counts:
+        torch.mm(x, other, out=out)
+    assert (counts.taken, counts.passed_on) == (taken, 1 - taken), counts.report()
+    if taken:
+        assert_is_gram_matrix(out, x)
+    else:
+        assert torch.equal(out, x @ other) and "no memory" in counts.report()
+
+
+def test_a_complex_gram_matrix_under_enable_with_little_room():
+    (x,) = randn("cuda", (256, 1 << 18), dtype=torch.complex64)
+    with only_free(900 * MIB), torch_sgemm.enable():
+        result = x @ x.mH
+    assert_is_gram_matrix(result, x)

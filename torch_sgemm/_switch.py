@@ -1,0 +1,59 @@
+"""Which kernel is in force, when `enable()` blocks on several threads end in any order.
+
+Each `enable()` and `disable()` adds a request to one list, and the latest request decides. A block
+that ends withdraws its own request, so it never restores one that has ended in the meantime.
+"""
+
+import itertools
+import threading
+import weakref
+from dataclasses import dataclass, field
+
+from ._extension import _C
+
+
+@dataclass(eq=False)
+class Request:
+    kernel: str | None  # None for torch's own
+    owner: weakref.ref[object] | None = None  # while it lives, it may still begin a block
+    is_block: bool = False
+    thread: int = field(default_factory=threading.get_ident)
+
+    @property
+    def is_statement(self) -> bool:
+        """It has no end of its own, and can no longer get one."""
+        return not self.is_block and (self.owner is None or self.owner() is None)
+
+
+_lock = threading.RLock()  # the garbage collector may end a generator's block at any time
+_requests: list[Request] = []
+
+
+def current_kernel() -> str | None:
+    with _lock:
+        return _requests[-1].kernel if _requests else None
+
+
+def add(request: Request) -> None:
+    with _lock:
+        if request in _requests:
+            return
+        # Of a thread's two statements in a row, the first can never be in force again.
+        own = [other for other in _requests if other.thread == request.thread]
+        for earlier, later in itertools.pairwise(own):
+            if earlier.is_statement and later.is_statement:
+                _requests.remove(earlier)
+        _requests.append(request)
+        _C.override_aten(request.kernel)
+
+
+def withdraw(request: Request) -> None:
+    """Also withdraws the `enable()` and `disable()` statements inside the request's block."""
+    with _lock:
+        if request not in _requests:
+            return
+        for later in _requests[_requests.index(request) + 1 :]:
+            if request.is_block and later.thread == request.thread and not later.is_block:
+                _requests.remove(later)
+        _requests.remove(request)
+        _C.override_aten(current_kernel())
