@@ -1,5 +1,8 @@
-"""complex64 products against torch.matmul: speed, and norm-wise error against complex128."""
+"""complex64 products against torch.matmul: speed, norm-wise error against complex128, and whether
+enable() takes them. The sizes lie on both sides of its rule, `complex_beats_torch`."""
 
+import time
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -8,38 +11,80 @@ from torch import Tensor
 import torch_sgemm
 from torch_sgemm._timing import time_calls
 
-# M, N, K, and for A and B: N as stored, or H for a conjugate-transposed view.
+# The batch, M, N, K, and for A and B: N as stored, H for a conjugate-transposed view, or I for
+# interleaved matrices, where only the batch has stride 1.
 PRODUCTS = [
-    *[(4096, 4096, 4096, layout) for layout in ["NN", "NH", "HN"]],
-    (1024, 1024, 1024, "NN"),
-    (256, 256, 256, "NN"),
-    (8192, 1, 8192, "NN"),
-    (1, 8192, 8192, "NN"),
-    (4, 1 << 22, 4, "NN"),
+    *[(1, 4096, 4096, 4096, layout) for layout in ["NN", "NH", "HN"]],
+    *[(1, size, size, size, "NN") for size in [256, 512, 640, 768, 896, 1024, 1536]],
+    *[(1, size, size, size, "HN") for size in [768, 1024]],
+    *[(1, rows, 4096, 4096, "NN") for rows in [1, 16, 32, 64, 128, 256]],
+    *[(1, rows, 4096, 4096, "NH") for rows in [64, 128]],
+    *[(1, 4096, 4096, depth, layout) for depth in [32, 64, 128, 256] for layout in ["NN", "HN"]],
+    *[(1, size, size, 65536, layout) for size in [64, 128, 256] for layout in ["NH", "HN"]],
+    *[(1, 262144, size, size, "NN") for size in [64, 128, 256]],
+    *[((1 << 23) // size**2, size, size, size, "NN") for size in [64, 128, 256, 384, 512]],
+    *[(32, size, size, size, "II") for size in [256, 512]],
+    (1, 8192, 1, 8192, "NN"),
+    (1, 4, 1 << 22, 4, "NN"),
 ]
 
 
-def operand(rows: int, cols: int, layout: str) -> Tensor:
+def operand(batch: int, rows: int, cols: int, layout: str) -> Tensor:
     if layout == "H":
-        return operand(cols, rows, "N").mH
-    return torch.randn(rows, cols, dtype=torch.complex64, device="cuda")
+        return operand(batch, cols, rows, "N").mH
+    if layout == "I":
+        return operand(rows, cols, batch, "N").permute(2, 0, 1)
+    return torch.randn(batch, rows, cols, dtype=torch.complex64, device="cuda").squeeze(0)
+
+
+def loop_seconds(call: Callable[[], Tensor], calls: int = 10) -> float:
+    """One call of a loop, which takes the host's time if that is longer than the GPU's."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / calls
 
 
 def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA GPU.")
     print(torch.cuda.get_device_name())
-    print(f"{'':22}{'torch, us':>10}{'ours, us':>10}{'gain':>8}{'its error':>12}{'our error':>12}")
-    for m, n, k, layout in PRODUCTS:
-        a, b = operand(m, k, layout[0]), operand(k, n, layout[1])
+    print(
+        f"{'':26}{'torch, us':>10}{'ours, us':>10}{'gain':>8}{'in a loop':>10}"
+        f"{'its error':>11}{'our error':>11}  enable()"
+    )
+    for batch, m, n, k, layout in PRODUCTS:
+        a, b = operand(batch, m, k, layout[0]), operand(batch, k, n, layout[1])
         exact = a.to(torch.complex128) @ b.to(torch.complex128)
-        theirs, ours = time_calls([partial(torch.matmul, a, b), partial(torch_sgemm.matmul, a, b)])
-        errors = "".join(
-            f"{(t.result - exact).norm() / exact.norm():12.1e}" for t in (theirs, ours)
+        calls = [partial(torch.matmul, a, b), partial(torch_sgemm.matmul, a, b)]
+        theirs, ours = time_calls(calls, seconds=0.03)
+        gain, loop_gain = (
+            theirs.seconds / ours.seconds,
+            loop_seconds(calls[0]) / loop_seconds(calls[1]),
         )
+        errors = "".join(
+            f"{(t.result - exact).norm() / exact.norm():11.1e}" for t in (theirs, ours)
+        )
+        with torch_sgemm.enable() as counts:
+            a @ b
+        worst_gain = min(gain, loop_gain)
+        if counts.taken:
+            choice = "takes it" + ", and loses" * (worst_gain < 1)
+        else:
+            choice = "leaves it" + ", and could gain" * (worst_gain > 1.2)
         print(
-            f"{f'{m}x{n}x{k} {layout}':22}{theirs.seconds * 1e6:10.1f}{ours.seconds * 1e6:10.1f}"
-            f"{theirs.seconds / ours.seconds:7.2f}x{errors}"
+            f"{f'{batch}x{m}x{n}x{k} {layout}':26}{theirs.seconds * 1e6:10.1f}"
+            f"{ours.seconds * 1e6:10.1f}{gain:7.2f}x{loop_gain:9.2f}x{errors}  {choice}"
+        )
+
+    x = operand(1, 1024, 2048, "N")
+    for name, matmul in [("torch", torch.matmul), ("ours", torch_sgemm.matmul)]:
+        plain, conjugated = matmul(x, x.mT), matmul(x, x.mH)
+        print(
+            f"{name}: x @ x.mT is exactly symmetric: {torch.equal(plain, plain.mT)}; "
+            f"x @ x.mH is exactly Hermitian: {torch.equal(conjugated, conjugated.mH)}"
         )
 
 
