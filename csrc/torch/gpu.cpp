@@ -45,8 +45,10 @@ void with_gpu_context(c10::Device device, c10::function_ref<void(const Context&)
 }
 
 const Device& gpu_facts(c10::Device device) {
-  const Device* facts = nullptr;
-  with_gpu_context(device, [&](const Context& context) { facts = &context.device; });
+  thread_local const Device* facts = nullptr;
+  if (!facts || facts->index != device.index()) {
+    with_gpu_context(device, [&](const Context& context) { facts = &context.device; });
+  }
   return *facts;
 }
 

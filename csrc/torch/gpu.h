@@ -12,7 +12,7 @@ void run_on_gpu(Problem problem, Choice choice, c10::Device device);
 
 void with_gpu_context(c10::Device device, c10::function_ref<void(const Context&)> work);
 
-// In a build without kernels, a GPU with no code.
+// For what holds in every context of that GPU. In a build without kernels, a GPU with no code.
 const Device& gpu_facts(c10::Device device);
 
 // What torch may still allocate there, counting its cache and its limit for the process.
