@@ -4,6 +4,7 @@ test_opinfo.py runs this in a process of its own: importing the samples changes 
 """
 
 import contextlib
+import functools
 import sys
 
 import torch
@@ -52,8 +53,9 @@ def compare(op, function, context, device, dtype):
 
 
 @contextlib.contextmanager
-def enabled(tally):
-    with torch_sgemm.enable() as counts:
+def enabled(tally, dtype):
+    # "auto" would leave such small complex products to torch.
+    with torch_sgemm.enable("ieee" if dtype.is_complex else "auto") as counts:
         yield
     tally.append(counts.taken)
 
@@ -70,7 +72,7 @@ def main(device):
                 count += compare(op, function, contextlib.nullcontext, device, dtype)
             if device == "cuda":
                 taken = []
-                count += compare(op, op.op, lambda t=taken: enabled(t), device, dtype)
+                count += compare(op, op.op, functools.partial(enabled, taken, dtype), device, dtype)
                 assert sum(taken) > 0, f"enable() took no product of {op.name} in {dtype}"
     print(count, "samples pass")
 
