@@ -19,6 +19,7 @@ COPIES = {
     "usual": {},
     "always": {"always_copy": True},
     "panels": {"always_copy": True, "scratch_cap": 384},
+    "larger panels": {"always_copy": True, "scratch_cap": 1024},
 }
 
 
@@ -74,8 +75,8 @@ def test_every_small_broadcast_of_contiguous_tensors():
         (torch.float32, "auto", "panels", False),
         (torch.float32, "auto", "usual", True),
         (torch.complex64, "auto", "usual", False),
-        (torch.complex64, "auto", "panels", False),
-        (torch.complex64, "invariant", "panels", False),
+        (torch.complex64, "auto", "larger panels", False),
+        (torch.complex64, "invariant", "larger panels", False),
         (torch.complex64, "ieee", "always", True),
     ],
     ids=str,
