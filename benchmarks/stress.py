@@ -3,36 +3,87 @@
 python benchmarks/stress.py
 """
 
+import argparse
+import math
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import torch_sgemm
 from torch_sgemm._accuracy import contract_error
+from torch_sgemm._cli.shapes import Shape, parse_shape
 from torch_sgemm._extension import _C
 from torch_sgemm._families import operands
 from torch_sgemm._timing import time_calls
 
 SIZE = 4096
-MOST_OF_TORCHS_TIME = 1.6
+SHORTEST_JUDGED = 50e-6  # seconds in torch; under this, a repair's latency is most of its time
+MOST_OF_TORCHS_TIME = 2.5
 MOST_TIME_PER_FLOP = 1.25  # at ten times the work, against the usual
+SHAPES = {
+    "large": ["4096x4096x4096", "4096x4096x4096:TN", "8192x8192x128:NT", "8192x8192x24"],
+    "small": ["1024x1024x1024:TN", "1000x1001x999", "896x896x1100:NT"],
+    "skinny": ["128x4096x4096:NT", "32x14336x4096:NT", "16x14336x4096", "1048576x64x64:NT"],
+    "batched": ["96x512x512x64:NT", "96x512x64x512", "256x197x197x64:NT", "64x130x130x1000"],
+    "split-K": ["256x256x65536:TN", "64x64x1048576:TN", "200x70x100000:NT"],
+}
+
+Pair = tuple[Tensor, Tensor]
 
 
-def hostile_inputs() -> dict[str, tuple[Tensor, Tensor]]:
-    families = ["normal", "few_dwarfed", "many_dwarfed", "disjoint_supports", "cancelling_units"]
-    families += ["log_normal", "softmax", "infinities"]
-    inputs = {family: operands(family, SIZE, SIZE, SIZE, "cuda") for family in families}
-    a, b = inputs["normal"]
-    inputs["all NaN"] = (a * torch.nan, b * torch.nan)
-    return inputs
+def with_entries(x: Tensor, where: Any, value: float) -> Tensor:
+    x = x.clone()
+    x[where] = value
+    return x
 
 
-def time_hostile(name: str, a: Tensor, b: Tensor) -> bool:
-    ours, theirs = time_calls([lambda: torch_sgemm.matmul(a, b), lambda: a @ b], seconds=0.05)
-    ratio, error = ours.seconds / theirs.seconds, contract_error(ours.result, a, b)
-    print(f"{name:20}{ours.seconds * 1e3:8.2f}{ratio:16.2f}{error:16.2f}")
-    return ratio <= MOST_OF_TORCHS_TIME and error <= 1
+def hostile_inputs(shape: Shape) -> Iterator[tuple[str, Pair]]:
+    a, b = shape.operands(torch.device("cuda"))
+    yield "normal", (a, b)
+    yield "one Inf", (with_entries(a, (..., 3, 0), math.inf), b)
+    yield "one late NaN", (with_entries(a, (..., 3, -1), math.nan), b)
+    yield "0.1% NaN", (with_entries(a, torch.rand_like(a) < 1e-3, math.nan), b)
+    yield "Inf rows", (with_entries(a, (..., slice(None, None, 128), -1), math.inf), b)
+    yield "both 1e12", (a * 1e12, b * 1e12)
+    yield "both 1e17", (a * 1e17, b * 1e17)
+    yield "all NaN", (a * math.nan, b * math.nan)
+
+    # Eight failures in each 64 x 64, which are the most that are repaired one by one.
+    rows, cols = (torch.arange(size, device="cuda") for size in (shape.m, shape.n))
+    large_rows, large_cols = (rows[:, None] % 32 == 0), (cols % 16 == 0)
+    yield (
+        "scattered",
+        (torch.where(large_rows, a * 2.0**62, a), torch.where(large_cols, b * 2.0**54, b)),
+    )
+
+    places = torch.arange(shape.k, device="cuda")
+    bells = [(-(((i[:, None] - places) / 20) ** 2)).exp() for i in (rows, cols)]
+    yield "Gaussian", (a.clone().copy_(bells[0]), b.clone().copy_(bells[1].mT))
+    for family in ("softmax", "many_dwarfed", "overflow"):
+        x, y = operands(family, shape.m, shape.n, shape.k, "cuda")
+        yield family, (a.clone().copy_(x), b.clone().copy_(y))
+
+
+def time_hostile(a: Tensor, b: Tensor) -> tuple[float, float, float]:
+    """torch's seconds, our time over them, and our error over the contract's bound."""
+    ours, theirs = time_calls([lambda: torch_sgemm.matmul(a, b), lambda: a @ b], seconds=0.003)
+    corner = (..., slice(0, 256), slice(None))  # float64 for all rows would take most of the run
+    error = contract_error(ours.result[corner], a[corner], b)
+    return theirs.seconds, ours.seconds / theirs.seconds, error
+
+
+def survives_hostile_inputs(shape: Shape, every_input: bool) -> bool:
+    rows = {name: time_hostile(*pair) for name, pair in hostile_inputs(shape)}
+    worst = max(rows, key=lambda name: rows[name][1])
+    (seconds, usual, _), ratio = rows["normal"], rows[worst][1]
+    error = max(error for *_, error in rows.values())
+    print(f"{shape.label:24}{seconds * 1e6:10.0f}{usual:8.2f}{ratio:8.2f}  {worst:14}{error:14.2f}")
+    if every_input:
+        print("   ", ", ".join(f"{name} {row[1]:.2f}" for name, row in rows.items()))
+    return error <= 1 and (ratio <= MOST_OF_TORCHS_TIME or seconds < SHORTEST_JUDGED)
 
 
 def time_per_flop(m: int, n: int, k: int) -> tuple[float, bool]:
@@ -52,11 +103,19 @@ def time_per_flop(m: int, n: int, k: int) -> tuple[float, bool]:
 
 
 def main() -> str | None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--every-input", action="store_true", help="not only the worst one's time")
+    options = parser.parse_args()
     if not torch.cuda.is_available():
         return "this benchmark needs a CUDA GPU"
     print(torch.cuda.get_device_name())
-    print(f"{f'values at {SIZE}^3':20}{'ms':>8}{'of torch.matmul':>16}{'error / bound':>16}")
-    missed = [name for name, pair in hostile_inputs().items() if not time_hostile(name, *pair)]
+    print("Our time over torch's, on normal input and on the worst hostile one")
+    print(f"{'':24}{'torch, us':>10}{'normal':>8}{'worst':>8}  {'':14}{'error / bound':>14}")
+    missed = []
+    for kind, names in SHAPES.items():
+        print(kind)
+        shapes = map(parse_shape, names)
+        missed += [s.label for s in shapes if not survives_hostile_inputs(s, options.every_input)]
 
     print(f"\n{'M x N x K':20}{'ms':>8}{'TFLOP/s':>10}{'workspace, MiB':>16}{'error / bound':>16}")
     usual, tenfold, cube = (SIZE,) * 3, 10 * SIZE, round(10 ** (1 / 3) * SIZE)

@@ -123,8 +123,7 @@ def test_invariant_keeps_one_arithmetic_and_order_whatever_m_is(device):
     for m in (1, 2, 7, 64, 129, 8192, 1 << 20):
         for n, k in [(1, 100000), (3, 3), (14336, 4096)]:
             chosen = plan(Shape(m, n, k, layout="NT"), device, "invariant")
-            swapped = chosen.transposed and chosen.kernel.uses_tensor_cores
-            orders.add((chosen.kernel.name, swapped, chosen.k_slices, chosen.panel[3] == k))
+            orders.add((chosen.kernel.name, chosen.k_slices, chosen.panel[3] == k))
     assert len(orders) == 1
 
 

@@ -21,10 +21,19 @@ def _finite_size(x: Tensor) -> Tensor:
 
 
 class Reference:
-    """What the contract allows for alpha (a @ b) + beta c. Nothing here waits for the GPU."""
+    """What the contract allows for alpha (a @ b) + beta c. Nothing here waits for the GPU.
+
+    `units` of u (|A||B|) stand in for the contract's 16 + 2 sqrt(K), to test another bound.
+    """
 
     def __init__(
-        self, a: Tensor, b: Tensor, c: Tensor | None = None, alpha: float = 1, beta: float = 0
+        self,
+        a: Tensor,
+        b: Tensor,
+        c: Tensor | None = None,
+        alpha: float = 1,
+        beta: float = 0,
+        units: float | None = None,
     ) -> None:
         k = a.shape[-1]
         a, b = a.detach().double(), b.detach().double()
@@ -40,7 +49,7 @@ class Reference:
             exact, size = exact + addend, size + _finite_size(addend)
             floor += _SMALLEST
         self.exact = exact
-        self.bound = (16 + 2 * math.sqrt(k)) * UNIT_ROUNDOFF * size + floor
+        self.bound = (units or 16 + 2 * math.sqrt(k)) * UNIT_ROUNDOFF * size + floor
 
         # Some order overflows if the terms of one sign do so on their own.
         limit = _LARGEST * min(1, abs(alpha) or 1) - self.bound

@@ -113,12 +113,8 @@ void for_each_plan(const Problem& problem, const Device& device, Choice choice,
   for (const Kernel& kernel : kernel_table()) {
     if (!competes(kernel, device, choice) || !why_unusable(kernel, device).empty()) continue;
     const bool tuned = kernel.role == Role::kTuned;
-    // Transposing swaps the order of tf32x3's cross products, so "invariant" always does it: B's
-    // many columns then fill the tile's long side however few rows A has.
-    const bool must_transpose = invariant && kernel.arithmetic == Arithmetic::kTf32x3;
     const bool may_slice = tuned && !invariant;
-    if (!must_transpose)
-      for_each_plan_of(kernel, p, false, may_slice, device, workspace_cap, visit);
+    for_each_plan_of(kernel, p, false, may_slice, device, workspace_cap, visit);
     if (tuned)
       for_each_plan_of(kernel, p.transposed(), true, may_slice, device, workspace_cap, visit);
   }

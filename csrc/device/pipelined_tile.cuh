@@ -5,6 +5,7 @@
 #include <cuda_runtime.h>
 
 #include "device/outer_product.cuh"
+#include "device/team.cuh"
 #include "device/tile_feed.cuh"
 #include "device/vector_access.cuh"
 
@@ -12,9 +13,9 @@ namespace sgemm {
 
 // kM x kN entries, kRows x kCols in each thread, through kStages buffers of kDepth k. The threads
 // form a grid, and each owns a 4 x 4 square in every repeat of that grid over the tile.
-// All kThreads threads of the block call multiply(), and then store() or for_each_entry(). They
-// may then start on another tile at once.
-template <int kM, int kN, int kDepth, int kRows, int kCols, int kStages>
+// All kThreads threads of the team call multiply(), and then store() or store_chosen(). They may
+// then start on another tile at once.
+template <int kM, int kN, int kDepth, int kRows, int kCols, int kStages, class Team = WholeBlock>
 class PipelinedTile {
   static constexpr int kGridM = kM / kRows, kGridN = kN / kCols;
   static constexpr int kSlabRows = 4 * kGridM;
@@ -36,16 +37,17 @@ class PipelinedTile {
 
   __device__ __forceinline__ explicit PipelinedTile(Shared& shared)
       : shared_(shared),
-        row_(4 * (threadIdx.x / 32 / (kGridN / 8) * 4 + row_in_warp())),
-        col_(4 * (threadIdx.x / 32 % (kGridN / 8) * 8 + col_in_warp())) {}
+        row_(4 * (Team::thread() / 32 / (kGridN / 8) * 4 + row_in_warp())),
+        col_(4 * (Team::thread() / 32 % (kGridN / 8) * 8 + col_in_warp())) {}
 
   // `tile` comes from tile_of<kM, kN>().
   template <Copy kCopyA = Copy::kAnyStrides, Copy kCopyB = Copy::kAnyStrides>
   __device__ __forceinline__ void multiply(const Problem& tile) {
     int64_t steps = ceil_div(tile.k, kDepth);
     const int padding = steps * kDepth - tile.k;
-    TileFeed<kDepth, kM, kPitch, kThreads, kCopyA> a(tile.a.transposed(), tile.m, padding);
-    TileFeed<kDepth, kN, kPitch, kThreads, kCopyB> b(tile.b, tile.n, padding);
+    TileFeed<kDepth, kM, kPitch, kThreads, kCopyA> a(tile.a.transposed(), tile.m, padding,
+                                                     Team::thread());
+    TileFeed<kDepth, kN, kPitch, kThreads, kCopyB> b(tile.b, tile.n, padding, Team::thread());
     const auto fill = [&](int stage, bool exists, int part, int parts) {
       a.copy_next(shared_.stages[stage], exists, part, parts);
       b.copy_next(shared_.stages[stage] + kM, exists, part, parts);
@@ -85,24 +87,19 @@ class PipelinedTile {
     wait_for_copies<0>();
   }
 
-  // Calls visit(row, col, sum) once for each entry inside the tile.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_entry(const Problem& tile, Visit visit) {
-    for_each_slab([&](int first_row) {
-      const Walk walk = walk_of<1>(tile, first_row);
-      for (int i = 0; i < walk.count; ++i) {
-        const int row = walk.row + i * walk.row_step, col = walk.col + i * walk.col_step;
-        visit(first_row + row, col, shared_.slab[row][col ^ 1]);
-      }
-    });
-  }
-
   // D = alpha (the sums) + beta C.
   __device__ __forceinline__ void store(const Problem& tile) {
     const bool vectors = takes_vector_stores(tile);
+    const auto all = [](int, int) { return true; };
     for_each_slab([&](int first_row) {
-      vectors ? store_slab<float4>(tile, first_row) : store_slab<float>(tile, first_row);
+      vectors ? store_slab<float4>(tile, first_row, all) : store_slab<float>(tile, first_row, all);
     });
+  }
+
+  // The same for just the entries where is_chosen(row, col).
+  template <class IsChosen>
+  __device__ __forceinline__ void store_chosen(const Problem& tile, IsChosen is_chosen) {
+    for_each_slab([&](int first_row) { store_slab<float>(tile, first_row, is_chosen); });
   }
 
  private:
@@ -120,7 +117,7 @@ class PipelinedTile {
   static __device__ __forceinline__ void await_stage() {
     commit_copies();
     wait_for_copies<kStages - 2>();
-    __syncthreads();
+    Team::sync();
   }
 
   // The sums leave through shared memory, a slab of rows at a time, so that a warp's entries are
@@ -133,7 +130,7 @@ class PipelinedTile {
   __device__ __forceinline__ void for_each_slab(Use use) {
 #pragma unroll
     for (int slab = 0; slab < kRows / 4; ++slab) {
-      __syncthreads();
+      Team::sync();
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
 #pragma unroll
@@ -143,10 +140,10 @@ class PipelinedTile {
               make_float4(run[1], run[0], run[3], run[2]);
         }
       }
-      __syncthreads();
+      Team::sync();
       use(slab * kSlabRows);
     }
-    __syncthreads();
+    Team::sync();
   }
 
   // This thread's way through a slab, in runs of kRun columns: `count` of them are inside the tile.
@@ -159,16 +156,17 @@ class PipelinedTile {
     constexpr int kRowStep = kRun * kThreads / kN, kColStep = kThreads / kSlabRows;
     const int rows = at_most(tile.m - first_row, kSlabRows), cols = tile.n;
     if (kRun > 1 || tile.d.is_row_major()) {
-      const int row = kRun * threadIdx.x / kN, col = kRun * threadIdx.x % kN;
+      const int row = kRun * Team::thread() / kN, col = kRun * Team::thread() % kN;
       return {row, col, kRowStep, 0, col < cols ? ceil_div(rows - row, kRowStep) : 0};
     }
-    const int row = threadIdx.x % kSlabRows, col = threadIdx.x / kSlabRows;
+    const int row = Team::thread() % kSlabRows, col = Team::thread() / kSlabRows;
     return {row, col, 0, kColStep, row < rows ? ceil_div(cols - col, kColStep) : 0};
   }
 
   // Run is float or float4.
-  template <class Run>
-  __device__ __forceinline__ void store_slab(const Problem& tile, int first_row) {
+  template <class Run, class IsChosen>
+  __device__ __forceinline__ void store_slab(const Problem& tile, int first_row,
+                                             IsChosen is_chosen) {
     constexpr int kRun = sizeof(Run) / sizeof(float);
     constexpr int kAtOnce = 4;  // C may be D, so the compiler would not start its reads early
     const Walk walk = walk_of<kRun>(tile, first_row);
@@ -178,6 +176,7 @@ class PipelinedTile {
     const View<float> slab{shared_.slab[0], kN + 4, 1, 0};
     const int slab_step = step_in(slab);
     const int64_t c_step = step_in(tile.c), d_step = step_in(tile.d);
+    int row = first_row + walk.row, col = walk.col;
     int place = walk.row * (kN + 4) + (kRun == 1 ? walk.col ^ 1 : walk.col);
     const float* c = tile.c.from(0, first_row + walk.row, walk.col).data;
     float* d = tile.d.from(0, first_row + walk.row, walk.col).data;
@@ -196,8 +195,8 @@ class PipelinedTile {
             blend(tile, unswapped(reinterpret_cast<const Run&>(slab.data[place])), values[i]);
       }
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i, d += d_step) {
-        if (i < left) *reinterpret_cast<Run*>(d) = values[i];
+      for (int i = 0; i < kAtOnce; ++i, d += d_step, row += walk.row_step, col += walk.col_step) {
+        if (i < left && is_chosen(row, col)) *reinterpret_cast<Run*>(d) = values[i];
       }
     }
   }

@@ -23,7 +23,7 @@ inline Copy fastest_copy(Input operand, int64_t width) {
 // Fills stages of kDepth x kWidth, whose rows are kPitch floats apart.
 template <int kDepth, int kWidth, int kPitch, int kThreads, Copy kCopy>
 class TileFeed {
-  // One copy by each of the block's threads fills a patch.
+  // One copy by each of the team's threads fills a patch.
   static constexpr int kFloats = kCopy == Copy::kVectors ? 4 : 1;
   static constexpr int kPatchDepth = 8, kThreadsAcross = kThreads / kPatchDepth;
   static constexpr int kPatchWidth = kThreadsAcross * kFloats;
@@ -34,14 +34,14 @@ class TileFeed {
  public:
   // The first stage starts with `padding` zeros, so that all later ones are full. Threads beyond
   // `width` repeat the last column, whose products nobody stores. So no later copy checks a bound.
-  __device__ __forceinline__ TileFeed(Input operand, int width, int padding) {
+  __device__ __forceinline__ TileFeed(Input operand, int width, int padding, unsigned thread) {
     const bool along_k =
         kCopy == Copy::kAnyStrides ? !operand.is_row_major() : kCopy == Copy::kAlongK;
     stage_stride_ = kDepth * operand.row_stride;  // as a constant, it makes ptxas copy pointers
     if (kCopy == Copy::kAlongK) operand.row_stride = 1;  // now the compiler knows it too
     if (kCopy == Copy::kVectors) operand.col_stride = 1;
-    const int k = along_k ? threadIdx.x % kPatchDepth : threadIdx.x / kThreadsAcross;
-    const int col = (along_k ? threadIdx.x / kPatchDepth : threadIdx.x % kThreadsAcross) * kFloats;
+    const int k = along_k ? thread % kPatchDepth : thread / kThreadsAcross;
+    const int col = (along_k ? thread / kPatchDepth : thread % kThreadsAcross) * kFloats;
     place_ = k * kPitch + col;
     first_k_ = k - padding;
     k_stride_ = operand.row_stride;

@@ -42,6 +42,25 @@ def test_faulty_kernels_are_named(command, invented_gpu, few_cases, monkeypatch)
     assert blamed == ["smem", "smem", "ieee"]
 
 
+def test_bias_and_asymmetry_are_caught(command, invented_gpu, monkeypatch):
+    def matmul(a, b, kernel):
+        exact = a.double() @ b.double()
+        if kernel == "smem":
+            exact *= 1 - 2.0**-26
+        if kernel == "ieee":
+            exact[0, 1] *= 1 + 2.0**-22
+        return exact.float()
+
+    names = ["bias: normal", "symmetry of x @ x.T"]
+    monkeypatch.setattr(check, "CASES", {name: CASES[name] for name in names})
+    monkeypatch.setattr(check, "matmul", matmul)
+    run = command("check --kernels smem,ieee,auto")
+    assert [line.partition("FAILED: ")[2] for line in run.lines if "FAILED" in line] == [
+        "smem",
+        "ieee",
+    ]
+
+
 def test_a_case_that_does_not_fit_is_marked(command, invented_gpu, few_cases):
     def too_large(device):
         raise torch.OutOfMemoryError

@@ -109,7 +109,7 @@ void split() {
       const int row_in_tile = row % fp16x3::kTile;
       float* to = answer.output().from(part, row, 0).data;
       for (int k = 0; k < depth; ++k) {
-        const Halves halves = halves_at(operand.slabs + tile * w.steps, row_in_tile, k);
+        const SplitEntry halves = entry_at(operand.slabs + tile * w.steps, row_in_tile, k);
         to[k] = halves.high;
         to[depth + k] = halves.low;
       }

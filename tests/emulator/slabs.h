@@ -7,18 +7,18 @@
 
 namespace emulator {
 
-struct Halves {
+struct SplitEntry {
   float high, low;
 };
 
 // `slabs` are those of one tile.
-inline Halves halves_at(const sgemm::fp16x3::Slab* slabs, int row, int k) {
+inline SplitEntry entry_at(sgemm::fp16x3::Slab* slabs, int row, int k) {
   using sgemm::fp16x3::kStepK;
-  const auto read = [&](int piece) {
-    const uint32_t pair = slabs[k / kStepK].rows[row][piece ^ row % 8].pairs[k % 8 / 2];
+  const auto read = [&](sgemm::fp16x3::Halves& halves) {
+    const uint32_t pair = halves.at(row, k % kStepK / 8).pairs[k % 8 / 2];
     return __half2float({static_cast<uint16_t>(pair >> k % 2 * 16)});
   };
-  return {read(k % kStepK / 8), read(k % kStepK / 8 + 4)};
+  return {read(slabs[k / kStepK].high), read(slabs[k / kStepK].low)};
 }
 
 }  // namespace emulator

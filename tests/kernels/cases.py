@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from layouts import laid_out, poisoned, take_result
+from machines import KERNELS
 
 from torch_sgemm._accuracy import Reference
 from torch_sgemm._extension import _C
@@ -31,6 +32,7 @@ class Case:
     seed: int = 0
     exponents: tuple = ()  # for A and B: the range of powers of two that scale each entry
     workspace_cap: int = _C.WORKSPACE_CAP
+    terms_repeat: bool = False  # then roundings line up, and only the worst-case bound holds
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -108,6 +110,15 @@ def in_turn(choose, first_turn=0):
     return pick
 
 
+def worst_case_units(plan, k):
+    """The manual's bound in u (|A||B|), with the roundings of the slices, alpha and beta."""
+    split = {"fp16x3": 65 + k / 50, "tf32x3": 50 + k / 32}
+    tensor_cores = (
+        split[plan.kernel] + plan.k_slices if KERNELS[plan.kernel].uses_tensor_cores else 0
+    )
+    return max(k, tensor_cores) + 2
+
+
 def check(machine, kernel, cases, choose=each_kind):
     """Holds the chosen plans of each case to the contract, and returns them. Waits only once."""
     runs, scores = [], []
@@ -116,7 +127,8 @@ def check(machine, kernel, cases, choose=each_kind):
         plans = choose(product.plans(kernel))
         if not plans:
             continue
-        reference = Reference(product.a, product.b, product.addend, case.alpha, case.beta)
+        units = min(worst_case_units(plan, case.k) for plan in plans) if case.terms_repeat else None
+        reference = Reference(product.a, product.b, product.addend, case.alpha, case.beta, units)
         if case.family in EXACT_FAMILIES and not (case.exponents or case.c or case.alpha != 1):
             reference.bound.zero_()
         for plan in plans:

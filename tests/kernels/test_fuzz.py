@@ -28,15 +28,10 @@ def layouts(names):
     return st.sampled_from(["dense", "dense.T", "aligned", "aligned.T"]) | st.sampled_from(names)
 
 
-def within_the_contract(case):
-    """If neither operand varies along K, all terms of a sum are one number and round alike.
-
-    The contract is for random roundings, so such a case gets integers, which do not round.
-    test_constant_matrices holds other constants to the worst-case bound.
-    """
+def settled(case):
+    """If neither operand varies along K, all terms of a sum are one number."""
     a, b = (poisoned((1, 2, 2), layout, "cpu") for layout in (case.a, case.b))
-    if a.stride(2) == 0 and b.stride(1) == 0:
-        case = case.but(family="small_integers", exponents=())
+    case = case.but(terms_repeat=a.stride(2) == 0 and b.stride(1) == 0)
     return case if case.c else case.but(beta=0)
 
 
@@ -60,7 +55,7 @@ def cases(largest):
         seed=st.integers(0, 2**31),
         family=st.sampled_from(list(FAMILIES)),
         exponents=st.just(()) | st.tuples(exponents, exponents),
-    ).map(within_the_contract)
+    ).map(settled)
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))

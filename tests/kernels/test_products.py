@@ -13,6 +13,7 @@ from cases import (
     fewest_and_most_slices,
     first_plan,
     in_turn,
+    worst_case_units,
 )
 from layouts import INPUT_LAYOUTS, OUTPUT_LAYOUTS
 from machines import KERNELS, each_choice, each_kernel
@@ -105,6 +106,18 @@ def test_constant_matrices(machine, kernel, value):
         reference.bound = k * UNIT_ROUNDOFF * reference.exact
     result, _ = product.run(product.plans(kernel)[0])
     assert reference.worst(result) <= 1
+
+
+@each_choice
+def test_a_toeplitz_matrix_keeps_the_worst_case_bound(machine, kernel):
+    """In the square of 0.95^|i - j|, all terms between i and j are equal."""
+    k = 2048
+    index = torch.arange(k, device=machine.device)
+    matrix = (0.95 ** (index[:, None] - index).abs().double()).float()
+    product = Product(machine, Case(3, 8, k))
+    a, b = product.a.copy_(matrix[:3]), product.b.copy_(matrix[:, ::256])
+    plan = product.plans(kernel)[0]
+    assert Reference(a, b, units=worst_case_units(plan, k)).worst(product.run(plan)[0]) <= 1
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,8 @@ def _check_hard_inputs(names: list[str]) -> int:
     print(f"{card.facts.name}: {', '.join(kernels)}\n")
     table.print()
     print(
-        "\nEach figure is the worst entry's error over the accuracy contract's bound; 1 is allowed."
+        "\nEach figure is the worst entry's error over the accuracy contract's bound, or the bias "
+        "over its limit; 1 is allowed."
     )
     print(f"{len(CASES) - failures - skipped} passed, {failures} failed, {skipped} skipped.")
     return int(failures > 0)

@@ -1,7 +1,7 @@
 """The inputs that `check` tries. Each case makes its operands, and gives back a trial.
 
 A trial takes a library, which is torch or has its matmul and addmm, and returns the worst entry's
-error as a share of the accuracy contract's bound.
+error as a share of the accuracy contract's bound, or the bias as a share of its limit.
 """
 
 import functools
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._accuracy import Reference, contract_error
+from .._bias import PROMISED, bias
 from .._families import EXACT_FAMILIES, FAMILIES, operands
 from .shapes import Shape
 
@@ -63,6 +64,26 @@ def _addend(make: Callable[[Tensor], Tensor], alpha: float, beta: float) -> Case
     return case
 
 
+def _bias(name: str, device: torch.device) -> Trial:
+    family = PROMISED[name]
+    a, b = family.operands(1024, 1024, 512, device)
+    return lambda library: abs(bias(library.matmul(a, b), a, b)) / family.limit
+
+
+def _symmetry(device: torch.device) -> Trial:
+    """Inf if any entry of x @ x.T differs from its mirror."""
+    families = ("normal", "cancelling_units")
+    matrices = [
+        operands(name, m, 1, k, device)[0] for name in families for m, _, k in _FAMILY_SIZES
+    ]
+
+    def trial(library: Any) -> float:
+        grams = (library.matmul(x, x.mT) for x in matrices)
+        return 0 if all(torch.equal(gram, gram.mT) for gram in grams) else math.inf
+
+    return trial
+
+
 def _huge_output(device: torch.device) -> Trial:
     a, b = Shape(512, 512, 1, batch=8209).operands(device)
     ends = [0, 8191, 8192, -1]  # offsets reach 2^31 at matrix 8192
@@ -76,6 +97,8 @@ def _huge_output(device: torch.device) -> Trial:
 
 CASES: dict[str, Case] = {
     **{name.replace("_", " "): functools.partial(_family, name) for name in FAMILIES},
+    **{f"bias: {name}": functools.partial(_bias, name) for name in PROMISED},
+    "symmetry of x @ x.T": _symmetry,
     "transposed operands": _shapes(*(Shape(260, 132, 264, layout=x) for x in ("NT", "TN", "TT"))),
     "sizes around a tile": _shapes(*(Shape(s, s, s) for s in (31, 33, 127, 128, 129, 255, 257))),
     "odd count of K tiles": _shapes(Shape(256, 256, 2040)),

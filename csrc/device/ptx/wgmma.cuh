@@ -7,26 +7,27 @@
 
 namespace sgemm {
 
-// Describes rows of 128 bytes of K in shared memory, whose 16-byte piece i is stored at place
-// i ^ (row % 8). Row 0 is 1,024-byte aligned.
-class SwizzledRows {
+// Describes an operand in shared memory that is made of core matrices: 8 rows by 16 bytes of K, as
+// 128 contiguous bytes. Those of the next eight rows lie kEightRowsBytes further on.
+template <int kEightRowsBytes>
+class CoreMatrices {
  public:
-  __device__ __forceinline__ explicit SwizzledRows(const void* first_row)
+  __device__ __forceinline__ explicit CoreMatrices(const void* first_row)
       : start_(static_cast<uint32_t>(__cvta_generic_to_shared(first_row)) % (1 << 18) / 16) {}
 
-  __device__ __forceinline__ SwizzledRows after(unsigned bytes) const {
-    SwizzledRows moved = *this;
+  __device__ __forceinline__ CoreMatrices after(unsigned bytes) const {
+    CoreMatrices moved = *this;
     moved.start_ += bytes / 16;
     return moved;
   }
 
-  // The descriptor for one instruction, which reads 32 bytes of each row: quarter 0, 1, 2 or 3.
-  __device__ __forceinline__ uint64_t quarter(int index) const {
-    constexpr uint32_t kEightRows = 1024 / 16, kSwizzle128 = 1u << 30;
+  // The descriptor for one instruction, which reads two core matrices along K: the one of that
+  // index, and the one `gap_bytes` after it.
+  __device__ __forceinline__ uint64_t pair(int index, unsigned gap_bytes = 128) const {
     uint64_t descriptor;
     asm("mov.b64 %0, {%1, %2};"
         : "=l"(descriptor)
-        : "r"(start_ + 2 * index), "n"(kEightRows | kSwizzle128));
+        : "r"(start_ + (index * 128 / 16 + (gap_bytes / 16 << 16))), "n"(kEightRowsBytes / 16));
     return descriptor;
   }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "core/kernel_table.h"
+#include "kernels/tensor_core/shrinkage.h"
 
 namespace sgemm {
 namespace fp16x3 {
@@ -19,10 +20,17 @@ struct alignas(16) EightHalves {
   uint32_t pairs[4];
 };
 
-// One step of one tile, exactly as the tensor cores read it. Pieces 0-3 of a row are its high
-// halves and 4-7 its low ones; piece i is stored at place i ^ (row % 8).
+// The high or the low halves of one step of one tile, exactly as the tensor cores read them.
+struct Halves {
+  EightHalves core_matrices[kTile / 8][kStepK / 8][8];
+
+  SGEMM_HOST_DEVICE EightHalves& at(int row, int piece) {
+    return core_matrices[row / 8][piece][row % 8];
+  }
+};
+
 struct Slab {
-  EightHalves rows[kTile][8];
+  Halves high, low;
 };
 
 // For one row of A or column of B.
@@ -32,7 +40,7 @@ struct alignas(16) Scale {
   float first, second;
   // A scaled result is certified if it is at least its row's floor plus its column's.
   float floor;
-  float unused = 0;  // written, since scales are read 16 bytes at a time
+  Shrinkage shrinkage;
 };
 
 // A, or B transposed. Rows are padded with zeros to whole tiles, and K to whole chunks.
@@ -44,6 +52,9 @@ struct SplitOperand {
 
   SGEMM_HOST_DEVICE int64_t tile_index(unsigned part, unsigned tile) const {
     return int64_t{part % parts} * tiles + tile;
+  }
+  SGEMM_HOST_DEVICE const Scale* scales_from(unsigned part, unsigned row) const {
+    return scales + tile_index(part, 0) * kTile + row;
   }
 };
 

@@ -4,6 +4,7 @@
 
 #include "device/epilogue.cuh"
 #include "kernels/tensor_core/fp16x3.h"
+#include "kernels/tensor_core/shrinkage.cuh"
 
 namespace sgemm::fp16x3 {
 
@@ -22,6 +23,13 @@ struct StagedTile {
     return values[row * kTile + (col ^ row % 4 * 8)];
   }
 };
+
+// A scaled result, from its two sums. What truncation took from the first goes back in before the
+// last rounding.
+__device__ __forceinline__ float joined(float high_high, float cross, float expected_loss) {
+  const float small = fmaf(expected_loss * high_high, kMostShrinkage * kLowScale, cross);
+  return fmaf(small, 1 / kLowScale, high_high);
+}
 
 // Under this product of `first` scales, no single term of a sum can overflow float32.
 constexpr float kMayOverflow = 0x1p49f;
@@ -45,8 +53,8 @@ class Certifier {
         first_group_(first_group),
         end_group_(end_group),
         record_(w.group_index(at.part, at.row, at.col / kTile)) {
-    const Scale* cols = w.b.scales + w.b.tile_index(at.part, 0) * kTile + at.col;
-    const Scale* rows = w.a.scales + w.a.tile_index(at.part, 0) * kTile + at.row;
+    const Scale* cols = w.b.scales_from(at.part, at.col);
+    const Scale* rows = w.a.scales_from(at.part, at.row);
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) col_scales_[j] = cols[lane() + 32 * j];
     for (int row = first_group * kGroupRows + lane(); row < end_group * kGroupRows; row += 32) {

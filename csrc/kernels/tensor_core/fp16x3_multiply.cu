@@ -18,15 +18,16 @@ namespace {
 
 constexpr int kStages = 5;
 constexpr int kCertifiers = 3, kMultipliers = 8, kThreads = 32 * (1 + kCertifiers + kMultipliers);
-static_assert(kChunkK == 2 * kStepK && kTile == 16 * kMultipliers && kMultipliers == kRepairWarps);
+static_assert(kChunkK == 2 * kStepK && kTile == 16 * kMultipliers &&
+              kMultipliers == 4 * kRepairGroups);
 
 struct Storage {
   struct Stage {
-    Slab a, b;
+    Halves a_high, a_low, b_low, b_high;  // in this order for StageProducts::cross()
   };
   union {
     Stage stages[kStages];
-    RepairStorage repair;
+    HalfRepair::Storage repair[kRepairGroups];
   };
   StagedTile staged;
   Barrier stage_full[kStages], stage_free[kStages], tile_full, tile_free;
@@ -60,46 +61,91 @@ struct RingCursor {
 
 __device__ __forceinline__ void run_loader(Storage& shared, const Workspace& w,
                                            const Schedule& schedule) {
-  const unsigned a_bytes = schedule.tile_rows * sizeof(Slab::rows[0]);
+  const unsigned a_bytes = schedule.tile_rows * (sizeof(Halves) / kTile);
   RingCursor ring;
   for (unsigned tile = blockIdx.x; tile < schedule.tiles; tile += gridDim.x) {
     const Corner at = schedule.corner(tile);
-    const Slab* a = w.a.slabs + w.a.tile_index(at.part, at.row / kTile) * w.steps;
+    Slab* a = w.a.slabs + w.a.tile_index(at.part, at.row / kTile) * w.steps;
     const Slab* b = w.b.slabs + w.b.tile_index(at.part, at.col / kTile) * w.steps;
     for (int step = 0; step < w.steps; ++step, ring.advance()) {
       Storage::Stage& stage = shared.stages[ring.stage];
       Barrier& full = shared.stage_full[ring.stage];
       shared.stage_free[ring.stage].wait(ring.parity ^ 1);
-      full.arrive_and_expect(a_bytes + sizeof(Slab));
-      bulk_copy(&stage.a, a[step].rows[at.row % kTile], a_bytes, full);
-      bulk_copy(&stage.b, b + step, sizeof(Slab), full);
+      full.arrive_and_expect(2 * a_bytes + sizeof(Slab));
+      bulk_copy(&stage.a_high, &a[step].high.at(at.row % kTile, 0), a_bytes, full);
+      bulk_copy(&stage.a_low, &a[step].low.at(at.row % kTile, 0), a_bytes, full);
+      bulk_copy(&stage.b_low, &b[step].low, sizeof(Halves), full);
+      bulk_copy(&stage.b_high, &b[step].high, sizeof(Halves), full);
     }
   }
 }
 
 using Accumulator = float[kTile / 8][4];
 
-// One warpgroup's view of a stage. Quarters 0 and 1 are high halves, 2 and 3 low ones.
+using Operand = CoreMatrices<sizeof(Halves::core_matrices[0])>;
+
+template <class Visit>
+__device__ __forceinline__ void for_each_result(Visit visit) {
+#pragma unroll
+  for (int i = 0; i < kTile / 8; ++i) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) visit(i, j);
+  }
+}
+
+// One warpgroup's view of a stage: from A's high halves on, and from B's low ones.
 struct StageProducts {
-  SwizzledRows a, b;
+  Operand a, b;
 
   __device__ __forceinline__ void high(Accumulator& sum, bool accumulate) const {
-    wgmma_fp16(sum, a.quarter(0), b.quarter(0), accumulate);
-    wgmma_fp16(sum, a.quarter(1), b.quarter(1), true);
+    const Operand b_high = b.after(sizeof(Halves));
+    wgmma_fp16(sum, a.pair(0), b_high.pair(0), accumulate);
+    wgmma_fp16(sum, a.pair(2), b_high.pair(2), true);
   }
+  // One instruction takes both cross products of eight k. The order of its terms does not matter,
+  // so swapping A and B changes no bit.
   __device__ __forceinline__ void cross(Accumulator& sum, bool accumulate) const {
-    wgmma_fp16(sum, a.quarter(2), b.quarter(0), accumulate);
-    wgmma_fp16(sum, a.quarter(0), b.quarter(2), true);
-    wgmma_fp16(sum, a.quarter(3), b.quarter(1), true);
-    wgmma_fp16(sum, a.quarter(1), b.quarter(3), true);
+#pragma unroll
+    for (int i = 0; i < kStepK / 8; ++i) {
+      wgmma_fp16(sum, a.pair(i, sizeof(Halves)), b.pair(i, sizeof(Halves)), accumulate || i > 0);
+    }
   }
+};
+
+// The estimates for a warp's results. Its lanes share the columns, which it fetches before the K
+// loop.
+class TileShrinkage {
+ public:
+  __device__ __forceinline__ TileShrinkage(const Workspace& w, Corner at, int warp) {
+    const int lane = threadIdx.x % 32;
+    const Scale* rows = w.a.scales_from(at.part, at.row) + 16 * warp + lane / 4;
+    const Scale* cols = w.b.scales_from(at.part, at.col) + lane;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) rows_[i] = rows[8 * i].shrinkage;
+#pragma unroll
+    for (int i = 0; i < kTile / 32; ++i) cols_[i] = cols[32 * i].shrinkage;
+  }
+
+  __device__ __forceinline__ void losses(Accumulator& to) const {
+#pragma unroll
+    for (int col = 0; col < kTile / 4; ++col) {
+      const int i = col / 2, j = col % 2, holder = i % 4 * 8 + threadIdx.x % 4 * 2 + j;
+      const Shrinkage of_col{__shfl_sync(~0u, cols_[i / 4].word, holder)};
+      to[i][j] = expected_loss(rows_[0], of_col);
+      to[i][j + 2] = expected_loss(rows_[1], of_col);
+    }
+  }
+
+ private:
+  Shrinkage rows_[2], cols_[kTile / 32];
 };
 
 // Tensor cores truncate as they add. So high x high restarts with each chunk and joins a rounded
 // total, while the cross products, 2^11 times smaller, can run over all of K.
 __device__ __forceinline__ void multiply_tile(Storage& shared, RingCursor& ring, int steps,
-                                              int first_row, Accumulator& total) {
-  const SwizzledRows a(shared.stages[0].a.rows[first_row]), b(shared.stages[0].b.rows);
+                                              int first_row, const TileShrinkage& shrinkage,
+                                              Accumulator& total) {
+  const Operand a(&shared.stages[0].a_high.at(first_row, 0)), b(&shared.stages[0].b_low);
   const auto next_stage = [&] {
     // The shuffle tells the compiler that the warp agrees, so descriptors stay in uniform
     // registers.
@@ -110,14 +156,6 @@ __device__ __forceinline__ void multiply_tile(Storage& shared, RingCursor& ring,
   };
   const auto release = [&](unsigned stage) {
     if (threadIdx.x % 32 == 0) shared.stage_free[stage].arrive();
-  };
-  const auto add = [&](Accumulator& sum, float weight) {
-    pin_registers(sum);
-#pragma unroll
-    for (int i = 0; i < kTile / 8; ++i) {
-#pragma unroll
-      for (int j = 0; j < 4; ++j) total[i][j] = fmaf(sum[i][j], weight, total[i][j]);
-    }
   };
 
   Accumulator chunk, cross;
@@ -141,12 +179,19 @@ __device__ __forceinline__ void multiply_tile(Storage& shared, RingCursor& ring,
     wgmma_wait<2>();
     release(first_stage);
     wgmma_wait<1>();
-    add(chunk, 1);  // while the last cross products run
+    pin_registers(chunk);
+    for_each_result(
+        [&](int i, int j) { total[i][j] += chunk[i][j]; });  // beside the cross products
     pin_registers(total);
   }
+  Accumulator losses;
+  shrinkage.losses(losses);
+  pin_registers(losses);
   wgmma_wait<0>();
   release(second_stage);
-  add(cross, 1 / kLowScale);
+  pin_registers(cross);
+  for_each_result(
+      [&](int i, int j) { total[i][j] = joined(total[i][j], cross[i][j], losses[i][j]); });
 }
 
 __device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p,
@@ -157,7 +202,8 @@ __device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p
   for (unsigned tile = blockIdx.x, parity = 0; tile < schedule.tiles;
        tile += gridDim.x, parity ^= 1) {
     Accumulator total = {};
-    multiply_tile(shared, ring, w.steps, warp / 4 * 64, total);
+    const TileShrinkage shrinkage(w, schedule.corner(tile), warp);
+    multiply_tile(shared, ring, w.steps, warp / 4 * 64, shrinkage, total);
     shared.tile_free.wait(parity ^ 1);
 #pragma unroll
     for (int i = 0; i < kTile / 8; ++i) {
@@ -191,14 +237,9 @@ __device__ __forceinline__ void run_certifier(Storage& shared, const Problem& p,
 
 __device__ __forceinline__ void repair_own_tiles(Storage& shared, const Problem& p,
                                                  const Workspace& w, const Schedule& schedule) {
-  for (unsigned index = blockIdx.x; index < schedule.tiles; index += gridDim.x) {
-    const Corner at = schedule.corner(index);
-    Problem tile = p.part(at.part, at.row, at.col);
-    tile.m = at_most(tile.m, schedule.tile_rows);
-    tile.n = at_most(tile.n, kTile);
-    const int64_t first = w.group_index(at.part, at.row, at.col / kTile);
-    repair(tile, {w.failure_counts + first, w.masks + first, static_cast<int>(tile.m)},
-           shared.repair);
+  HalfRepair repair(shared.repair[threadIdx.x / Warpgroup::kThreads]);
+  for (unsigned tile = blockIdx.x; tile < schedule.tiles; tile += gridDim.x) {
+    repair_tile(repair, p, w, schedule.corner(tile), schedule.tile_rows);
   }
 }
 

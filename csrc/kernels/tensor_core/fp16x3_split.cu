@@ -1,4 +1,4 @@
-// fp16x3's first pass: scales each row, splits it into halves and counts its tiny entries.
+// fp16x3's first pass: scales each row, splits it into halves and takes its census.
 //
 // The scale needs the row's largest entry, so a cluster of blocks holds a strip of rows in
 // registers while it finds that. Memory is then read once, whichever way the operand lies.
@@ -10,6 +10,7 @@
 #include "device/ptx/cluster.cuh"
 #include "device/ptx/grid_dependency.cuh"
 #include "kernels/tensor_core/fp16x3.h"
+#include "kernels/tensor_core/shrinkage.cuh"
 
 namespace sgemm::fp16x3 {
 namespace {
@@ -19,6 +20,7 @@ constexpr int kHeld = 8;  // octets that a thread keeps in registers; the rest a
 constexpr int kTopExponent = 14;    // a row's largest entry is scaled into [2^14, 2^15)
 constexpr float kTiny = 0x1p-14f;   // scaled entries below this lose bits
 constexpr float kFloorPerTiny = 8;  // derived in docs/accuracy.md
+constexpr Summation kSummation{16, 8, false, 0.6f / 4, 0.6f / 4, 0.57f};
 
 struct Job {
   Input from;  // rows x k
@@ -36,6 +38,7 @@ struct Arguments {
 struct Storage {
   unsigned largest[kMostStripRows];  // bits of a float that is not negative, so they sort alike
   unsigned tiny_count[kMostStripRows];
+  Census census[kMostStripRows];
 };
 
 // Eight neighbours along K. Four threads make up a step of a row.
@@ -86,6 +89,22 @@ __device__ __forceinline__ int exponent_of(unsigned bits) {
   return bits >> 23 ? static_cast<int>(bits >> 23) - 127 : -118 - __clz(bits);
 }
 
+// `place` counts the row's octets.
+__device__ __forceinline__ void take_census(Census& census, const Octet& octet, unsigned place) {
+  unsigned bits = 0;
+#pragma unroll
+  for (const float x : octet.x) count_entry(census, x), bits |= __float_as_uint(x);
+  note_entries(census, bits, place, place + 1);
+}
+
+__device__ __forceinline__ void merge_into(Census& shared, const Census& census) {
+  atomicAdd(&shared.nonzero, census.nonzero);
+  atomicAdd(&shared.negative, census.negative);
+  atomicOr(&shared.bits, census.bits);
+  atomicMin(&shared.first, census.first);
+  atomicMax(&shared.end, census.end);
+}
+
 // Scales in place, and returns how many entries are tiny.
 __device__ __forceinline__ unsigned scale(Octet& octet, float first, float second) {
   unsigned tiny = 0;
@@ -110,8 +129,8 @@ __device__ __forceinline__ void write_halves(const Octet& octet, Slab& slab, int
     const float2 kept = __half22float2(high.pairs[i]);
     low.pairs[i] = __floats2half2_rn((x - kept.x) * kLowScale, (y - kept.y) * kLowScale);
   }
-  slab.rows[row][piece ^ row % 8] = high.packed;
-  slab.rows[row][(piece + 4) ^ row % 8] = low.packed;
+  slab.high.at(row, piece) = high.packed;
+  slab.low.at(row, piece) = low.packed;
 }
 
 // Where one thread works: on every `stride`-th step from `first` to `end`, in one row.
@@ -124,7 +143,8 @@ struct Share {
 
 template <class Reader>
 __device__ __forceinline__ void split_share(const Reader& reader, const Share& share,
-                                            int cluster_blocks) {
+                                            const Arguments& args) {
+  const int cluster_blocks = args.cluster_blocks;
   Storage& shared = dynamic_shared<Storage>();
   const int first_unheld = share.first + kHeld * share.stride;
 
@@ -136,8 +156,10 @@ __device__ __forceinline__ void split_share(const Reader& reader, const Share& s
   Octet held[kHeld];
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) held[i] = reader.read(share.first + i * share.stride);
-  if (threadIdx.x < kMostStripRows)
+  if (threadIdx.x < kMostStripRows) {
     shared.largest[threadIdx.x] = shared.tiny_count[threadIdx.x] = 0;
+    shared.census[threadIdx.x] = {};
+  }
   __syncthreads();
 #pragma unroll
   for (const Octet& octet : held) largest = largest_of(octet, largest);
@@ -165,14 +187,23 @@ __device__ __forceinline__ void split_share(const Reader& reader, const Share& s
   const int half = exponent >> 1, rest = exponent - half;
   const float first = power_of_two(-half), second = power_of_two(-rest);
   unsigned tiny = 0;
+  Census census;
+  const auto look_and_scale = [&](Octet& octet, int step) {
+    take_census(census, octet, 4 * step + share.piece);
+    tiny += scale(octet, first, second);
+  };
 #pragma unroll
-  for (Octet& octet : held) tiny += scale(octet, first, second);
+  for (int i = 0; i < kHeld; ++i) look_and_scale(held[i], share.first + i * share.stride);
   for (int step = first_unheld; step < share.end; step += share.stride) {
     Octet octet = reader.read(step);
-    tiny += scale(octet, first, second);
+    look_and_scale(octet, step);
     write_halves(octet, share.slabs[step], share.row_in_tile, share.piece);
   }
-  if (tiny > 0) atomicAdd(&in_cluster_block(&shared, 0)->tiny_count[share.row_in_strip], tiny);
+  Storage& totals = *in_cluster_block(&shared, 0);
+  if (tiny > 0) atomicAdd(&totals.tiny_count[share.row_in_strip], tiny);
+  census = merged(census, from_other_lane(census, 1));
+  census = merged(census, from_other_lane(census, 2));
+  if (share.piece == 0) merge_into(totals.census[share.row_in_strip], census);
 
   // Arriving before the stores spares the barrier from waiting for them.
   if (cluster_blocks > 1) cluster_arrive();
@@ -186,7 +217,8 @@ __device__ __forceinline__ void split_share(const Reader& reader, const Share& s
     // A row of zeros gives exact zeros, however many tiny entries the other side has.
     const float floor =
         top == 0 ? -INFINITY : kFloorPerTiny * shared.tiny_count[share.row_in_strip];
-    *share.scale = {power_of_two(half), power_of_two(rest), floor};
+    *share.scale = {power_of_two(half), power_of_two(rest), floor,
+                    shrinkage_of(shared.census[share.row_in_strip], kSummation, args.slice_k)};
   }
 }
 
@@ -217,9 +249,9 @@ __global__ void __launch_bounds__(kMostThreads, 2) split(const __grid_constant__
   const int length = row < job.rows ? k - 8 * share.piece : 0;
   const float* first = job.from.from(part / args.k_slices, row, first_k + 8 * share.piece).data;
   if (job.from.has_aligned_rows() && args.k % 4 == 0) {
-    split_share(OctetReader<true>{first, 1, length}, share, args.cluster_blocks);
+    split_share(OctetReader<true>{first, 1, length}, share, args);
   } else {
-    split_share(OctetReader<false>{first, job.from.col_stride, length}, share, args.cluster_blocks);
+    split_share(OctetReader<false>{first, job.from.col_stride, length}, share, args);
   }
 }
 

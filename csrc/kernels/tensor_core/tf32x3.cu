@@ -10,6 +10,7 @@
 #include "device/ptx/named_barrier.cuh"
 #include "device/ptx/registers.cuh"
 #include "kernels/shapes/streaming.h"
+#include "kernels/tensor_core/tf32x3_census.cuh"
 #include "kernels/tensor_core/tf32x3_epilogue.cuh"
 #include "kernels/tensor_core/tf32x3_loader.cuh"
 #include "kernels/tensor_core/tf32x3_products.cuh"
@@ -23,51 +24,68 @@ namespace {
 //          use the tensor cores while the other adds up or stores;
 //   taken  every multiplier has begun the step, and so is done with the one before it.
 constexpr int kTaken = 1, kReady = 2, kReadyThreads = kLoaders + 128;
+// Loaders meet at the first to merge a census, and all threads at the second around a repair.
+constexpr int kCounted = 4, kBetweenRounds = 5;
 
 template <class S>
-__device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments& args) {
-  Loader<S> loader(args);
-  int loaded_steps = 0, buffer = 0;
+__device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments& args,
+                                            Round<S>& round) {
+  Loader<S> loader(args, round);
+  ColumnCensus<S::kN> census;
+  int buffer = 0;
   bool filled = false;
   for (int free_stage = 0;;) {
-    loaded_steps += loader.load_next(shared, free_stage);
+    loader.load_next(shared, free_stage);
     free_stage = free_stage + 1 == S::kStages ? 0 : free_stage + 1;
     filled |= free_stage == S::kStages - 2;
     if (!filled) continue;
 
     wait_for_copies<S::kStages - 3>();
     barrier_sync(kTaken, S::kThreads);
-    if (loaded_steps-- == 0) return;
+    if (loader.is_drained()) return;
     const int oldest = (free_stage + 2) % S::kStages;
-    split_columns(shared.b[oldest], args.b.along_k, shared.split_b[buffer]);
+    split_columns(shared.operands.b[oldest], args.b.along_k, shared.operands.split_b[buffer],
+                  [&](const auto& pieces, int first) { census.add_step(pieces, first); });
+    if (loader.pop()) {
+      census.finish(args.problem, shared.partial_census, kCounted, shared.of_columns[buffer]);
+    }
     buffer ^= 1;
     for (int group = 0; group < S::kM / 64; ++group) barrier_arrive(kReady + group, kReadyThreads);
   }
 }
 
 template <class S>
-__device__ __forceinline__ void run_multipliers(Storage<S>& shared, const Arguments& args) {
+__device__ __forceinline__ void run_multipliers(Storage<S>& shared, const Arguments& args,
+                                                Round<S>& round) {
   const bool second_group = S::kM > 64 && threadIdx.x >= kReadyThreads;
   int stage = 0, buffer = 0;
   barrier_arrive(kTaken, S::kThreads);
-  for (unsigned tile = blockIdx.x; tile < args.tiles; tile += gridDim.x) {
-    const Problem p = tile_of<S::kM, S::kN, kBand>(args.problem, tile);
+  for (; round.goes_on(shared.failures, args.tiles); round.advance()) {
+    const Problem p = tile_of<S::kM, S::kN, kBand>(args.problem, round.tile());
     Results<S::kN / 8> total{};
+    RowCensus census;
     const auto multiply_steps = [&](auto along_k) {
       for (int64_t k_left = p.k; k_left > 0; k_left -= kStepK) {
+        // The shuffle tells the compiler that the warp agrees, so descriptors stay in uniform
+        // registers.
+        const auto& b = shared.operands.split_b[__shfl_sync(~0u, buffer, 0)];
         // Constant ids keep the block from reserving all 16 barriers.
         second_group ? barrier_sync(kReady + 1, kReadyThreads)
                      : barrier_sync(kReady, kReadyThreads);
         barrier_arrive(kTaken, S::kThreads);
         Fragments a;
-        read_fragments<decltype(along_k)::value>(shared.a[stage], a);
-        add_product(a, shared.split_b[buffer], total.at);
+        read_fragments<decltype(along_k)::value>(shared.operands.a[stage], a);
+        census.add_step(a);
+        add_product(a, b, total.at);
         stage = stage + 1 == S::kStages ? 0 : stage + 1;
         buffer ^= 1;
       }
     };
     args.a.along_k ? multiply_steps(std::true_type{}) : multiply_steps(std::false_type{});
-    store_tile(p, total);
+    Shrinkage of_rows[2];
+    census.finish(args.problem, of_rows);
+    restore(total, of_rows, shared.of_columns[buffer ^ 1]);
+    store_tile(p, total, log_failures(total, shared.failures, round.slot()));
   }
 }
 
@@ -75,14 +93,24 @@ template <class S>
 __global__ void __launch_bounds__(S::kThreads, S::kResident)
     multiply(const __grid_constant__ Arguments args) {
   Storage<S>& shared = dynamic_shared<Storage<S>>();
-  constexpr bool kTradesRegisters = S::kM == 128 && S::kN == 128;
+  constexpr bool kTradesRegisters = S::kM == S::kN;  // those with the most results for a thread
+  const auto for_each_round = [&](auto multiply, auto repair) {
+    for (Round<S> round(blockIdx.x);; round = Round<S>(round.tile())) {
+      multiply(shared, args, round);
+      barrier_sync(kBetweenRounds, S::kThreads);
+      repair(round);
+      if (round.tile() >= args.tiles) return;
+      barrier_sync(kBetweenRounds, S::kThreads);
+    }
+  };
   let_next_kernel_start();
   if (__shfl_sync(~0u, threadIdx.x, 0) < kLoaders) {
     if constexpr (kTradesRegisters) shrink_registers_to<88>();
-    run_loaders(shared, args);
+    for_each_round([](auto&... state) { run_loaders(state...); }, [](const Round<S>&) {});
   } else {
-    if constexpr (kTradesRegisters) grow_registers_to<208>();
-    run_multipliers(shared, args);
+    if constexpr (kTradesRegisters) grow_registers_to<S::kM == 128 ? 208 : 168>();
+    for_each_round([](auto&... state) { run_multipliers(state...); },
+                   [&](const Round<S>& round) { round.repair(shared, args.problem); });
   }
 }
 

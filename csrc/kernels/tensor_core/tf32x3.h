@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/kernel_table.h"
+#include "kernels/tensor_core/shrinkage.h"
 
 namespace sgemm {
 namespace tf32x3 {
@@ -26,17 +27,35 @@ struct RawTile {
   alignas(16) float values[kAlongK > kAlongRows ? kAlongK : kAlongRows];
 };
 
-// One step of B as the tensor cores read it. Piece i of a column is stored at place i ^ (col % 8).
+// One step of B as the tensor cores read it: core matrices of 8 columns by a piece of 4 k.
 template <int kColumns>
 struct SplitTile {
-  alignas(1024) float high[kColumns][kStepK], low[kColumns][kStepK];
+  using Part = float[kColumns / 8][kStepK / 4][8][4];
+  alignas(128) Part high, low;
+};
+
+// Which results of the block's latest tiles are not finite, and so wait for repair.
+template <class S>
+struct FailureLog {
+  // The loaders run up to kStages tiles ahead, so a failure ends the round that many tiles later.
+  // The spare slot lets a fast warpgroup write while a slow one still reads.
+  static constexpr int kLag = S::kStages, kSlots = kLag + 1;
+  static constexpr int kWarps = S::kM / 16, kWords = ceil_div(S::kN, 32);
+
+  alignas(8) bool warp_failed[kSlots][kWarps];
+  uint32_t masks[kSlots][S::kM][kWords];  // written only by warps that failed
 };
 
 template <class S>
 struct Storage {
-  SplitTile<S::kN> split_b[2];
-  RawTile<S::kM> a[S::kStages];
-  RawTile<S::kN> b[S::kStages];
+  struct Operands {
+    SplitTile<S::kN> split_b[2];
+    RawTile<S::kM> a[S::kStages];
+    RawTile<S::kN> b[S::kStages];
+  } operands;                                  // a repair borrows this room
+  alignas(16) Shrinkage of_columns[2][S::kN];  // beside split_b, at a tile's last step
+  Census partial_census[kLoaders];
+  FailureLog<S> failures;
 };
 
 template <class Visit>

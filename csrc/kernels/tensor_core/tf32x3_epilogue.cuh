@@ -1,7 +1,8 @@
-// tf32x3's epilogue: undoes the scale, recomputes what is not finite, and stores.
+// tf32x3's epilogue: restores the results' size, stores those that are finite, and logs the rest.
 #pragma once
 
 #include "device/epilogue.cuh"
+#include "kernels/tensor_core/shrinkage.cuh"
 #include "kernels/tensor_core/tf32x3_products.cuh"
 
 namespace sgemm::tf32x3 {
@@ -12,6 +13,9 @@ struct Results {
   float at[kGroups][4];
 
   static __device__ __forceinline__ int first_col() { return threadIdx.x % 4 * 4; }
+  static __device__ __forceinline__ int bit_of(int row, int col) {
+    return row / 8 * 32 + col / 16 * 4 + col % 4;
+  }
 
   // Calls visit(result, row, col), with row and col counted from the thread's first.
   template <class Visit>
@@ -22,41 +26,67 @@ struct Results {
       for (int j = 0; j < 4; ++j) visit(at[i][j], j / 2 * 8, i / 2 * 16 + i % 2 * 2 + j % 2);
     }
   }
+
+  // Calls visit(result, row, col, its address) for a view that starts at the thread's first.
+  template <class T, class Visit>
+  __device__ __forceinline__ void for_each_in(View<T> view, Visit visit) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      T* address = view.from(0, 8 * half, 0).data;
+#pragma unroll
+      for (int i = 0; i < 2 * kGroups; ++i) {
+        visit(at[i / 2][2 * half + i % 2], 8 * half, i / 4 * 16 + i % 4, address);
+        address += (i % 4 == 3 ? 13 : 1) * view.col_stride;
+      }
+    }
+  }
 };
 
-__device__ __forceinline__ float dot_in_order(const Problem& p, int row, int col) {
-  float sum = 0;
-  for (int64_t first = 0; first < p.k && sum == sum; first += 64) {  // NaN is final
-    const int length = at_most(p.k - first, 64);
-#pragma unroll 8
-    for (int k = 0; k < length; ++k) sum = fmaf(p.a(row, first + k), p.b(first + k, col), sum);
-  }
-  return sum;
+// Adds back what truncation took, and undoes the scale. `cols` are the tile's, in shared memory.
+template <int kGroups>
+__device__ __forceinline__ void restore(Results<kGroups>& results, const Shrinkage (&rows)[2],
+                                        const Shrinkage* cols) {
+  cols = static_cast<const Shrinkage*>(__builtin_assume_aligned(cols + results.first_col(), 16));
+  results.for_each([&](float& x, int row, int col) {
+    // The sum is rounded already, and would round a fixed share of about an ulp the same way each
+    // time. So its last byte dithers the share, by a factor from 1/2 to 2 whose mean is 9/8.
+    constexpr unsigned kTopByte = 0x34000000;  // of a float from kMostShrinkage / 2 to twice it
+    const float dither = __uint_as_float(__byte_perm(__float_as_uint(x), kTopByte, 0x7044));
+    x = fmaf(x, expected_loss(rows[row / 8], cols[col]) * dither, x) * (1 / (kScale * kScale));
+  });
 }
 
-// Every failure of the split or the scale ends in Inf or NaN, so finite results are right.
-template <int kGroups>
-__device__ __forceinline__ void recompute_non_finite(const Problem& p, Results<kGroups>& results) {
+// Every failure of the split or the scale ends in Inf or NaN, so finite results are right. This
+// logs the others, and returns a bit for each of the thread's own.
+template <class S>
+__device__ __forceinline__ uint64_t log_failures(Results<S::kN / 8>& results, FailureLog<S>& log,
+                                                 int slot) {
   float probe = 0;
   results.for_each([&](float x, int, int) { probe = fmaf(x, 0, probe); });
-  if (probe == 0) return;
+  const bool any = __any_sync(~0u, probe != 0);
+  if (threadIdx.x % 32 == 0) log.warp_failed[slot][first_row() / 16] = any;
+  if (!any) return 0;
+
+  uint64_t failed = 0;
+  results.for_each([&](float x, int row, int col) {
+    failed |= uint64_t{x * 0 != 0} << results.bit_of(row, col);
+  });
 #pragma unroll 1
-  for (int index = 0; index < 4 * kGroups; ++index) {
-    const int row = index % 2 * 8, col = index / 8 * 16 + index / 2 % 4;
-    float value = 0;
-    results.for_each([&](float x, int i, int j) { value = i == row && j == col ? x : value; });
-    const int tile_row = first_row() + row, tile_col = results.first_col() + col;
-    if (value * 0 == 0 || tile_row >= p.m || tile_col >= p.n) continue;
-    value = dot_in_order(p, tile_row, tile_col);
-    results.for_each([&](float& x, int i, int j) { x = i == row && j == col ? value : x; });
+  for (int index = 0; index < 2 * log.kWords; ++index) {
+    const int row = index % 2 * 8, word = index / 2;
+    const unsigned eight = failed >> results.bit_of(row, 32 * word);
+    unsigned mask = (eight & 0xF | (eight & 0xF0) << 12) << results.first_col();
+    mask |= __shfl_xor_sync(~0u, mask, 1);
+    mask |= __shfl_xor_sync(~0u, mask, 2);
+    if (results.first_col() == 0) log.masks[slot][first_row() + row][word] = mask;
   }
+  return failed;
 }
 
+// Leaves out the results that `failed`, whose addends the repair will need.
 template <int kGroups>
-__device__ __forceinline__ void store_tile(const Problem& p, Results<kGroups>& results) {
-  results.for_each([](float& x, int, int) { x *= 1 / (kScale * kScale); });
-  recompute_non_finite(p, results);
-
+__device__ __forceinline__ void store_tile(const Problem& p, Results<kGroups>& results,
+                                           uint64_t failed) {
   const int rows = p.m - first_row(), cols = p.n - results.first_col();
   const Input c = p.c.from(0, first_row(), results.first_col());
   const Output d = p.d.from(0, first_row(), results.first_col());
@@ -64,10 +94,11 @@ __device__ __forceinline__ void store_tile(const Problem& p, Results<kGroups>& r
   if (p.beta == 0) {
     results.for_each([&](float& x, int, int) { x = blend(p, x, 0); });
   } else {
-    results.for_each(
-        [&](float& x, int i, int j) { x = blend(p, x, i < rows && j < cols ? c(i, j) : 0); });
+    results.for_each_in(c, [&](float& x, int i, int j, const float* addend) {
+      x = blend(p, x, i < rows && j < cols ? *addend : 0);
+    });
   }
-  if (p.d.has_aligned_rows() && p.n % 4 == 0) {
+  if (p.d.has_aligned_rows() && p.n % 4 == 0 && !failed) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (8 * half >= rows) break;
@@ -79,8 +110,8 @@ __device__ __forceinline__ void store_tile(const Problem& p, Results<kGroups>& r
       }
     }
   } else {
-    results.for_each([&](float x, int i, int j) {
-      if (i < rows && j < cols) d(i, j) = x;
+    results.for_each_in(d, [&](float x, int i, int j, float* to) {
+      if (i < rows && j < cols && !(failed >> results.bit_of(i, j) & 1)) *to = x;
     });
   }
 }

@@ -3,11 +3,9 @@
 
 #include "device/ptx/cache_policy.cuh"
 #include "device/tiling.cuh"
-#include "kernels/tensor_core/tf32x3.h"
+#include "kernels/tensor_core/tf32x3_round.cuh"
 
 namespace sgemm::tf32x3 {
-
-constexpr int kBand = 8;
 
 // How an operand lies in memory. Its rows are A's rows or B's columns.
 struct Layout {
@@ -83,35 +81,45 @@ struct Arguments {
 template <class S>
 class Loader {
  public:
-  __device__ __forceinline__ explicit Loader(const Arguments& args) : args_(args) {}
+  __device__ __forceinline__ Loader(const Arguments& args, Round<S>& round)
+      : args_(args), round_(round) {}
 
-  // Starts the copies of the next step, and says whether there was one.
-  __device__ __forceinline__ bool load_next(Storage<S>& shared, int stage) {
+  // Starts the copies of the next step, if the round has one.
+  __device__ __forceinline__ void load_next(Storage<S>& shared, int stage) {
     const Problem& whole = args_.problem;
-    if (k_left_ <= 0 && next_tile_ < args_.tiles) {
-      const Problem p = tile_of<S::kM, S::kN, kBand>(whole, next_tile_);
+    if (k_left_ <= 0 && round_.goes_on(shared.failures, args_.tiles)) {
+      const Problem p = tile_of<S::kM, S::kN, kBand>(whole, round_.tile());
       a_ = p.a.data, b_ = p.b.data, m_ = p.m, n_ = p.n, k_left_ = p.k;
-      next_tile_ += gridDim.x;
+      round_.advance();
     }
-    const bool more = k_left_ > 0;
-    if (more) {
+    if (k_left_ > 0) {
       const Input a{a_, whole.a.row_stride, whole.a.col_stride, 0};
       const Input b{b_, whole.b.col_stride, whole.b.row_stride, 0};
       const int k = at_most(k_left_, kStepK);
-      copy_step(shared.a[stage], a, args_.a, m_, k);
-      copy_step(shared.b[stage], b, args_.b, n_, k);
+      copy_step(shared.operands.a[stage], a, args_.a, m_, k);
+      copy_step(shared.operands.b[stage], b, args_.b, n_, k);
       a_ += kStepK * a.col_stride, b_ += kStepK * b.col_stride, k_left_ -= kStepK;
+      tile_ends_ |= unsigned{k_left_ <= 0} << in_flight_++;
     }
     commit_copies();  // even an empty group, so that the waits can count
-    return more;
+  }
+
+  __device__ __forceinline__ bool is_drained() const { return in_flight_ == 0; }
+
+  // Lets go of the oldest step, and says whether it is the last of its tile.
+  __device__ __forceinline__ bool pop() {
+    const bool ends_tile = tile_ends_ & 1;
+    tile_ends_ >>= 1, --in_flight_;
+    return ends_tile;
   }
 
  private:
   const Arguments& args_;
-  unsigned next_tile_ = blockIdx.x;
+  Round<S>& round_;
   const float *a_ = nullptr, *b_ = nullptr;
   int m_ = 0, n_ = 0;
   int64_t k_left_ = 0;
+  unsigned in_flight_ = 0, tile_ends_ = 0;  // a bit for each step in flight, the oldest lowest
 };
 
 }  // namespace sgemm::tf32x3

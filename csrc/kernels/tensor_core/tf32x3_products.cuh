@@ -1,6 +1,7 @@
 // tf32x3's arithmetic: the split into two TF32 parts, and the three products of one step.
 #pragma once
 
+#include "device/vector_access.cuh"
 #include "kernels/tensor_core/tf32x3.h"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -43,19 +44,29 @@ __device__ __forceinline__ void read_fragments(const RawTile<kRows>& tile, Fragm
   }
 }
 
-// Every warp needs all of B, so the loaders split it once, into shared memory.
+// Of each 16 columns, the one that is 4t + 2g + e in B becomes 8g + 2t + e, which gives a
+// multiplier four neighbouring results. Eight lanes pick theirs so that neither side has a bank
+// conflict.
 template <int kColumns>
+struct LoaderColumn {
+  int in_b, in_split;
+
+  __device__ __forceinline__ LoaderColumn() {
+    const int e = threadIdx.x % 2, t = threadIdx.x / 2 % 4, g = (t / 2 + threadIdx.x / 8) % 2;
+    const int sixteen = threadIdx.x % kColumns / 16 * 16;
+    in_b = sixteen + 4 * t + 2 * g + e, in_split = sixteen + 8 * g + 2 * t + e;
+  }
+};
+
+// Every warp needs all of B, so the loaders split it once, into shared memory. Threads that are
+// kColumns apart share a column. Each passes its pieces to look(pieces, index of the first).
+template <int kColumns, class Look>
 __device__ __forceinline__ void split_columns(const RawTile<kColumns>& from, bool along_k,
-                                              SplitTile<kColumns>& to) {
+                                              SplitTile<kColumns>& to, Look look) {
   constexpr int kTogether = kLoaders / kColumns, kPieces = kStepK / 4 / kTogether;
   static_assert(kPieces >= 1 && kLoaders % kColumns == 0);
-  // Of each 16 columns, the one that is 4t + 2g + e in B becomes 8g + 2t + e, which gives a
-  // multiplier four neighbouring results. Eight lanes pick theirs so that neither side has a bank
-  // conflict.
-  const int e = threadIdx.x % 2, t = threadIdx.x / 2 % 4, g = (t / 2 + threadIdx.x / 8) % 2;
-  const int sixteen = threadIdx.x % kColumns / 16 * 16,
-            first_piece = threadIdx.x / kColumns * kPieces;
-  const int col = sixteen + 4 * t + 2 * g + e, new_col = sixteen + 8 * g + 2 * t + e;
+  const int first_piece = threadIdx.x / kColumns * kPieces;
+  const auto [col, new_col] = LoaderColumn<kColumns>();
   float4 raw[kPieces];
   if (along_k) {
     const float* first = from.values + col * from.kRowPitch + 4 * first_piece;
@@ -76,14 +87,16 @@ __device__ __forceinline__ void split_columns(const RawTile<kColumns>& from, boo
     split(raw[i].y, high.y, low.y);
     split(raw[i].z, high.z, low.z);
     split(raw[i].w, high.w, low.w);
-    const int place = (first_piece + i) ^ new_col % 8;
-    reinterpret_cast<float4*>(to.high[new_col])[place] = high;
-    reinterpret_cast<float4*>(to.low[new_col])[place] = low;
+    four_at(to.high[new_col / 8][first_piece + i][new_col % 8][0]) = high;
+    four_at(to.low[new_col / 8][first_piece + i][new_col % 8][0]) = low;
   }
+  look(raw, first_piece);
 }
 
 // Adds one step's product to `total`. Tensor cores truncate as they add, so the step starts from
 // zero, and takes its small cross products while there is no large sum for them to lose bits to.
+// Swapping A and B would swap the two cross products, so they are summed in a way that has no
+// order.
 template <int kColumns>
 __device__ __forceinline__ void add_product(const Fragments& a, const SplitTile<kColumns>& b,
                                             float (&total)[kColumns / 8][4]) {
@@ -95,18 +108,25 @@ __device__ __forceinline__ void add_product(const Fragments& a, const SplitTile<
   }
   float sum[kColumns / 8][4];
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  const SwizzledRows b_high(b.high), b_low(b.low);
+  // One instruction takes both cross products of a piece: low then high of A, high then low of B.
+  float mixed[kStepK / 4][4];
+#pragma unroll
+  for (int piece = 0; piece < kStepK / 4; ++piece) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j)
+      mixed[piece][j] = (j < 2 ? low : high)[piece / 2][piece % 2 * 2 + j % 2];
+  }
+  const CoreMatrices<sizeof(b.high[0])> b_high(b.high);
   fence_shared_for_wgmma();  // here, since in a loader it would wait for all copies in flight
   pin_registers(high);
-  pin_registers(low);
+  pin_registers(mixed);
   wgmma_fence();
 #pragma unroll
-  for (int i = 0; i < kStepK / 8; ++i) {
-    wgmma_tf32(sum, low[i], b_high.quarter(i), i > 0);
-    wgmma_tf32(sum, high[i], b_low.quarter(i), true);
+  for (int piece = 0; piece < kStepK / 4; ++piece) {
+    wgmma_tf32(sum, mixed[piece], b_high.pair(piece, sizeof(b.high)), piece > 0);
   }
 #pragma unroll
-  for (int i = 0; i < kStepK / 8; ++i) wgmma_tf32(sum, high[i], b_high.quarter(i), true);
+  for (int i = 0; i < kStepK / 8; ++i) wgmma_tf32(sum, high[i], b_high.pair(2 * i), true);
   wgmma_commit();
   wgmma_wait<0>();
   pin_registers(sum);
@@ -117,15 +137,18 @@ __device__ __forceinline__ void add_product(const Fragments& a, const SplitTile<
     float b_high[kStepK / 8][2], b_low[kStepK / 8][2];
 #pragma unroll
     for (int piece = 0; piece < kStepK / 4; ++piece) {
-      b_high[piece / 2][piece % 2] = b.high[8 * group + g][4 * (piece ^ g) + t];
-      b_low[piece / 2][piece % 2] = b.low[8 * group + g][4 * (piece ^ g) + t];
+      b_high[piece / 2][piece % 2] = b.high[group][piece][g][t];
+      b_low[piece / 2][piece % 2] = b.low[group][piece][g][t];
     }
-    for (float& x : sum[group]) x = 0;
+    // Some GPUs sum an instruction's terms in two halves, so here each has a sum of its own.
+    float low_high[4] = {}, high_low[4] = {};
 #pragma unroll
     for (int i = 0; i < kStepK / 8; ++i) {
-      mma_tf32(sum[group], low[i], b_high[i]);
-      mma_tf32(sum[group], high[i], b_low[i]);
+      mma_tf32(low_high, low[i], b_high[i]);
+      mma_tf32(high_low, high[i], b_low[i]);
     }
+#pragma unroll
+    for (int j = 0; j < 4; ++j) sum[group][j] = low_high[j] + high_low[j];
 #pragma unroll
     for (int i = 0; i < kStepK / 8; ++i) mma_tf32(sum[group], high[i], b_high[i]);
   }

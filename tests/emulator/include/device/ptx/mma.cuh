@@ -1,7 +1,9 @@
-// mma.sync.m16n8k8 on TF32: operands lose their low 13 bits, and the sum is cut toward zero.
+// mma.sync.m16n8k8 on TF32: operands lose their low 13 bits.
 #pragma once
 
 #include <cuda_runtime.h>
+
+#include "tensor_core.h"
 
 namespace emulator {
 
@@ -10,16 +12,10 @@ struct MmaFragments {
   const float *a, *b;
 };
 
-inline double as_tf32(float x) { return __uint_as_float(__float_as_uint(x) & 0xffffe000u); }
+inline Factor as_tf32(float x) { return {__uint_as_float(__float_as_uint(x) & 0xffffe000u), -126}; }
 
-inline float toward_zero(double x) {
-  const float nearest = static_cast<float>(x);
-  const bool too_far = std::fabs(nearest) > std::fabs(x) && std::fabs(x) < 0x1p128;
-  return __uint_as_float(__float_as_uint(nearest) - too_far);
-}
-
-__attribute__((no_sanitize("address", "alignment"))) inline void resolve_mma(void* const* records) {
-  double a[16][8], b[8][8];
+EMULATOR_UNSANITIZED inline void resolve_mma(void* const* records) {
+  Factor a[16][8], b[8][8];
   for (int lane = 0; lane < warpSize; ++lane) {
     if (!records[lane]) fault("mma.sync needs every lane of the warp");
     const auto& mine = *static_cast<MmaFragments*>(records[lane]);
@@ -29,9 +25,7 @@ __attribute__((no_sanitize("address", "alignment"))) inline void resolve_mma(voi
   for (int lane = 0; lane < warpSize; ++lane) {
     float* d = static_cast<MmaFragments*>(records[lane])->d;
     for (int i = 0; i < 4; ++i) {
-      double sum = d[i];
-      for (int k = 0; k < 8; ++k) sum += a[lane / 4 + i / 2 * 8][k] * b[lane % 4 * 2 + i % 2][k];
-      d[i] = toward_zero(sum);
+      d[i] = add_products<8>(d[i], a[lane / 4 + i / 2 * 8], b[lane % 4 * 2 + i % 2]);
     }
   }
 }

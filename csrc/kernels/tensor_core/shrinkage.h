@@ -1,0 +1,23 @@
+// Tensor cores truncate as they add, so a result shrinks: by 1.5 u for most data, by 3 u for
+// positive data, and not at all where every sum is exact. Both tensor-core kernels take a census of
+// each row of A and column of B, estimate the loss from it, and add that back.
+// docs/accuracy.md derives the estimate; shrinkage.cuh computes it.
+#pragma once
+
+#include <cstdint>
+
+namespace sgemm {
+
+// Of one row or column. Only integers, so the order in which threads merge theirs does not matter.
+struct Census {
+  unsigned nonzero = 0, negative = 0;  // among the entries that were counted
+  unsigned bits = 0;                   // of all entries, ORed together
+  unsigned first = ~0u, end = 0;       // where the nonzero entries lie, in eights of k
+};
+
+// What a census comes to: two numbers cut to 16 bits each.
+struct Shrinkage {
+  uint32_t word;
+};
+
+}  // namespace sgemm

@@ -1,0 +1,62 @@
+"""Results that tensor cores cannot give are recomputed once each, wherever they lie."""
+
+import pytest
+import torch
+from cases import IN_PLACE, Case, Product, same_bits
+from machines import KERNELS, tiles_of
+
+from torch_sgemm._accuracy import Reference
+
+pytestmark = pytest.mark.parametrize(
+    "kernel, tile",
+    [
+        (name, tile)
+        for name in KERNELS
+        if KERNELS[name].uses_tensor_cores
+        for tile in tiles_of(name)
+    ],
+    ids=str,
+)
+
+
+def make_fail(product, rows, cols):
+    """The results [rows, cols] become too large for either kernel, and the others do not."""
+    a, b = product.a[0], product.b[0]
+    a[rows] *= 2.0**56
+    b[:, cols] *= 2.0**56
+    a[rows, 0] = b[1, cols] = 2.0**64
+    a[rows, 1] = b[0, cols] = 0
+
+
+def run(product, kernel, tile):
+    plans = product.plans(kernel)
+    plan = next(p for p in plans if (p.tile, p.transposed, p.k_slices) == (tile, False, 1))
+    return product.run(plan)
+
+
+@pytest.mark.parametrize("count", [1, 4, 5, 8, 9])
+def test_few_failures_and_many_give_one_chain_of_fmas(machine, kernel, tile, count):
+    """Four or eight failures are the most that are repaired singly."""
+    product = Product(machine, Case(tile[0] + 9, tile[1] + 3, 530))
+    rows, cols = slice(-count, None), [0, -1]
+    make_fail(product, rows, cols)
+    chain = Product(machine, Case(count, 2, 530))
+    chain.a.copy_(product.a[:, rows])
+    chain.b.copy_(product.b[:, :, cols])
+    expected, _ = chain.run(chain.plans("naive")[0])
+    result, strayed = run(product, kernel, tile)
+    assert same_bits(result[:, rows][..., cols], expected) and not strayed
+    assert Reference(product.a, product.b).worst(result) <= 1
+
+
+@pytest.mark.parametrize("k", [5, 70])
+@pytest.mark.parametrize("every", [1, 3, 23])
+def test_failures_among_a_blocks_many_tiles(machine, kernel, tile, k, every, monkeypatch):
+    """tf32x3 stops for a repair some tiles after a failure, and then goes on."""
+    monkeypatch.setattr(machine, "sm_count", 1 if machine.device == "cpu" else machine.sm_count)
+    m = 25 * machine.sm_count * tile[0] - 3
+    product = Product(machine, Case(m, 9, k, c=IN_PLACE, alpha=2.0**-110, beta=1))
+    make_fail(product, slice(5, None, every * tile[0] + 1), slice(1, None, 2))
+    result, strayed = run(product, kernel, tile)
+    reference = Reference(product.a, product.b, product.addend, 2.0**-110, 1)
+    assert reference.worst(result) <= 1 and not strayed
