@@ -60,7 +60,7 @@ using Output = View<float>;
 // - batch, m, n and k are at least 1; m, n and the number of tiles fit an int, while k may not;
 // - C is not read when beta is 0, and is then null with zero strides;
 // - D overlaps neither itself, A nor B, but may be the very same view as C;
-// - the kernel writes each entry of D once, and reads nothing outside the views.
+// - the kernel writes every entry of D, and reads nothing outside the views.
 struct Problem {
   int64_t batch, m, n, k;
   float alpha, beta;

@@ -57,7 +57,7 @@ class PipelinedTile {
 #pragma unroll
     for (int stage = 1; stage < kStages - 1; ++stage) {
       commit_copies();
-      fill(stage, stage < steps, 0, 1);
+      if (stage < steps) fill(stage, true, 0, 1);
     }
 #pragma unroll
     for (int i = 0; i < kRows * kCols; ++i) sums_[i / kCols][i % kCols] = 0;
@@ -90,19 +90,31 @@ class PipelinedTile {
   // D = alpha (the sums) + beta C.
   __device__ __forceinline__ void store(const Problem& tile) {
     const bool vectors = takes_vector_stores(tile);
-    const auto all = [](int, int) { return true; };
     for_each_slab([&](int first_row) {
-      vectors ? store_slab<float4>(tile, first_row, all) : store_slab<float>(tile, first_row, all);
+      vectors ? store_slab<float4>(tile, first_row) : store_slab<float>(tile, first_row);
     });
   }
 
-  // The same for just the entries where is_chosen(row, col).
-  template <class IsChosen>
-  __device__ __forceinline__ void store_chosen(const Problem& tile, IsChosen is_chosen) {
-    for_each_slab([&](int first_row) { store_slab<float>(tile, first_row, is_chosen); });
+  // The same for only some entries: chosen(row, col) has a bit for each of four columns.
+  template <class Chosen>
+  __device__ __forceinline__ void store_chosen(const Problem& tile, Chosen chosen) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+      for (int j = 0; j < kCols; j += 4) {
+        const unsigned bits = chosen(row_ + i / 4 * kSlabRows + i % 4, col_ + j * kGridN);
+#pragma unroll
+        for (int e = 0; e < 4; ++e) {
+          if (!(bits >> e & 1)) sums_[i][j + e] = __uint_as_float(kLeftOut);
+        }
+      }
+    }
+    for_each_slab([&](int first_row) { store_slab<float, /*kLeavesOut=*/true>(tile, first_row); });
   }
 
  private:
+  static constexpr unsigned kLeftOut = 0x7F800001;  // a signalling NaN, which no FMA gives
+
   // What this thread needs of one k.
   struct Values {
     float a[kRows], b[kCols];
@@ -164,11 +176,11 @@ class PipelinedTile {
   }
 
   // Run is float or float4.
-  template <class Run, class IsChosen>
-  __device__ __forceinline__ void store_slab(const Problem& tile, int first_row,
-                                             IsChosen is_chosen) {
+  template <class Run, bool kLeavesOut = false>
+  __device__ __forceinline__ void store_slab(const Problem& tile, int first_row) {
     constexpr int kRun = sizeof(Run) / sizeof(float);
-    constexpr int kAtOnce = 4;  // C may be D, so the compiler would not start its reads early
+    constexpr int kAtOnce =
+        kLeavesOut ? 8 : 4;  // C may be D, so the compiler would not start its reads early
     const Walk walk = walk_of<kRun>(tile, first_row);
     const auto step_in = [&](auto view) {
       return walk.row_step * view.row_stride + walk.col_step * view.col_stride;
@@ -176,13 +188,13 @@ class PipelinedTile {
     const View<float> slab{shared_.slab[0], kN + 4, 1, 0};
     const int slab_step = step_in(slab);
     const int64_t c_step = step_in(tile.c), d_step = step_in(tile.d);
-    int row = first_row + walk.row, col = walk.col;
     int place = walk.row * (kN + 4) + (kRun == 1 ? walk.col ^ 1 : walk.col);
     const float* c = tile.c.from(0, first_row + walk.row, walk.col).data;
     float* d = tile.d.from(0, first_row + walk.row, walk.col).data;
 #pragma unroll 1
     for (int left = walk.count; left > 0; left -= kAtOnce) {
       Run values[kAtOnce] = {};
+      bool left_out[kAtOnce];
       if (tile.beta != 0) {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i, c += c_step) {
@@ -191,12 +203,13 @@ class PipelinedTile {
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i, place += slab_step) {
+        left_out[i] = kLeavesOut && __float_as_uint(slab.data[place]) == kLeftOut;
         values[i] =
             blend(tile, unswapped(reinterpret_cast<const Run&>(slab.data[place])), values[i]);
       }
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i, d += d_step, row += walk.row_step, col += walk.col_step) {
-        if (i < left && is_chosen(row, col)) *reinterpret_cast<Run*>(d) = values[i];
+      for (int i = 0; i < kAtOnce; ++i, d += d_step) {
+        if (i < left && !left_out[i]) *reinterpret_cast<Run*>(d) = values[i];
       }
     }
   }

@@ -13,14 +13,21 @@ struct WholeBlock {
   static __device__ __forceinline__ void sync() { __syncthreads(); }
 };
 
-// Four warps. A block may have two such teams, next to each other; they take barriers 6 and 7.
+// Four warps. A block may have three such teams, which take barriers 6 to 8.
 struct Warpgroup {
   static constexpr int kThreads = 128;
 
+  // The shuffle tells the compiler that the warp agrees.
+  static __device__ __forceinline__ unsigned index() {
+    return __shfl_sync(~0u, threadIdx.x / kThreads, 0);
+  }
   static __device__ __forceinline__ unsigned thread() { return threadIdx.x % kThreads; }
   // Constant ids keep the block from reserving all 16 barriers.
   static __device__ __forceinline__ void sync() {
-    threadIdx.x / kThreads % 2 ? barrier_sync(7, kThreads) : barrier_sync(6, kThreads);
+    const unsigned own = index();
+    own == 0   ? barrier_sync(6, kThreads)
+    : own == 1 ? barrier_sync(7, kThreads)
+               : barrier_sync(8, kThreads);
   }
 };
 

@@ -33,7 +33,8 @@ class TileFeed {
 
  public:
   // The first stage starts with `padding` zeros, so that all later ones are full. Threads beyond
-  // `width` repeat the last column, whose products nobody stores. So no later copy checks a bound.
+  // `width` repeat a column, whose products nobody stores. So no later copy checks a bound. They
+  // repeat different ones, since lanes that copy from one address take turns.
   __device__ __forceinline__ TileFeed(Input operand, int width, int padding, unsigned thread) {
     const bool along_k =
         kCopy == Copy::kAnyStrides ? !operand.is_row_major() : kCopy == Copy::kAlongK;
@@ -47,7 +48,8 @@ class TileFeed {
     k_stride_ = operand.row_stride;
 #pragma unroll
     for (int i = 0; i < kAcross; ++i) {
-      from_[i] = operand.from(0, first_k_, at_most(col + i * kPatchWidth, width - kFloats)).data;
+      const int own = col + i * kPatchWidth;
+      from_[i] = operand.from(0, first_k_, own < width ? own : at_most(col, width - kFloats)).data;
     }
   }
 

@@ -210,7 +210,7 @@ void multiply_complex(const Product& product, const Tensor& d, Choice choice) {
 bool complex_beats_torch(const Product& p, int64_t result_entries, const Device& device) {
   // Tuned with benchmarks/complex_product.py.
   constexpr double kSetupSeconds = 30e-6;  // the launches and views that make the copies
-  constexpr double kMemoryPasses = 3;      // over the operands, the result and the copies
+  constexpr double kMemoryPasses = 2.5;    // over the operands, the result and the copies
   constexpr double kShareOfTensorPeak = 0.7;
 
   const double fma_seconds = 8.0 * result_entries * p.a.size(-1) / device.fma_flops;

@@ -19,7 +19,7 @@ const Device& gpu_facts(c10::Device) {
   return without_code;
 }
 
-int64_t unused_gpu_bytes(c10::Device) { return 0; }
+GpuMemory gpu_memory(c10::Device, bool) { return {}; }
 
 }  // namespace sgemm
 
@@ -52,17 +52,28 @@ const Device& gpu_facts(c10::Device device) {
   return *facts;
 }
 
-int64_t unused_gpu_bytes(c10::Device device) {
+GpuMemory gpu_memory(c10::Device device, bool ask_driver) {
   namespace allocator = c10::cuda::CUDACachingAllocator;
-  const c10::cuda::CUDAGuard guard(device);
-  const c10::cuda::CUDAStreamCaptureModeGuard may_be_capturing(cudaStreamCaptureModeRelaxed);
-  size_t free = 0, total = 0;
-  C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
-  const auto stats = allocator::getDeviceStats(device.index());
   constexpr size_t kAllPools = 0;
-  const int64_t limit = allocator::getMemoryFraction(device.index()) * total;
-  return std::min<int64_t>(free + stats.reserved_bytes[kAllPools].current, limit) -
-         stats.allocated_bytes[kAllPools].current;
+  const auto stats = allocator::getDeviceStats(device.index());
+  const int64_t reserved = stats.reserved_bytes[kAllPools].current;
+  // The driver is slow to answer, so it is asked again only once torch has taken or returned
+  // memory.
+  thread_local struct {
+    int index = -1;
+    int64_t reserved;
+    size_t free, total;
+  } last;
+  if (ask_driver || last.index != device.index() || last.reserved != reserved) {
+    const c10::cuda::CUDAGuard guard(device);
+    const c10::cuda::CUDAStreamCaptureModeGuard may_be_capturing(cudaStreamCaptureModeRelaxed);
+    C10_CUDA_CHECK(cudaMemGetInfo(&last.free, &last.total));
+    last.index = device.index(), last.reserved = reserved;
+  }
+  const int64_t limit = allocator::getMemoryFraction(device.index()) * last.total;
+  const auto& allocated = stats.allocated_bytes[kAllPools];
+  return {std::min<int64_t>(last.free + reserved, limit), reserved, allocated.current,
+          allocated.peak};
 }
 
 void run_on_gpu(Problem problem, Choice choice, c10::Device device) {

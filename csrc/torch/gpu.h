@@ -15,7 +15,13 @@ void with_gpu_context(c10::Device device, c10::function_ref<void(const Context&)
 // For what holds in every context of that GPU. In a build without kernels, a GPU with no code.
 const Device& gpu_facts(c10::Device device);
 
-// What torch may still allocate there, counting its cache and its limit for the process.
-int64_t unused_gpu_bytes(c10::Device device);
+// In bytes, as torch's allocator sees it.
+struct GpuMemory {
+  int64_t capacity;  // the most that it could reserve
+  int64_t reserved, allocated, most_allocated;
+};
+
+// Without `ask_driver`, the capacity may miss what other programs have lately taken or freed.
+GpuMemory gpu_memory(c10::Device device, bool ask_driver);
 
 }  // namespace sgemm

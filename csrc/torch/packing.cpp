@@ -19,7 +19,7 @@ namespace {
 // Costs count the bytes that a strided copy would write in that time. Tuned with
 // benchmarks/cliffs.py.
 constexpr double kLaunchCost = 4 << 20;
-constexpr double kCopySetupCost = 2 * kLaunchCost;  // its launch, its allocation and its views
+constexpr double kCopySetupCost = 1.25 * kLaunchCost;  // its launch, its allocation and its views
 constexpr double kUnpackingPasses = 3;  // to copy interleaved matrices, and to read the copy
 constexpr int64_t kSectorFloats = 8;    // memory is read 32 bytes at a time
 

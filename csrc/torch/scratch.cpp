@@ -18,7 +18,18 @@ thread_local size_t held_bytes = 0;
 std::atomic<int64_t> needed_spare[std::numeric_limits<c10::DeviceIndex>::max() + 1];
 
 int64_t spare_after(size_t bytes, c10::Device device) {
-  return unused_gpu_bytes(device) - static_cast<int64_t>(bytes);
+  const GpuMemory memory = gpu_memory(device, /*ask_driver=*/true);
+  return memory.capacity - memory.allocated - static_cast<int64_t>(bytes);
+}
+
+// Between a program's peaks a request may succeed, by making torch empty its cache. That is slow,
+// and the program's tensors would then divide our block, and no longer fit at the next peak.
+bool would_crowd_the_program(int64_t bytes, c10::Device device) {
+  const auto crowds = [&](bool ask_driver) {
+    const GpuMemory memory = gpu_memory(device, ask_driver);
+    return std::min(memory.reserved, memory.most_allocated) + bytes > memory.capacity;
+  };
+  return crowds(false) && crowds(true);
 }
 
 bool must_be_deterministic() { return at::globalContext().deterministicAlgorithms(); }
@@ -36,8 +47,10 @@ HeldCopies::HeldCopies(size_t bytes) : bytes_(bytes) { held_bytes += bytes_; }
 HeldCopies::~HeldCopies() { held_bytes -= bytes_; }
 
 bool may_have_room(size_t bytes, c10::Device device) {
-  const int64_t needed = device.is_cuda() ? needed_spare[device.index()].load() : 0;
-  if (needed == 0 || must_be_deterministic()) return true;
+  if (!device.is_cuda() || must_be_deterministic()) return true;
+  if (would_crowd_the_program(bytes, device)) return false;
+  const int64_t needed = needed_spare[device.index()];
+  if (needed == 0) return true;
   const int64_t spare = spare_after(bytes, device);
   const bool shortage_is_over = spare > needed + static_cast<int64_t>(kWorkspaceCap);
   if (shortage_is_over) needed_spare[device.index()] = 0;

@@ -105,15 +105,13 @@ void split() {
   const int depth = w.steps * fp16x3::kStepK;
   for (int part = 0; part < answer.batch; ++part) {
     for (int row = 0; row < answer.rows; ++row) {
-      const int64_t tile = operand.tile_index(part, row / fp16x3::kTile);
-      const int row_in_tile = row % fp16x3::kTile;
       float* to = answer.output().from(part, row, 0).data;
       for (int k = 0; k < depth; ++k) {
-        const SplitEntry halves = entry_at(operand.slabs + tile * w.steps, row_in_tile, k);
+        const SplitEntry halves = entry_at(operand, w.steps, part, row, k);
         to[k] = halves.high;
         to[depth + k] = halves.low;
       }
-      std::memcpy(to + 2 * depth, &operand.scales[tile * fp16x3::kTile + row_in_tile],
+      std::memcpy(to + 2 * depth, operand.scales_from(part, row),
                   3 * sizeof(float));
     }
   }

@@ -11,14 +11,15 @@ struct SplitEntry {
   float high, low;
 };
 
-// `slabs` are those of one tile.
-inline SplitEntry entry_at(sgemm::fp16x3::Slab* slabs, int row, int k) {
-  using sgemm::fp16x3::kStepK;
-  const auto read = [&](sgemm::fp16x3::Halves& halves) {
-    const uint32_t pair = halves.at(row, k % kStepK / 8).pairs[k % 8 / 2];
+inline SplitEntry entry_at(const sgemm::fp16x3::SplitOperand& operand, int steps, unsigned part,
+                           int row, int k) {
+  using namespace sgemm::fp16x3;
+  Slab& slab = operand.slabs[operand.tile_index(part, row / kTile) * steps + k / kStepK];
+  const auto read = [&](int first_piece) {
+    const uint32_t pair = slab.at(row % kTile, first_piece + k % kStepK / 8).pairs[k % 8 / 2];
     return __half2float({static_cast<uint16_t>(pair >> k % 2 * 16)});
   };
-  return {read(slabs[k / kStepK].high), read(slabs[k / kStepK].low)};
+  return {read(operand.first_high), read(operand.first_high ^ Slab::kPieces)};
 }
 
 }  // namespace emulator

@@ -22,12 +22,13 @@ class CoreMatrices {
   }
 
   // The descriptor for one instruction, which reads two core matrices along K: the one of that
-  // index, and the one `gap_bytes` after it.
-  __device__ __forceinline__ uint64_t pair(int index, unsigned gap_bytes = 128) const {
+  // index, and the one `gap` after it.
+  __device__ __forceinline__ uint64_t pair(int index, int gap = 1) const {
+    constexpr uint32_t kCoreMatrix = 128 / 16;
     uint64_t descriptor;
     asm("mov.b64 %0, {%1, %2};"
         : "=l"(descriptor)
-        : "r"(start_ + (index * 128 / 16 + (gap_bytes / 16 << 16))), "n"(kEightRowsBytes / 16));
+        : "r"(start_ + kCoreMatrix * (index + (gap << 16))), "n"(kEightRowsBytes / 16));
     return descriptor;
   }
 

@@ -20,17 +20,15 @@ struct alignas(16) EightHalves {
   uint32_t pairs[4];
 };
 
-// The high or the low halves of one step of one tile, exactly as the tensor cores read them.
-struct Halves {
-  EightHalves core_matrices[kTile / 8][kStepK / 8][8];
+// One step of one tile, exactly as the tensor cores read it: core matrices of 8 rows by a piece of
+// 8 k. A has its four pieces of high halves first and then the low ones, and B the other way round.
+struct Slab {
+  static constexpr int kPieces = kStepK / 8;
+  EightHalves core_matrices[kTile / 8][2 * kPieces][8];
 
   SGEMM_HOST_DEVICE EightHalves& at(int row, int piece) {
     return core_matrices[row / 8][piece][row % 8];
   }
-};
-
-struct Slab {
-  Halves high, low;
 };
 
 // For one row of A or column of B.
@@ -40,7 +38,7 @@ struct alignas(16) Scale {
   float first, second;
   // A scaled result is certified if it is at least its row's floor plus its column's.
   float floor;
-  Shrinkage shrinkage;
+  Shrinkage shrinkage;  // times kLowScale, since it joins the cross products
 };
 
 // A, or B transposed. Rows are padded with zeros to whole tiles, and K to whole chunks.
@@ -49,9 +47,10 @@ struct SplitOperand {
   Scale* scales;   // parts x tiles x kTile
   unsigned parts;  // fewer than the problem's if the batch shares this operand
   unsigned tiles;
+  int first_high;  // of a Slab's pieces
 
   SGEMM_HOST_DEVICE int64_t tile_index(unsigned part, unsigned tile) const {
-    return int64_t{part % parts} * tiles + tile;
+    return int64_t{part < parts ? part : part % parts} * tiles + tile;
   }
   SGEMM_HOST_DEVICE const Scale* scales_from(unsigned part, unsigned row) const {
     return scales + tile_index(part, 0) * kTile + row;
@@ -94,12 +93,12 @@ inline int64_t count_steps(const Problem& p) {
 }
 
 inline SplitOperand lay_out_operand(const Problem& p, const Input& from, int64_t rows,
-                                    Arena& arena) {
+                                    int first_high, Arena& arena) {
   const int64_t parts = from.batch_stride == 0 ? p.k_slices : p.parts(),
                 tiles = ceil_div(rows, kTile);
   return {arena.take<Slab>(parts * tiles * count_steps(p)),
           arena.take<Scale>(parts * tiles * kTile), static_cast<unsigned>(parts),
-          static_cast<unsigned>(tiles)};
+          static_cast<unsigned>(tiles), first_high};
 }
 
 inline Workspace lay_out_workspace(const Problem& p, void* memory) {
@@ -109,8 +108,8 @@ inline Workspace lay_out_workspace(const Problem& p, void* memory) {
   w.steps = static_cast<int>(count_steps(p));
   w.failure_counts = arena.take<uint16_t>(groups);
   w.masks = arena.take<FailureMask>(groups);
-  w.a = lay_out_operand(p, p.a, p.m, arena);
-  w.b = lay_out_operand(p, p.b, p.n, p.kept_b ? kept : arena);
+  w.a = lay_out_operand(p, p.a, p.m, 0, arena);
+  w.b = lay_out_operand(p, p.b, p.n, Slab::kPieces, p.kept_b ? kept : arena);
   w.bytes = arena.bytes;
   return w;
 }

@@ -3,14 +3,12 @@
 #pragma once
 
 #include "device/epilogue.cuh"
+#include "device/warp_sum.cuh"
 #include "kernels/tensor_core/fp16x3.h"
 #include "kernels/tensor_core/shrinkage.cuh"
+#include "kernels/tensor_core/tile_scheduler.cuh"
 
 namespace sgemm::fp16x3 {
-
-struct Corner {
-  unsigned part, row, col;  // in entries of D
-};
 
 // A tile of scaled results in shared memory, on its way from the tensor cores to D.
 struct StagedTile {
@@ -26,9 +24,9 @@ struct StagedTile {
 
 // A scaled result, from its two sums. What truncation took from the first goes back in before the
 // last rounding.
-__device__ __forceinline__ float joined(float high_high, float cross, float expected_loss) {
-  const float small = fmaf(expected_loss * high_high, kMostShrinkage * kLowScale, cross);
-  return fmaf(small, 1 / kLowScale, high_high);
+__device__ __forceinline__ float joined(float high_high, float cross, Shrinkage row,
+                                        Shrinkage col) {
+  return fmaf(fmaf(share_to_add(row, col), high_high, cross), 1 / kLowScale, high_high);
 }
 
 // Under this product of `first` scales, no single term of a sum can overflow float32.
@@ -45,7 +43,7 @@ __device__ __forceinline__ float unscaled(float scaled, const Scale& row, const 
 class Certifier {
  public:
   // Fetches the scales. The staged values need not be there yet.
-  __device__ __forceinline__ Certifier(const Problem& whole, const Workspace& w, Corner at,
+  __device__ __forceinline__ Certifier(const Problem& whole, const Workspace& w, TileCorner at,
                                        StagedTile& staged, int first_group, int end_group)
       : p_(whole.part(at.part, at.row, at.col)),
         w_(w),
@@ -71,9 +69,9 @@ class Certifier {
     }
     int failures = 0;  // lane g keeps those of group g
     for (; group < end_group_ && group * kGroupRows < p_.m; ++group) {
-      const unsigned failed = store_entries(group);
-      if (__any_sync(~0u, failed)) {
-        const int count = record(group, failed);
+      const unsigned word = store_entries(group);
+      if (__any_sync(~0u, word)) {
+        const int count = record(group, word);
         if (lane() == group) failures = count;
       }
     }
@@ -119,50 +117,50 @@ class Certifier {
     return true;
   }
 
-  // Any strides and edges. Returns a bit for each of the lane's results that failed.
-  __device__ __forceinline__ unsigned store_entries(int group) {
+  // Calls visit(row in the group, index among the lane's columns, address, whether it is inside D).
+  template <class T, class Visit>
+  __device__ __forceinline__ void for_each_entry(int group, View<T> view, Visit visit) const {
     const int first_row = group * kGroupRows;
     const int rows = at_most(p_.m, kTile) - first_row, cols = at_most(p_.n, kTile) - lane();
-    const Input c = p_.c.from(0, first_row, lane());
-    const Output d = p_.d.from(0, first_row, lane());
+    T* first = view.from(0, first_row, lane()).data;
+#pragma unroll
+    for (int i = 0; i < kGroupRows; ++i, first += view.row_stride) {
+      T* address = first;
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j, address += 32 * view.col_stride) {
+        visit(i, j, address, (i < rows) & (32 * j < cols));
+      }
+    }
+  }
+
+  // Any strides and edges. Returns a word of the group's FailureMask to each of the first lanes.
+  __device__ __forceinline__ unsigned store_entries(int group) {
     float addends[kGroupRows][kColumns] = {};
     if (p_.beta != 0) {
-#pragma unroll
-      for (int i = 0; i < kGroupRows; ++i) {
-#pragma unroll
-        for (int j = 0; j < kColumns; ++j) {
-          if (i < rows && 32 * j < cols) addends[i][j] = c(i, 32 * j);
-        }
-      }
+      for_each_entry(group, p_.c, [&](int i, int j, const float* from, bool inside) {
+        if (inside) addends[i][j] = *from;
+      });
     }
-    unsigned failed = 0;
-#pragma unroll
-    for (int i = 0; i < kGroupRows; ++i) {
-      const Scale row = staged_.row_scales[first_row + i];
-#pragma unroll
-      for (int j = 0; j < kColumns; ++j) {
-        const float scaled = (&staged_.at(i, lane()))[first_row * kTile + 32 * j];
-        const float result = blend(p_, unscaled(scaled, row, col_scales_[j]), addends[i][j]);
-        const bool inside = (i < rows) & (32 * j < cols);
-        const bool passed = is_certified(scaled, row, col_scales_[j]);
-        if (inside & passed) d(i, 32 * j) = result;
-        failed |= unsigned{inside && !passed} << (i * kColumns + j);
-      }
-    }
-    return failed;
+    unsigned own_word = 0;
+    Scale row;
+    for_each_entry(group, p_.d, [&](int i, int j, float* to, bool inside) {
+      if (j == 0) row = staged_.row_scales[group * kGroupRows + i];
+      const float scaled = (&staged_.at(i, lane()))[group * kGroupRows * kTile + 32 * j];
+      const float result = blend(p_, unscaled(scaled, row, col_scales_[j]), addends[i][j]);
+      const bool passed = is_certified(scaled, row, col_scales_[j]);
+      if (inside & passed) *to = result;
+      const unsigned word = __ballot_sync(~0u, inside & !passed);
+      if (lane() == i * kColumns + j) own_word = word;
+    });
+    return own_word;
   }
 
   // Writes the group's mask, and returns how many of its results failed.
-  __device__ __forceinline__ int record(int group, unsigned failed) {
-    int count = 0;
-#pragma unroll 1
-    for (int bit = 0; bit < kGroupRows * kColumns; ++bit) {
-      const unsigned word = __ballot_sync(~0u, failed >> bit & 1);
-      if (lane() == 0) w_.masks[record_ + group].bits[bit / kColumns][bit % kColumns] = word;
-      count += __popc(word);
-    }
+  __device__ __forceinline__ int record(int group, unsigned word) {
+    FailureMask& mask = w_.masks[record_ + group];
+    if (lane() < kGroupRows * kColumns) mask.bits[lane() / kColumns][lane() % kColumns] = word;
     staged_.any_failed = true;
-    return count;
+    return sum_over_warp(__popc(word));
   }
 
   const Problem p_;

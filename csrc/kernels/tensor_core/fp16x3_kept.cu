@@ -33,7 +33,7 @@ Problem only_b(const Problem& p) {
 
 Kept lay_out_kept(const Problem& p, const void* memory) {
   Arena arena{memory};
-  return {lay_out_operand(only_b(p), only_b(p).b, p.n, arena), arena.take<int*>(1),
+  return {lay_out_operand(only_b(p), only_b(p).b, p.n, Slab::kPieces, arena), arena.take<int*>(1),
           arena.take<uint64_t>(ceil_div(p.n * p.k, kWarpFloats)), arena.bytes};
 }
 

@@ -2,14 +2,13 @@
 //   eight multipliers  run wgmma, 16 rows each, and stage the finished tile in shared memory;
 //   three certifiers   check and store that tile while the multipliers start on the next;
 //   one loader         streams slabs into a ring of stages by TMA.
-// At the end, the multipliers recompute whatever was not certified.
+// At the end, all of them recompute whatever was not certified.
 #include "device/launch.cuh"
 #include "device/ptx/barrier.cuh"
 #include "device/ptx/grid_dependency.cuh"
 #include "device/ptx/named_barrier.cuh"
 #include "device/ptx/registers.cuh"
 #include "device/ptx/wgmma.cuh"
-#include "device/tiling.cuh"
 #include "kernels/tensor_core/fp16x3_certify.cuh"
 #include "kernels/tensor_core/fp16x3_repair.cuh"
 
@@ -19,33 +18,27 @@ namespace {
 constexpr int kStages = 5;
 constexpr int kCertifiers = 3, kMultipliers = 8, kThreads = 32 * (1 + kCertifiers + kMultipliers);
 static_assert(kChunkK == 2 * kStepK && kTile == 16 * kMultipliers &&
-              kMultipliers == 4 * kRepairGroups);
+              kThreads == kRepairGroups * Warpgroup::kThreads);
 
 struct Storage {
   struct Stage {
-    Halves a_high, a_low, b_low, b_high;  // in this order for StageProducts::cross()
+    Slab a, b;
   };
   union {
     Stage stages[kStages];
-    HalfRepair::Storage repair[kRepairGroups];
+    TileRepair::Storage repair[kRepairGroups];
   };
   StagedTile staged;
   Barrier stage_full[kStages], stage_free[kStages], tile_full, tile_free;
 };
 
-// Block i takes tiles i, i + gridDim.x, and so on.
-struct Schedule {
-  int tile_rows;  // kTile, or half of it: that idles four multipliers, but makes twice the tiles
-  unsigned rows, cols, tiles;
+// A tile has kTile rows, or half as many: that idles four multipliers, but makes twice the tiles.
+struct Schedule : TileScheduler {
+  using TileScheduler::TileScheduler;
 
-  __device__ int multipliers() const { return tile_rows / 16; }
+  __device__ int multipliers() const { return tile_rows() / 16; }
   __device__ bool goes_to_certifiers(unsigned tile) const {
-    return tile + gridDim.x < tiles;  // nothing would hide the last tile
-  }
-  __device__ Corner corner(unsigned tile) const {
-    constexpr unsigned kBand = 16;
-    const TilePosition at = tile_position(tile, rows, cols, kBand);
-    return {at.part, at.row * tile_rows, at.col * kTile};
+    return tile + gridDim.x < tiles();  // nothing would hide the last tile
   }
 };
 
@@ -61,28 +54,26 @@ struct RingCursor {
 
 __device__ __forceinline__ void run_loader(Storage& shared, const Workspace& w,
                                            const Schedule& schedule) {
-  const unsigned a_bytes = schedule.tile_rows * (sizeof(Halves) / kTile);
+  const unsigned a_bytes = schedule.tile_rows() * (sizeof(Slab) / kTile);
   RingCursor ring;
-  for (unsigned tile = blockIdx.x; tile < schedule.tiles; tile += gridDim.x) {
-    const Corner at = schedule.corner(tile);
+  for (unsigned tile = blockIdx.x; tile < schedule.tiles(); tile += gridDim.x) {
+    const TileCorner at = schedule.corner(tile);
     Slab* a = w.a.slabs + w.a.tile_index(at.part, at.row / kTile) * w.steps;
     const Slab* b = w.b.slabs + w.b.tile_index(at.part, at.col / kTile) * w.steps;
     for (int step = 0; step < w.steps; ++step, ring.advance()) {
       Storage::Stage& stage = shared.stages[ring.stage];
       Barrier& full = shared.stage_full[ring.stage];
       shared.stage_free[ring.stage].wait(ring.parity ^ 1);
-      full.arrive_and_expect(2 * a_bytes + sizeof(Slab));
-      bulk_copy(&stage.a_high, &a[step].high.at(at.row % kTile, 0), a_bytes, full);
-      bulk_copy(&stage.a_low, &a[step].low.at(at.row % kTile, 0), a_bytes, full);
-      bulk_copy(&stage.b_low, &b[step].low, sizeof(Halves), full);
-      bulk_copy(&stage.b_high, &b[step].high, sizeof(Halves), full);
+      full.arrive_and_expect(a_bytes + sizeof(Slab));
+      bulk_copy(&stage.a, &a[step].at(at.row % kTile, 0), a_bytes, full);
+      bulk_copy(&stage.b, b + step, sizeof(Slab), full);
     }
   }
 }
 
 using Accumulator = float[kTile / 8][4];
 
-using Operand = CoreMatrices<sizeof(Halves::core_matrices[0])>;
+using Operand = CoreMatrices<sizeof(Slab::core_matrices[0])>;
 
 template <class Visit>
 __device__ __forceinline__ void for_each_result(Visit visit) {
@@ -93,21 +84,20 @@ __device__ __forceinline__ void for_each_result(Visit visit) {
   }
 }
 
-// One warpgroup's view of a stage: from A's high halves on, and from B's low ones.
+// One warpgroup's view of a stage.
 struct StageProducts {
   Operand a, b;
 
   __device__ __forceinline__ void high(Accumulator& sum, bool accumulate) const {
-    const Operand b_high = b.after(sizeof(Halves));
-    wgmma_fp16(sum, a.pair(0), b_high.pair(0), accumulate);
-    wgmma_fp16(sum, a.pair(2), b_high.pair(2), true);
+    wgmma_fp16(sum, a.pair(0), b.pair(Slab::kPieces), accumulate);
+    wgmma_fp16(sum, a.pair(2), b.pair(Slab::kPieces + 2), true);
   }
   // One instruction takes both cross products of eight k. The order of its terms does not matter,
   // so swapping A and B changes no bit.
   __device__ __forceinline__ void cross(Accumulator& sum, bool accumulate) const {
 #pragma unroll
-    for (int i = 0; i < kStepK / 8; ++i) {
-      wgmma_fp16(sum, a.pair(i, sizeof(Halves)), b.pair(i, sizeof(Halves)), accumulate || i > 0);
+    for (int i = 0; i < Slab::kPieces; ++i) {
+      wgmma_fp16(sum, a.pair(i, Slab::kPieces), b.pair(i, Slab::kPieces), accumulate || i > 0);
     }
   }
 };
@@ -116,7 +106,7 @@ struct StageProducts {
 // loop.
 class TileShrinkage {
  public:
-  __device__ __forceinline__ TileShrinkage(const Workspace& w, Corner at, int warp) {
+  __device__ __forceinline__ TileShrinkage(const Workspace& w, TileCorner at, int warp) {
     const int lane = threadIdx.x % 32;
     const Scale* rows = w.a.scales_from(at.part, at.row) + 16 * warp + lane / 4;
     const Scale* cols = w.b.scales_from(at.part, at.col) + lane;
@@ -126,13 +116,13 @@ class TileShrinkage {
     for (int i = 0; i < kTile / 32; ++i) cols_[i] = cols[32 * i].shrinkage;
   }
 
-  __device__ __forceinline__ void losses(Accumulator& to) const {
+  __device__ __forceinline__ void join(Accumulator& total, const Accumulator& cross) const {
 #pragma unroll
     for (int col = 0; col < kTile / 4; ++col) {
       const int i = col / 2, j = col % 2, holder = i % 4 * 8 + threadIdx.x % 4 * 2 + j;
-      const Shrinkage of_col{__shfl_sync(~0u, cols_[i / 4].word, holder)};
-      to[i][j] = expected_loss(rows_[0], of_col);
-      to[i][j + 2] = expected_loss(rows_[1], of_col);
+      const Shrinkage of_col{__shfl_sync(~0u, cols_[i / 4].signed_share, holder)};
+      total[i][j] = joined(total[i][j], cross[i][j], rows_[0], of_col);
+      total[i][j + 2] = joined(total[i][j + 2], cross[i][j + 2], rows_[1], of_col);
     }
   }
 
@@ -145,7 +135,7 @@ class TileShrinkage {
 __device__ __forceinline__ void multiply_tile(Storage& shared, RingCursor& ring, int steps,
                                               int first_row, const TileShrinkage& shrinkage,
                                               Accumulator& total) {
-  const Operand a(&shared.stages[0].a_high.at(first_row, 0)), b(&shared.stages[0].b_low);
+  const Operand a(&shared.stages[0].a.at(first_row, 0)), b(&shared.stages[0].b);
   const auto next_stage = [&] {
     // The shuffle tells the compiler that the warp agrees, so descriptors stay in uniform
     // registers.
@@ -184,14 +174,11 @@ __device__ __forceinline__ void multiply_tile(Storage& shared, RingCursor& ring,
         [&](int i, int j) { total[i][j] += chunk[i][j]; });  // beside the cross products
     pin_registers(total);
   }
-  Accumulator losses;
-  shrinkage.losses(losses);
-  pin_registers(losses);
   wgmma_wait<0>();
   release(second_stage);
   pin_registers(cross);
-  for_each_result(
-      [&](int i, int j) { total[i][j] = joined(total[i][j], cross[i][j], losses[i][j]); });
+  shrinkage.join(total, cross);
+  pin_registers(total);  // or this would wait until the certifiers are done
 }
 
 __device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p,
@@ -199,7 +186,7 @@ __device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p
                                                int warp) {
   const int lane = threadIdx.x % 32;
   RingCursor ring;
-  for (unsigned tile = blockIdx.x, parity = 0; tile < schedule.tiles;
+  for (unsigned tile = blockIdx.x, parity = 0; tile < schedule.tiles();
        tile += gridDim.x, parity ^= 1) {
     Accumulator total = {};
     const TileShrinkage shrinkage(w, schedule.corner(tile), warp);
@@ -223,7 +210,7 @@ __device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p
 
 __device__ __forceinline__ void run_certifier(Storage& shared, const Problem& p, const Workspace& w,
                                               const Schedule& schedule, int warp) {
-  const int groups = schedule.tile_rows / kGroupRows;
+  const int groups = schedule.tile_rows() / kGroupRows;
   for (unsigned tile = blockIdx.x, parity = 0; schedule.goes_to_certifiers(tile);
        tile += gridDim.x, parity ^= 1) {
     Certifier certifier(p, w, schedule.corner(tile), shared.staged, groups * warp / kCertifiers,
@@ -232,14 +219,6 @@ __device__ __forceinline__ void run_certifier(Storage& shared, const Problem& p,
     certifier.store();
     __syncwarp();
     if (threadIdx.x % 32 == 0) shared.tile_free.arrive();
-  }
-}
-
-__device__ __forceinline__ void repair_own_tiles(Storage& shared, const Problem& p,
-                                                 const Workspace& w, const Schedule& schedule) {
-  HalfRepair repair(shared.repair[threadIdx.x / Warpgroup::kThreads]);
-  for (unsigned tile = blockIdx.x; tile < schedule.tiles; tile += gridDim.x) {
-    repair_tile(repair, p, w, schedule.corner(tile), schedule.tile_rows);
   }
 }
 
@@ -262,14 +241,15 @@ __global__ void __launch_bounds__(kThreads, 1)
   let_next_kernel_start();
   wait_for_previous_kernel();
 
-  constexpr int kAllStored = 1;
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (warp < kMultipliers) {
-    grow_registers_to<216>();
-    if (warp < schedule.multipliers()) run_multiplier(shared, p, w, schedule, warp);
+  constexpr int kAllStored = 1, kEvenShare = 168;  // registers
+  const auto needs_repair = [&] {
     barrier_sync(kAllStored, kThreads);
-    if (shared.staged.any_failed) repair_own_tiles(shared, p, w, schedule);
-  } else {
+    return __any_sync(~0u, shared.staged.any_failed);
+  };
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  // The compiler lays these out in reverse, and a block with one tile needs no certifier. Its code
+  // is then all within the first 40 KB or so, which the GPU fetches ahead.
+  if (warp >= kMultipliers) {
     shrink_registers_to<72>();
     if (warp < kMultipliers + kCertifiers) {
       run_certifier(shared, p, w, schedule, warp - kMultipliers);
@@ -277,17 +257,24 @@ __global__ void __launch_bounds__(kThreads, 1)
       run_loader(shared, w, schedule);
     }
     __syncwarp();
-    barrier_arrive(kAllStored, kThreads);
+    if (!needs_repair()) return;
+    grow_registers_to<kEvenShare>();
+  } else {
+    grow_registers_to<216>();
+    if (warp < schedule.multipliers()) run_multiplier(shared, p, w, schedule, warp);
+    if (!needs_repair()) return;
+    shrink_registers_to<kEvenShare>();
   }
+  repair_failures(shared.repair, p, w, schedule);
 #endif
 }
 
 }  // namespace
 
 void launch_multiply(const Problem& p, const Workspace& w, const Context& context) {
-  const unsigned rows = ceil_div(p.m, context.tile.m), tiles = p.parts() * rows * w.b.tiles;
-  const Schedule schedule{context.tile.m, rows, w.b.tiles, tiles};
-  Grid grid{at_most(tiles, context.device.sm_count), dim3(kThreads), sizeof(Storage)};
+  constexpr unsigned kBand = 16;
+  const Schedule schedule(p, context.tile, kBand);
+  Grid grid{at_most(schedule.tiles(), context.device.sm_count), dim3(kThreads), sizeof(Storage)};
   grid.starts_early = true;
   launch(multiply, grid, context, p, w, schedule);
 }

@@ -9,6 +9,7 @@
 #include "device/launch.cuh"
 #include "device/ptx/cluster.cuh"
 #include "device/ptx/grid_dependency.cuh"
+#include "device/vector_access.cuh"
 #include "kernels/tensor_core/fp16x3.h"
 #include "kernels/tensor_core/shrinkage.cuh"
 
@@ -20,7 +21,7 @@ constexpr int kHeld = 8;  // octets that a thread keeps in registers; the rest a
 constexpr int kTopExponent = 14;    // a row's largest entry is scaled into [2^14, 2^15)
 constexpr float kTiny = 0x1p-14f;   // scaled entries below this lose bits
 constexpr float kFloorPerTiny = 8;  // derived in docs/accuracy.md
-constexpr Summation kSummation{16, 8, false, 0.6f / 4, 0.6f / 4, 0.57f};
+constexpr Summation kSummation{16, 4, 8, false, 0.9f};
 
 struct Job {
   Input from;  // rows x k
@@ -33,6 +34,7 @@ struct Arguments {
   int64_t k, slice_k;
   unsigned k_slices, strips_of_a;
   int steps, strip_rows, cluster_blocks;
+  DenseRow dense_row;
 };
 
 struct Storage {
@@ -42,44 +44,70 @@ struct Storage {
 };
 
 // Eight neighbours along K. Four threads make up a step of a row.
-struct Octet {
+struct alignas(16) Octet {
   float x[8];
 };
 
 // One thread's view of its row: `length` entries are left from `first` on.
-template <bool kAligned>
 struct OctetReader {
   const float* first;
   int64_t stride;
   int length;
+  bool aligned;
 
-  __device__ __forceinline__ Octet read(int step) const {
-    Octet octet{};
-    const int k = step * kStepK;
-    if constexpr (kAligned) {
+  // Those of every `apart`-th step from `step` on.
+  template <int kCount>
+  __device__ __forceinline__ void read(Octet (&octets)[kCount], int step, int apart = 0) const {
+    for (Octet& octet : octets) octet = {};
+    int k = step * kStepK;
+    if (aligned) {
 #pragma unroll
-      for (int i = 0; i < 8; i += 4) {
-        float4 v = make_float4(0, 0, 0, 0);
-        if (k + i < length) v = *reinterpret_cast<const float4*>(first + k + i);
-        octet.x[i] = v.x, octet.x[i + 1] = v.y, octet.x[i + 2] = v.z, octet.x[i + 3] = v.w;
+      for (Octet& octet : octets) {
+#pragma unroll
+        for (int i = 0; i < 8; i += 4) {
+          if (k + i < length) four_at(octet.x[i]) = four_at(first[k + i]);
+        }
+        k += apart * kStepK;
       }
     } else {
-      const float* from = first + k * stride;
 #pragma unroll
-      for (int i = 0; i < 8; ++i, from += stride) {
-        if (k + i < length) octet.x[i] = *from;
+      for (Octet& octet : octets) {
+        const float* from = first + k * stride;
+#pragma unroll
+        for (int i = 0; i < 8; ++i, from += stride) {
+          if (i < length - k) octet.x[i] = *from;
+        }
+        k += apart * kStepK;
       }
     }
-    return octet;
   }
 };
 
-// fmaxf skips NaN. No matter: Inf and NaN both leave NaN in a half, and NaN never certifies.
-__device__ __forceinline__ float largest_of(const Octet& octet, float so_far) {
+// What a thread has seen of its row.
+struct Survey {
+  float largest =
+      0;  // fmaxf skips NaN. Inf and NaN both leave NaN in a half, which never certifies
+  unsigned least_key = ~0u;  // sorts like the entries' sizes, but with zero last
+  Census census;
+
+  // `place` counts the row's octets.
+  __device__ __forceinline__ void add(const Octet& octet, unsigned place) {
+    unsigned bits = 0;
 #pragma unroll
-  for (const float x : octet.x) so_far = fmaxf(so_far, fabsf(x));
-  return so_far;
-}
+    for (int i = 0; i < 8; ++i) {
+      const float x = octet.x[i];
+      largest = fmaxf(largest, fabsf(x));
+      least_key = min(least_key, 2 * __float_as_uint(x) - 2);
+      bits |= __float_as_uint(x);
+      if (i < kSummation.counted) count_entry(census, x);
+    }
+    note_entries(census, bits, place, place + 1);
+  }
+
+  __device__ __forceinline__ float least_nonzero() const {
+    return __uint_as_float(least_key / 2 + 1);  // -0 if there is none
+  }
+};
 
 __device__ __forceinline__ float power_of_two(int exponent) {
   return __int_as_float((exponent + 127) << 23);
@@ -87,14 +115,6 @@ __device__ __forceinline__ float power_of_two(int exponent) {
 
 __device__ __forceinline__ int exponent_of(unsigned bits) {
   return bits >> 23 ? static_cast<int>(bits >> 23) - 127 : -118 - __clz(bits);
-}
-
-// `place` counts the row's octets.
-__device__ __forceinline__ void take_census(Census& census, const Octet& octet, unsigned place) {
-  unsigned bits = 0;
-#pragma unroll
-  for (const float x : octet.x) count_entry(census, x), bits |= __float_as_uint(x);
-  note_entries(census, bits, place, place + 1);
 }
 
 __device__ __forceinline__ void merge_into(Census& shared, const Census& census) {
@@ -105,120 +125,133 @@ __device__ __forceinline__ void merge_into(Census& shared, const Census& census)
   atomicMax(&shared.end, census.end);
 }
 
-// Scales in place, and returns how many entries are tiny.
-__device__ __forceinline__ unsigned scale(Octet& octet, float first, float second) {
+struct Scaling {
+  float first, second;  // their product may be no float32
+
+  __device__ __forceinline__ float operator()(float x) const { return x * first * second; }
+};
+
+__device__ __forceinline__ unsigned count_tiny(const Octet& octet, Scaling scaled) {
   unsigned tiny = 0;
 #pragma unroll
-  for (float& x : octet.x) {
-    const float scaled = x * first * second;
-    tiny += x != 0 && fabsf(scaled) < kTiny;
-    x = scaled;
-  }
+  for (const float x : octet.x) tiny += x != 0 && fabsf(scaled(x)) < kTiny;
   return tiny;
 }
 
-__device__ __forceinline__ void write_halves(const Octet& octet, Slab& slab, int row, int piece) {
+__device__ __forceinline__ void write_halves(const Octet& octet, Scaling scaled, Slab& slab,
+                                             int row, int high_piece) {
   union {
     EightHalves packed;
     __half2 pairs[4];
   } high{}, low{};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float x = octet.x[2 * i], y = octet.x[2 * i + 1];
+    const float x = scaled(octet.x[2 * i]), y = scaled(octet.x[2 * i + 1]);
     high.pairs[i] = __floats2half2_rn(x, y);
     const float2 kept = __half22float2(high.pairs[i]);
     low.pairs[i] = __floats2half2_rn((x - kept.x) * kLowScale, (y - kept.y) * kLowScale);
   }
-  slab.high.at(row, piece) = high.packed;
-  slab.low.at(row, piece) = low.packed;
+  slab.at(row, high_piece) = high.packed;
+  slab.at(row, high_piece ^ Slab::kPieces) = low.packed;
 }
 
 // Where one thread works: on every `stride`-th step from `first` to `end`, in one row.
 struct Share {
-  int row_in_strip, row_in_tile, piece;
+  int row_in_strip, row_in_tile, piece, high_piece;
   int first, end, stride;
   Slab* slabs;
   Scale* scale;  // null unless this thread writes it
 };
 
-template <class Reader>
-__device__ __forceinline__ void split_share(const Reader& reader, const Share& share,
+__device__ __forceinline__ void split_share(const OctetReader& reader, const Share& share,
                                             const Arguments& args) {
   const int cluster_blocks = args.cluster_blocks;
   Storage& shared = dynamic_shared<Storage>();
   const int first_unheld = share.first + kHeld * share.stride;
 
-  float largest = 0;
-#pragma unroll 2
-  for (int step = first_unheld; step < share.end; step += share.stride) {
-    largest = largest_of(reader.read(step), largest);
+  Survey survey;
+  // Two at a time, to have more loads in flight. One past the end reads as zeros.
+#pragma unroll 1
+  for (int step = first_unheld; step < share.end; step += 2 * share.stride) {
+    Octet octets[2];
+    reader.read(octets, step, share.stride);
+    for (int i = 0; i < 2; ++i) survey.add(octets[i], 4 * (step + i * share.stride) + share.piece);
   }
   Octet held[kHeld];
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) held[i] = reader.read(share.first + i * share.stride);
+  reader.read(held, share.first, share.stride);
   if (threadIdx.x < kMostStripRows) {
     shared.largest[threadIdx.x] = shared.tiny_count[threadIdx.x] = 0;
     shared.census[threadIdx.x] = {};
   }
   __syncthreads();
 #pragma unroll
-  for (const Octet& octet : held) largest = largest_of(octet, largest);
+  for (int i = 0; i < kHeld; ++i)
+    survey.add(held[i], 4 * (share.first + i * share.stride) + share.piece);
 
-  unsigned top = __float_as_uint(largest);
+  unsigned top = __float_as_uint(survey.largest);
+  Census census = survey.census;
   const auto share_in_quad = [&] {
-    top = max(top, __shfl_xor_sync(~0u, top, 1));
-    top = max(top, __shfl_xor_sync(~0u, top, 2));
+#pragma unroll
+    for (const int lanes : {1, 2}) {
+      top = max(top, __shfl_xor_sync(~0u, top, lanes));
+      census = merged(census, from_other_lane(census, lanes));
+    }
   };
   share_in_quad();
-  if (share.piece == 0) atomicMax(&shared.largest[share.row_in_strip], top);
+  if (share.piece == 0) {
+    atomicMax(&shared.largest[share.row_in_strip], top);
+    merge_into(shared.census[share.row_in_strip], census);
+  }
   if (cluster_blocks > 1) {
     cluster_arrive();
     cluster_wait();
+    census = {};
     for (int rank = share.piece; rank < cluster_blocks; rank += 4) {
-      top = max(top, in_cluster_block(&shared, rank)->largest[share.row_in_strip]);
+      const Storage& other = *in_cluster_block(&shared, rank);
+      top = max(top, other.largest[share.row_in_strip]);
+      if (share.first == 0) census = merged(census, other.census[share.row_in_strip]);
     }
     share_in_quad();
   } else {
     __syncthreads();
     top = shared.largest[share.row_in_strip];
+    census = shared.census[share.row_in_strip];
   }
 
   const int exponent = top == 0 ? 0 : exponent_of(top) - kTopExponent;
   const int half = exponent >> 1, rest = exponent - half;
-  const float first = power_of_two(-half), second = power_of_two(-rest);
+  const Scaling scaled{power_of_two(-half), power_of_two(-rest)};
+  // Tiny entries are rare, so they are counted by reading again: unrolled, this code would push
+  // what follows out of the part of a kernel that is fetched ahead.
+  const bool has_tiny = survey.least_nonzero() > 0 && scaled(survey.least_nonzero()) < kTiny;
   unsigned tiny = 0;
-  Census census;
-  const auto look_and_scale = [&](Octet& octet, int step) {
-    take_census(census, octet, 4 * step + share.piece);
-    tiny += scale(octet, first, second);
-  };
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) look_and_scale(held[i], share.first + i * share.stride);
-  for (int step = first_unheld; step < share.end; step += share.stride) {
-    Octet octet = reader.read(step);
-    look_and_scale(octet, step);
-    write_halves(octet, share.slabs[step], share.row_in_tile, share.piece);
+#pragma unroll 1
+  for (int step = has_tiny ? share.first : first_unheld; step < share.end; step += share.stride) {
+    Octet octet[1];
+    reader.read(octet, step);
+    if (has_tiny) tiny += count_tiny(octet[0], scaled);
+    if (step >= first_unheld) {
+      write_halves(octet[0], scaled, share.slabs[step], share.row_in_tile, share.high_piece);
+    }
   }
-  Storage& totals = *in_cluster_block(&shared, 0);
-  if (tiny > 0) atomicAdd(&totals.tiny_count[share.row_in_strip], tiny);
-  census = merged(census, from_other_lane(census, 1));
-  census = merged(census, from_other_lane(census, 2));
-  if (share.piece == 0) merge_into(totals.census[share.row_in_strip], census);
+  if (tiny > 0) atomicAdd(&in_cluster_block(&shared, 0)->tiny_count[share.row_in_strip], tiny);
 
   // Arriving before the stores spares the barrier from waiting for them.
   if (cluster_blocks > 1) cluster_arrive();
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
     const int step = share.first + i * share.stride;
-    if (step < share.end) write_halves(held[i], share.slabs[step], share.row_in_tile, share.piece);
+    if (step < share.end)
+      write_halves(held[i], scaled, share.slabs[step], share.row_in_tile, share.high_piece);
   }
   cluster_blocks > 1 ? cluster_wait() : __syncthreads();
   if (share.scale) {
     // A row of zeros gives exact zeros, however many tiny entries the other side has.
     const float floor =
         top == 0 ? -INFINITY : kFloorPerTiny * shared.tiny_count[share.row_in_strip];
+    const float loss = estimate_loss(census, kSummation, args.dense_row);
     *share.scale = {power_of_two(half), power_of_two(rest), floor,
-                    shrinkage_of(shared.census[share.row_in_strip], kSummation, args.slice_k)};
+                    shrinkage_of(census, loss * (kUnitRoundoff * kLowScale))};
   }
 }
 
@@ -238,6 +271,7 @@ __global__ void __launch_bounds__(kMostThreads, 2) split(const __grid_constant__
   share.row_in_strip = quad % args.strip_rows;
   share.row_in_tile = row % kTile;
   share.piece = threadIdx.x % 4;
+  share.high_piece = job.to.first_high + share.piece;
   share.first = rank * steps_in_block + quad / args.strip_rows;
   share.end = min(args.steps, static_cast<int>(rank + 1) * steps_in_block);
   share.stride = blockDim.x / 4 / args.strip_rows;
@@ -248,11 +282,8 @@ __global__ void __launch_bounds__(kMostThreads, 2) split(const __grid_constant__
   const int k = at_most(at_most(args.k - first_k, args.slice_k), share.end * kStepK);
   const int length = row < job.rows ? k - 8 * share.piece : 0;
   const float* first = job.from.from(part / args.k_slices, row, first_k + 8 * share.piece).data;
-  if (job.from.has_aligned_rows() && args.k % 4 == 0) {
-    split_share(OctetReader<true>{first, 1, length}, share, args);
-  } else {
-    split_share(OctetReader<false>{first, job.from.col_stride, length}, share, args);
-  }
+  const bool aligned = job.from.has_aligned_rows() && args.k % 4 == 0;
+  split_share({first, job.from.col_stride, length, aligned}, share, args);
 }
 
 }  // namespace
@@ -282,7 +313,8 @@ void launch_split(const Problem& p, const Workspace& w, const Context& context) 
                             strips(w.a),
                             w.steps,
                             strip_rows,
-                            cluster_blocks};
+                            cluster_blocks,
+                            DenseRow(p, kSummation)};
   const int64_t blocks = int64_t{strips(w.a) + (p.kept_b ? 0 : strips(w.b))} * cluster_blocks;
   launch(split, {blocks, dim3(threads), sizeof(Storage), cluster_blocks}, context, arguments);
 }

@@ -1,9 +1,9 @@
 // Recomputes, in float32 FMA, the results that a tensor-core kernel could not vouch for. Deciding
 // this on the GPU keeps the host out of it, so a captured graph replays correctly on new data.
 //
-// A warpgroup repairs a patch of 64 rows at a time: a few failures one by one, and more of them by
-// multiplying the whole patch. Either way a result is one chain of FMAs in increasing k, so its
-// bits do not depend on what else failed.
+// A block's warpgroups take turns with patches of 64 rows. Each repairs its own: a few failures one
+// by one, and more of them by multiplying the whole patch. Either way a result is one chain of FMAs
+// in increasing k, so its bits do not depend on what else failed.
 #pragma once
 
 #include "device/epilogue.cuh"
@@ -35,20 +35,21 @@ __device__ __forceinline__ float dot_by_warp(const Problem& p, int row, int col)
   return sum;
 }
 
-template <int kPatchCols>  // 32 or 64
+template <int kPatchCols>  // 32, 64 or 128
 class Repair {
  public:
   static constexpr int kRows = 64, kCols = kPatchCols, kWords = kCols / 32;
 
  private:
-  using Block = PipelinedTile<kRows, kCols, 32, kCols / 8, 4, 4, Warpgroup>;
-  static_assert(Block::kThreads == Warpgroup::kThreads);
+  template <int kWidth>
+  using Block = PipelinedTile<kRows, kWidth, 16, (kWidth > 32 ? 8 : 4), (kWidth > 64 ? 8 : 4),
+                              (kWidth > 64 ? 4 : 5), Warpgroup>;
   static constexpr int kWarps = Warpgroup::kThreads / 32;
-  static constexpr int kMostSingles = kWarps * kWords;  // beyond this, the whole patch costs less
+  static constexpr int kLaneWords = kRows * kWords / 32;
 
  public:
   struct Storage {
-    typename Block::Shared block;
+    typename Block<kCols>::Shared block;
     uint32_t failed[kRows * kWords];
   };
 
@@ -65,28 +66,40 @@ class Repair {
       if (row >= patch.m || cols <= 0) return 0;
       return failures(row, word) & ~0u >> (32 - at_most(cols, 32));
     };
+    unsigned words[kLaneWords];  // each warp has the whole mask
     int count = 0;
 #pragma unroll
-    for (int first = 0; first < kRows * kWords; first += 32) {
-      count += __popc(word_at(first + threadIdx.x % 32));
+    for (int i = 0; i < kLaneWords; ++i) {
+      count += __popc(words[i] = word_at(32 * i + threadIdx.x % 32));
     }
-    count = sum_over_warp(count);
-    if (count > kMostSingles) {
-      run_whole(patch, word_at);
+    // The last shuffle tells the compiler that the warp agrees.
+    count = __shfl_sync(~0u, sum_over_warp(count), 0);
+    // Beyond this the whole patch costs less. A single wastes most of what it reads across K.
+    const bool reads_along_k = patch.a.col_stride == 1 || patch.b.row_stride == 1;
+    if (count > kWarps * (kWords > 1 && reads_along_k ? 2 : 1)) {
+      if (Warpgroup::thread() < 32) {
+#pragma unroll
+        for (int i = 0; i < kLaneWords; ++i) shared_.failed[32 * i + threadIdx.x % 32] = words[i];
+      }
+      run_whole<kCols>(patch);
     } else if (count > 0) {
       run_singly(patch, word_at);
     }
   }
 
  private:
-  template <class Words>
-  __device__ __forceinline__ void run_whole(const Problem& patch, Words word_at) {
-    const unsigned thread = Warpgroup::thread();
-    if (thread < kRows * kWords) shared_.failed[thread] = word_at(thread);
-    Block block(shared_.block);
+  // With the narrowest block that covers the patch.
+  template <int kWidth>
+  __device__ __forceinline__ void run_whole(const Problem& patch) {
+    if constexpr (kWidth > 32) {
+      if (patch.n <= kWidth / 2) return run_whole<kWidth / 2>(patch);
+    }
+    using Shared = typename Block<kWidth>::Shared;
+    static_assert(Block<kWidth>::kThreads == Warpgroup::kThreads && sizeof(Shared) <= sizeof(shared_.block));
+    Block<kWidth> block(reinterpret_cast<Shared&>(shared_.block));
     block.multiply(patch);
     block.store_chosen(patch, [&](int row, int col) {
-      return shared_.failed[row * kWords + col / 32] >> col % 32 & 1;
+      return shared_.failed[row * kWords + col / 32] >> col % 32;
     });
   }
 
@@ -104,13 +117,17 @@ class Repair {
           const int row = index / kWords, col = index % kWords * 32 + __ffs(word) - 1;
           const float product = dot_by_warp(patch, row, col);
           if (lane == 0) store_result(patch, row, col, product);
+          __syncwarp();
         }
       }
     }
   }
 
   Storage& shared_;
-  unsigned turn_ = threadIdx.x / 32;  // goes on from patch to patch, so that the warps share alike
+  // It goes on from patch to patch, so that the warps share alike. Without the shuffle, the
+  // compiler fears divergence in the whole kernel, and moves wgmma's descriptors out of uniform
+  // registers.
+  unsigned turn_ = __shfl_sync(~0u, threadIdx.x / 32, 0);
 };
 
 }  // namespace sgemm

@@ -15,9 +15,10 @@ struct Census {
   unsigned first = ~0u, end = 0;       // where the nonzero entries lie, in eights of k
 };
 
-// What a census comes to: two numbers cut to 16 bits each.
+// What a census comes to: the share to add to a result. It is negated if the row's entries are
+// short enough for the halves to hold them exactly.
 struct Shrinkage {
-  uint32_t word;
+  float signed_share;
 };
 
 }  // namespace sgemm

@@ -19,6 +19,8 @@ namespace sgemm {
 namespace tf32x3 {
 namespace {
 
+constexpr int kBand = 8;
+
 // Loaders and multipliers hand each step over with two barriers:
 //   ready  the step's A has landed and its B is split. Each warpgroup has its own, so that one can
 //          use the tensor cores while the other adds up or stores;
@@ -43,11 +45,12 @@ __device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments&
     wait_for_copies<S::kStages - 3>();
     barrier_sync(kTaken, S::kThreads);
     if (loader.is_drained()) return;
-    const int oldest = (free_stage + 2) % S::kStages;
-    split_columns(shared.operands.b[oldest], args.b.along_k, shared.operands.split_b[buffer],
-                  [&](const auto& pieces, int first) { census.add_step(pieces, first); });
+    ColumnPieces<S::kN> pieces;
+    pieces.read(shared.operands.b[(free_stage + 2) % S::kStages], args.b.along_k);
+    census.add_step(pieces);
+    pieces.split_into(shared.operands.split_b[buffer]);
     if (loader.pop()) {
-      census.finish(args.problem, shared.partial_census, kCounted, shared.of_columns[buffer]);
+      census.finish(args.dense_row, shared.partial_census, kCounted, shared.of_columns[buffer]);
     }
     buffer ^= 1;
     for (int group = 0; group < S::kM / 64; ++group) barrier_arrive(kReady + group, kReadyThreads);
@@ -57,11 +60,11 @@ __device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments&
 template <class S>
 __device__ __forceinline__ void run_multipliers(Storage<S>& shared, const Arguments& args,
                                                 Round<S>& round) {
-  const bool second_group = S::kM > 64 && threadIdx.x >= kReadyThreads;
+  const bool second_group = S::kM > 64 && __any_sync(~0u, threadIdx.x >= kReadyThreads);
   int stage = 0, buffer = 0;
   barrier_arrive(kTaken, S::kThreads);
-  for (; round.goes_on(shared.failures, args.tiles); round.advance()) {
-    const Problem p = tile_of<S::kM, S::kN, kBand>(args.problem, round.tile());
+  for (; round.goes_on(shared.failures, args.scheduler.tiles()); round.advance()) {
+    const Problem p = args.scheduler.problem(args.problem, round.tile());
     Results<S::kN / 8> total{};
     RowCensus census;
     const auto multiply_steps = [&](auto along_k) {
@@ -83,9 +86,10 @@ __device__ __forceinline__ void run_multipliers(Storage<S>& shared, const Argume
     };
     args.a.along_k ? multiply_steps(std::true_type{}) : multiply_steps(std::false_type{});
     Shrinkage of_rows[2];
-    census.finish(args.problem, of_rows);
+    census.finish(args.dense_row, of_rows);
     restore(total, of_rows, shared.of_columns[buffer ^ 1]);
-    store_tile(p, total, log_failures(total, shared.failures, round.slot()));
+    log_failures(total, shared.failures, round.slot());
+    store_tile(p, total);
   }
 }
 
@@ -93,24 +97,32 @@ template <class S>
 __global__ void __launch_bounds__(S::kThreads, S::kResident)
     multiply(const __grid_constant__ Arguments args) {
   Storage<S>& shared = dynamic_shared<Storage<S>>();
-  constexpr bool kTradesRegisters = S::kM == S::kN;  // those with the most results for a thread
-  const auto for_each_round = [&](auto multiply, auto repair) {
-    for (Round<S> round(blockIdx.x);; round = Round<S>(round.tile())) {
-      multiply(shared, args, round);
-      barrier_sync(kBetweenRounds, S::kThreads);
-      repair(round);
-      if (round.tile() >= args.tiles) return;
-      barrier_sync(kBetweenRounds, S::kThreads);
-    }
+  // The square tiles have the most results for a thread, and take registers from the loaders.
+  constexpr bool kTradesRegisters = S::kM == S::kN;
+  constexpr int kEvenShare = 65536 / (S::kThreads * S::kResident) / 8 * 8;
+  const auto needs_repair = [&](const Round<S>& round) {
+    barrier_sync(kBetweenRounds, S::kThreads);
+    return round.has_failures(shared.failures);
   };
   let_next_kernel_start();
-  if (__shfl_sync(~0u, threadIdx.x, 0) < kLoaders) {
-    if constexpr (kTradesRegisters) shrink_registers_to<88>();
-    for_each_round([](auto&... state) { run_loaders(state...); }, [](const Round<S>&) {});
-  } else {
-    if constexpr (kTradesRegisters) grow_registers_to<S::kM == 128 ? 208 : 168>();
-    for_each_round([](auto&... state) { run_multipliers(state...); },
-                   [&](const Round<S>& round) { round.repair(shared, args.problem); });
+  const bool is_loader = __shfl_sync(~0u, threadIdx.x, 0) < kLoaders;
+  for (Round<S> round(blockIdx.x);; round = Round<S>(round.tile())) {
+    if (is_loader) {
+      if constexpr (kTradesRegisters) shrink_registers_to<88>();
+      run_loaders(shared, args, round);
+      if (!needs_repair(round)) return;
+      if constexpr (kTradesRegisters) grow_registers_to<kEvenShare>();
+    } else {
+      if constexpr (kTradesRegisters) grow_registers_to<S::kM == 128 ? 208 : 168>();
+      run_multipliers(shared, args, round);
+      if (!needs_repair(round)) return;
+      if constexpr (kTradesRegisters) shrink_registers_to<kEvenShare>();
+    }
+    // Here its code comes last. A short product is slower by a microsecond for each jump to code
+    // beyond the first 40 KB or so, which the GPU fetches ahead.
+    round.repair(shared, args.problem, args.scheduler);
+    if (round.tile() >= args.scheduler.tiles()) return;
+    barrier_sync(kBetweenRounds, S::kThreads);
   }
 }
 
@@ -122,13 +134,13 @@ void launch_tf32x3(const Problem& p, const Context& context) {
   for_each_shape([&](auto shape) {
     using S = decltype(shape);
     if (!(context.tile == Tile{S::kM, S::kN, kStepK})) return;
-    const int64_t tiles = tile_count(p, S::kM, S::kN);
-    const int blocks = at_most(tiles, context.device.sm_count * S::kResident);
+    const TileScheduler scheduler(p, context.tile, kBand);
+    const int blocks = at_most(scheduler.tiles(), context.device.sm_count * S::kResident);
     // Streaming pays where a long-K matrix passes by a few rows, and loses a little elsewhere.
     const bool streams = streams_a(p, context) && p.m > S::kM && p.k >= 8 * kStepK;
-    launch(
-        multiply<S>, {blocks, dim3(S::kThreads), sizeof(Storage<S>)}, context,
-        {p, Layout(p.a, streams), Layout(p.b.transposed(), false), static_cast<unsigned>(tiles)});
+    launch(multiply<S>, {blocks, dim3(S::kThreads), sizeof(Storage<S>)}, context,
+           {p, Layout(p.a, streams), Layout(p.b.transposed(), false), scheduler,
+            DenseRow(p, kSummation)});
   });
 }
 

@@ -9,10 +9,18 @@
 namespace sgemm::tf32x3 {
 
 constexpr unsigned kEightsInStep = kStepK / 8;
-constexpr Summation kSummation{8, 1, true, 0.64f / 4, 0.44f / 4, 0.33f};  // before the dither's 9/8
+constexpr Summation kSummation{8, 4, kStepK, true, 0.3f};
 
-__device__ __forceinline__ Shrinkage conclude(const Census& census, const Problem& whole) {
-  return shrinkage_of(census, kSummation, whole.k_slices > 1 ? whole.slice_k : whole.k);
+// A result is rounded already, so adding s u of it moves it by 0, 1 or 2 ulps, depending on where
+// in its binade it lies. This gives the s for which that comes to `loss` u on average.
+__device__ __forceinline__ float share_for_rounded(float loss) {
+  constexpr float kMeanUlp = 1.4427f;  // in u: 1 / ln 2
+  return loss < kMeanUlp ? fmaf(loss, 0.5f / kMeanUlp, 0.5f) : loss * (1.5f / kMeanUlp);
+}
+
+__device__ __forceinline__ Shrinkage conclude(const Census& census, DenseRow dense) {
+  return shrinkage_of(census,
+                      share_for_rounded(estimate_loss(census, kSummation, dense)) * kUnitRoundoff);
 }
 
 // Of a multiplier thread's two rows, which it shares with three neighbours.
@@ -32,15 +40,15 @@ class RowCensus {
   }
 
   // Even lanes conclude the first row and odd ones the second, and then they trade.
-  __device__ __forceinline__ void finish(const Problem& whole, Shrinkage (&to)[2]) const {
+  __device__ __forceinline__ void finish(DenseRow dense, Shrinkage (&to)[2]) const {
     const bool odd = threadIdx.x % 2;
     const Census first = rows_[0], second = rows_[1];
     Census census =
         merged(either(odd, second, first), from_other_lane(either(odd, first, second), 1));
     census = merged(census, from_other_lane(census, 2));
-    const unsigned word = conclude(census, whole).word;
+    const float share = conclude(census, dense).signed_share;
 #pragma unroll
-    for (int row = 0; row < 2; ++row) to[row] = {__shfl_sync(~0u, word, row, 2)};
+    for (int row = 0; row < 2; ++row) to[row] = {__shfl_sync(~0u, share, row, 2)};
   }
 
  private:
@@ -52,12 +60,12 @@ class RowCensus {
   unsigned eights_ = 0;
 };
 
-// Of a loader's part of its column, as split_columns() shares them out.
+// Of a loader's part of its column, as ColumnPieces shares them out.
 template <int kColumns>
 class ColumnCensus {
  public:
-  template <int kPieces>
-  __device__ __forceinline__ void add_step(const float4 (&pieces)[kPieces], int first_piece) {
+  __device__ __forceinline__ void add_step(const ColumnPieces<kColumns>& column) {
+    const auto& pieces = column.raw;
     unsigned bits = 0;
 #pragma unroll
     for (const float4& piece : pieces) {
@@ -65,14 +73,14 @@ class ColumnCensus {
     }
     note_entries(census_, bits, eights_, eights_ + kEightsInStep);
     eights_ += kEightsInStep;
-    if (first_piece > 0) return;
+    if (kColumns < kLoaders && column.first_piece() > 0) return;
     for (const float x : {pieces[0].x, pieces[0].y, pieces[0].z, pieces[0].w})
       count_entry(census_, x);
   }
 
   // All loaders call it, and it starts on the next tile.
-  __device__ __forceinline__ void finish(const Problem& whole, Census (&partial)[kLoaders],
-                                         int barrier, Shrinkage (&to)[kColumns]) {
+  __device__ __forceinline__ void finish(DenseRow dense, Census (&partial)[kLoaders], int barrier,
+                                         Shrinkage (&to)[kColumns]) {
     if constexpr (kColumns < kLoaders) {
       partial[threadIdx.x] = census_;
       barrier_sync(barrier, kLoaders);
@@ -82,7 +90,7 @@ class ColumnCensus {
       for (int other = kColumns; other < kLoaders; other += kColumns) {
         census_ = merged(census_, partial[threadIdx.x + other]);
       }
-      to[LoaderColumn<kColumns>().in_b] = conclude(census_, whole);
+      to[ColumnPieces<kColumns>::col()] = conclude(census_, dense);
     }
     *this = {};
   }

@@ -1,5 +1,7 @@
-// tf32x3's epilogue: restores the results' size, stores those that are finite, and logs the rest.
+// tf32x3's epilogue: restores the results' size, logs those that need repair, and stores.
 #pragma once
+
+#include <cmath>
 
 #include "device/epilogue.cuh"
 #include "kernels/tensor_core/shrinkage.cuh"
@@ -7,15 +9,12 @@
 
 namespace sgemm::tf32x3 {
 
-// A thread's results, laid out as in mma_tf32, but with the columns that split_columns() gave.
+// A thread's results, laid out as in mma_tf32, but with the columns that ColumnPieces gave.
 template <int kGroups>
 struct Results {
   float at[kGroups][4];
 
   static __device__ __forceinline__ int first_col() { return threadIdx.x % 4 * 4; }
-  static __device__ __forceinline__ int bit_of(int row, int col) {
-    return row / 8 * 32 + col / 16 * 4 + col % 4;
-  }
 
   // Calls visit(result, row, col), with row and col counted from the thread's first.
   template <class Visit>
@@ -48,45 +47,38 @@ __device__ __forceinline__ void restore(Results<kGroups>& results, const Shrinka
                                         const Shrinkage* cols) {
   cols = static_cast<const Shrinkage*>(__builtin_assume_aligned(cols + results.first_col(), 16));
   results.for_each([&](float& x, int row, int col) {
-    // The sum is rounded already, and would round a fixed share of about an ulp the same way each
-    // time. So its last byte dithers the share, by a factor from 1/2 to 2 whose mean is 9/8.
-    constexpr unsigned kTopByte = 0x34000000;  // of a float from kMostShrinkage / 2 to twice it
-    const float dither = __uint_as_float(__byte_perm(__float_as_uint(x), kTopByte, 0x7044));
-    x = fmaf(x, expected_loss(rows[row / 8], cols[col]) * dither, x) * (1 / (kScale * kScale));
+    x = fmaf(x, share_to_add(rows[row / 8], cols[col]), x) * (1 / (kScale * kScale));
   });
 }
 
-// Every failure of the split or the scale ends in Inf or NaN, so finite results are right. This
-// logs the others, and returns a bit for each of the thread's own.
+// Every failure of the split or the scale ends in Inf or NaN, so finite results are right.
+__device__ __forceinline__ bool has_failed(float result) { return !(fabsf(result) < INFINITY); }
+
 template <class S>
-__device__ __forceinline__ uint64_t log_failures(Results<S::kN / 8>& results, FailureLog<S>& log,
-                                                 int slot) {
+__device__ __forceinline__ void log_failures(Results<S::kN / 8>& results, FailureLog<S>& log,
+                                             int slot) {
   float probe = 0;
   results.for_each([&](float x, int, int) { probe = fmaf(x, 0, probe); });
   const bool any = __any_sync(~0u, probe != 0);
   if (threadIdx.x % 32 == 0) log.warp_failed[slot][first_row() / 16] = any;
-  if (!any) return 0;
+  if (!any) return;
 
-  uint64_t failed = 0;
+  unsigned masks[2][FailureLog<S>::kWords] = {};
   results.for_each([&](float x, int row, int col) {
-    failed |= uint64_t{x * 0 != 0} << results.bit_of(row, col);
+    if (has_failed(x)) masks[row / 8][col / 32] |= 1u << col % 32;
   });
-#pragma unroll 1
-  for (int index = 0; index < 2 * log.kWords; ++index) {
-    const int row = index % 2 * 8, word = index / 2;
-    const unsigned eight = failed >> results.bit_of(row, 32 * word);
-    unsigned mask = (eight & 0xF | (eight & 0xF0) << 12) << results.first_col();
+#pragma unroll
+  for (int i = 0; i < 2 * log.kWords; ++i) {
+    unsigned mask = masks[i % 2][i / 2] << results.first_col();
     mask |= __shfl_xor_sync(~0u, mask, 1);
     mask |= __shfl_xor_sync(~0u, mask, 2);
-    if (results.first_col() == 0) log.masks[slot][first_row() + row][word] = mask;
+    if (results.first_col() == 0) log.masks[slot][first_row() + i % 2 * 8][i / 2] = mask;
   }
-  return failed;
 }
 
-// Leaves out the results that `failed`, whose addends the repair will need.
+// The repair overwrites what failed. If D is C, it must still find the addend there.
 template <int kGroups>
-__device__ __forceinline__ void store_tile(const Problem& p, Results<kGroups>& results,
-                                           uint64_t failed) {
+__device__ __forceinline__ void store_tile(const Problem& p, Results<kGroups>& results) {
   const int rows = p.m - first_row(), cols = p.n - results.first_col();
   const Input c = p.c.from(0, first_row(), results.first_col());
   const Output d = p.d.from(0, first_row(), results.first_col());
@@ -95,10 +87,11 @@ __device__ __forceinline__ void store_tile(const Problem& p, Results<kGroups>& r
     results.for_each([&](float& x, int, int) { x = blend(p, x, 0); });
   } else {
     results.for_each_in(c, [&](float& x, int i, int j, const float* addend) {
-      x = blend(p, x, i < rows && j < cols ? *addend : 0);
+      const float value = i < rows && j < cols ? *addend : 0;
+      x = x * 0 != 0 ? value : blend(p, x, value);
     });
   }
-  if (p.d.has_aligned_rows() && p.n % 4 == 0 && !failed) {
+  if (p.d.has_aligned_rows() && p.n % 4 == 0) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (8 * half >= rows) break;
@@ -111,7 +104,7 @@ __device__ __forceinline__ void store_tile(const Problem& p, Results<kGroups>& r
     }
   } else {
     results.for_each_in(d, [&](float x, int i, int j, float* to) {
-      if (i < rows && j < cols && !(failed >> results.bit_of(i, j) & 1)) *to = x;
+      if (i < rows && j < cols) *to = x;
     });
   }
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/ptx/cache_policy.cuh"
-#include "device/tiling.cuh"
+#include "kernels/tensor_core/shrinkage.cuh"
 #include "kernels/tensor_core/tf32x3_round.cuh"
 
 namespace sgemm::tf32x3 {
@@ -75,7 +75,8 @@ __device__ __forceinline__ void copy_step(RawTile<kRows>& to, Input from, Layout
 struct Arguments {
   Problem problem;
   Layout a, b;
-  unsigned tiles;
+  TileScheduler scheduler;
+  DenseRow dense_row;
 };
 
 template <class S>
@@ -87,8 +88,8 @@ class Loader {
   // Starts the copies of the next step, if the round has one.
   __device__ __forceinline__ void load_next(Storage<S>& shared, int stage) {
     const Problem& whole = args_.problem;
-    if (k_left_ <= 0 && round_.goes_on(shared.failures, args_.tiles)) {
-      const Problem p = tile_of<S::kM, S::kN, kBand>(whole, round_.tile());
+    if (k_left_ <= 0 && round_.goes_on(shared.failures, args_.scheduler.tiles())) {
+      const Problem p = args_.scheduler.problem(whole, round_.tile());
       a_ = p.a.data, b_ = p.b.data, m_ = p.m, n_ = p.n, k_left_ = p.k;
       round_.advance();
     }

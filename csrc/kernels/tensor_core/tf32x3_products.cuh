@@ -44,54 +44,53 @@ __device__ __forceinline__ void read_fragments(const RawTile<kRows>& tile, Fragm
   }
 }
 
-// Of each 16 columns, the one that is 4t + 2g + e in B becomes 8g + 2t + e, which gives a
-// multiplier four neighbouring results. Eight lanes pick theirs so that neither side has a bank
-// conflict.
+// Every warp needs all of B, so the loaders split it once, into shared memory. This is a loader's
+// part of a step: some pieces of a column, which it shares with the threads kColumns apart.
 template <int kColumns>
-struct LoaderColumn {
-  int in_b, in_split;
-
-  __device__ __forceinline__ LoaderColumn() {
-    const int e = threadIdx.x % 2, t = threadIdx.x / 2 % 4, g = (t / 2 + threadIdx.x / 8) % 2;
-    const int sixteen = threadIdx.x % kColumns / 16 * 16;
-    in_b = sixteen + 4 * t + 2 * g + e, in_split = sixteen + 8 * g + 2 * t + e;
-  }
-};
-
-// Every warp needs all of B, so the loaders split it once, into shared memory. Threads that are
-// kColumns apart share a column. Each passes its pieces to look(pieces, index of the first).
-template <int kColumns, class Look>
-__device__ __forceinline__ void split_columns(const RawTile<kColumns>& from, bool along_k,
-                                              SplitTile<kColumns>& to, Look look) {
-  constexpr int kTogether = kLoaders / kColumns, kPieces = kStepK / 4 / kTogether;
+struct ColumnPieces {
+  static constexpr int kPieces = kStepK / 4 / (kLoaders / kColumns);
   static_assert(kPieces >= 1 && kLoaders % kColumns == 0);
-  const int first_piece = threadIdx.x / kColumns * kPieces;
-  const auto [col, new_col] = LoaderColumn<kColumns>();
   float4 raw[kPieces];
-  if (along_k) {
-    const float* first = from.values + col * from.kRowPitch + 4 * first_piece;
+
+  static __device__ __forceinline__ int first_piece() { return threadIdx.x / kColumns * kPieces; }
+
+  // Of each 16 columns, the one that is 4t + 2g + e in B becomes 8g + 2t + e, which gives a
+  // multiplier four neighbouring results. Eight lanes pick theirs so that neither side has a bank
+  // conflict.
+  static __device__ __forceinline__ int col(bool in_split = false) {
+    const int e = threadIdx.x % 2, t = threadIdx.x / 2 % 4, g = (t / 2 + threadIdx.x / 8) % 2;
+    return threadIdx.x % kColumns / 16 * 16 + (in_split ? 8 * g + 2 * t : 4 * t + 2 * g) + e;
+  }
+
+  __device__ __forceinline__ void read(const RawTile<kColumns>& from, bool along_k) {
+    if (along_k) {
+      const float* first = from.values + col() * from.kRowPitch + 4 * first_piece();
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) raw[i] = reinterpret_cast<const float4*>(first)[i];
-  } else {
-    constexpr int kPitch = RawTile<kColumns>::kColumnPitch;
-    const float* x = from.values + 4 * first_piece * kPitch + col;
+      for (int i = 0; i < kPieces; ++i) raw[i] = four_at(first[4 * i]);
+    } else {
+      constexpr int kPitch = RawTile<kColumns>::kColumnPitch;
+      const float* x = from.values + 4 * first_piece() * kPitch + col();
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i, x += 4 * kPitch) {
-      raw[i] = make_float4(x[0], x[kPitch], x[2 * kPitch], x[3 * kPitch]);
+      for (int i = 0; i < kPieces; ++i, x += 4 * kPitch) {
+        raw[i] = make_float4(x[0], x[kPitch], x[2 * kPitch], x[3 * kPitch]);
+      }
     }
   }
+
+  __device__ __forceinline__ void split_into(SplitTile<kColumns>& to) const {
+    const int new_col = col(/*in_split=*/true);
 #pragma unroll
-  for (int i = 0; i < kPieces; ++i) {
-    float4 high, low;
-    split(raw[i].x, high.x, low.x);
-    split(raw[i].y, high.y, low.y);
-    split(raw[i].z, high.z, low.z);
-    split(raw[i].w, high.w, low.w);
-    four_at(to.high[new_col / 8][first_piece + i][new_col % 8][0]) = high;
-    four_at(to.low[new_col / 8][first_piece + i][new_col % 8][0]) = low;
+    for (int i = 0; i < kPieces; ++i) {
+      float4 high, low;
+      split(raw[i].x, high.x, low.x);
+      split(raw[i].y, high.y, low.y);
+      split(raw[i].z, high.z, low.z);
+      split(raw[i].w, high.w, low.w);
+      four_at(to.high[new_col / 8][first_piece() + i][new_col % 8][0]) = high;
+      four_at(to.low[new_col / 8][first_piece() + i][new_col % 8][0]) = low;
+    }
   }
-  look(raw, first_piece);
-}
+};
 
 // Adds one step's product to `total`. Tensor cores truncate as they add, so the step starts from
 // zero, and takes its small cross products while there is no large sum for them to lose bits to.
@@ -123,7 +122,7 @@ __device__ __forceinline__ void add_product(const Fragments& a, const SplitTile<
   wgmma_fence();
 #pragma unroll
   for (int piece = 0; piece < kStepK / 4; ++piece) {
-    wgmma_tf32(sum, mixed[piece], b_high.pair(piece, sizeof(b.high)), piece > 0);
+    wgmma_tf32(sum, mixed[piece], b_high.pair(piece, kColumns / 8 * kStepK / 4), piece > 0);
   }
 #pragma unroll
   for (int i = 0; i < kStepK / 8; ++i) wgmma_tf32(sum, high[i], b_high.pair(2 * i), true);

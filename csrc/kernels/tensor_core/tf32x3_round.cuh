@@ -1,19 +1,17 @@
 // A block of tf32x3 works through its tiles in rounds, and most blocks need just one.
 //
 // A repair needs the shared memory that the loaders are filling, and there is no workspace in which
-// failures could wait. So a failure ends the round: the tiles already begun are finished, the
-// multipliers repair them, and the next round fills the stages again.
+// failures could wait. So a failure ends the round: the tiles already begun are finished,
+// all warps repair them, and the next round fills the stages again.
 #pragma once
 
 #include <type_traits>
 
-#include "device/tiling.cuh"
 #include "kernels/tensor_core/repair.cuh"
 #include "kernels/tensor_core/tf32x3.h"
+#include "kernels/tensor_core/tile_scheduler.cuh"
 
 namespace sgemm::tf32x3 {
-
-constexpr int kBand = 8;
 
 // Every thread keeps its own, and all come to the same end.
 template <class S>
@@ -32,26 +30,33 @@ class Round {
     return tile_ < tiles && !(done_ >= Log::kLag && any_failed(log, slot_of_earlier(Log::kLag)));
   }
 
-  // The multipliers call it once all have ended the round. Each warpgroup takes its own 64 rows.
-  __device__ __forceinline__ void repair(Storage<S>& shared, const Problem& whole) const {
-    using GroupRepair = Repair < S::kN<64 ? 32 : 64>;
+  // Once all have ended the round. Without any, it ended because the tiles ran out.
+  __device__ __forceinline__ bool has_failures(const Log& log) const {
+    const unsigned slot = threadIdx.x % 32;
+    return __any_sync(~0u, slot < at_most(done_, Log::kSlots) && any_failed(log, slot));
+  }
+
+  // All threads call it, once all have ended the round.
+  __device__ __forceinline__ void repair(Storage<S>& shared, const Problem& whole,
+                                         const TileScheduler& scheduler) const {
+    using GroupRepair = Repair<32 * Log::kWords>;
     using Room = typename GroupRepair::Storage;
-    static_assert(S::kM / 64 * sizeof(Room) <= sizeof(shared.operands));
+    constexpr int kGroups = S::kThreads / Warpgroup::kThreads,
+                  kPatches = S::kM / GroupRepair::kRows;
+    static_assert(kGroups * sizeof(Room) <= sizeof(shared.operands));
     const Log& log = shared.failures;
-    const int group = (threadIdx.x - kLoaders) / Warpgroup::kThreads, first_row = 64 * group;
-    GroupRepair repair(reinterpret_cast<Room*>(&shared.operands)[group]);
+    GroupRepair repair(reinterpret_cast<Room*>(&shared.operands)[Warpgroup::index()]);
 #pragma unroll 1
-    for (int age = at_most(done_, Log::kLag); age > 0; --age) {
-      const int slot = slot_of_earlier(age);
+    for (int patch = Warpgroup::index(); patch < kPatches * at_most(done_, Log::kLag);
+         patch += kGroups) {
+      const int age = 1 + patch / kPatches, slot = slot_of_earlier(age);
       if (!any_failed(log, slot)) continue;
-      const Problem tile = tile_of<S::kM, S::kN, kBand>(whole, tile_ - age * gridDim.x);
-#pragma unroll 1
-      for (int first_word = 0; first_word < Log::kWords; first_word += GroupRepair::kWords) {
-        repair.run(tile.part(0, first_row, 32 * first_word), [&](int row, int word) {
-          row += first_row;
-          return log.warp_failed[slot][row / 16] ? log.masks[slot][row][first_word + word] : 0;
-        });
-      }
+      const int first_row = patch % kPatches * GroupRepair::kRows;
+      const Problem tile = scheduler.problem(whole, tile_ - age * gridDim.x);
+      repair.run(tile.part(0, first_row), [&](int row, int word) {
+        row += first_row;
+        return log.warp_failed[slot][row / 16] ? log.masks[slot][row][word] : 0;
+      });
     }
   }
 

@@ -2,7 +2,6 @@
 #include <vector>
 
 #include "device/launch.cuh"
-#include "device/tiling.cuh"
 #include "kernels/tensor_core/fp16x3_certify.cuh"
 #include "kernels/tensor_core/fp16x3_repair.cuh"
 #include "slabs.h"
@@ -12,10 +11,10 @@ namespace sgemm::fp16x3 {
 namespace {
 
 using emulator::Factor;
-constexpr int kInstructionK = 16, kSmallestExponent = -14, kWarps = 4 * kRepairGroups;
+constexpr int kInstructionK = 16, kSmallestExponent = -14;
 
 struct Storage {
-  HalfRepair::Storage repair[kRepairGroups];
+  TileRepair::Storage repair[kRepairGroups];
   StagedTile staged;
 };
 
@@ -26,14 +25,14 @@ struct Row {
 };
 
 std::vector<Row> read_rows(const SplitOperand& operand, int steps, unsigned part, unsigned first,
-                           int count, bool high_first) {
-  Slab* slabs = operand.slabs + operand.tile_index(part, first / kTile) * steps;
+                           int count) {
+  const bool high_first = operand.first_high == 0;
   const int depth = steps * kStepK;
   std::vector<Row> rows(count, {std::vector<Factor>(depth), std::vector<Factor>(2 * depth)});
   for (int i = 0; i < count; ++i) {
     rows[i].shrinkage = operand.scales_from(part, first)[i].shrinkage;
     for (int k = 0; k < depth; ++k) {
-      const auto [high, low] = emulator::entry_at(slabs, first % kTile + i, k);
+      const auto [high, low] = emulator::entry_at(operand, steps, part, first + i, k);
       Factor* mixed = &rows[i].mixed[k / 8 * 16 + k % 8];
       mixed[high_first ? 0 : 8] = rows[i].high[k] = {high, kSmallestExponent};
       mixed[high_first ? 8 : 0] = {low, kSmallestExponent};
@@ -50,43 +49,42 @@ float scaled_product(const Row& a, const Row& b) {
     for (size_t at : {2 * k, 2 * k + kInstructionK}) cross = add(cross, &a.mixed[at], &b.mixed[at]);
     if ((k + kInstructionK) % kChunkK == 0) total += chunk, chunk = 0;
   }
-  return joined(total, cross, expected_loss(a.shrinkage, b.shrinkage));
+  return joined(total, cross, a.shrinkage, b.shrinkage);
 }
 
-__global__ void multiply(Problem p, Workspace w, int tile_rows) {
+__global__ void multiply(Problem p, Workspace w, TileScheduler scheduler) {
   Storage& shared = dynamic_shared<Storage>();
-  const TilePosition position = tile_position(blockIdx.x, ceil_div(p.m, tile_rows), w.b.tiles, 1);
-  const Corner at{position.part, position.row * tile_rows, position.col * kTile};
-  Problem tile = p.part(at.part, at.row, at.col);
-  tile.m = at_most(tile.m, tile_rows);
-  tile.n = at_most(tile.n, kTile);
-
-  if (threadIdx.x == 0) {
-    const std::vector<Row> a = read_rows(w.a, w.steps, at.part, at.row, tile.m, true);
-    const std::vector<Row> b = read_rows(w.b, w.steps, at.part, at.col, tile.n, false);
-    for (int row = 0; row < tile.m; ++row) {
-      for (int col = 0; col < tile.n; ++col) {
-        shared.staged.at(row, col) = scaled_product(a[row], b[col]);
+  if (threadIdx.x == 0) shared.staged.any_failed = false;
+  for (unsigned index = blockIdx.x; index < scheduler.tiles(); index += gridDim.x) {
+    const TileCorner at = scheduler.corner(index);
+    const Problem tile = scheduler.problem(p, index);
+    if (threadIdx.x == 0) {
+      const std::vector<Row> a = read_rows(w.a, w.steps, at.part, at.row, tile.m);
+      const std::vector<Row> b = read_rows(w.b, w.steps, at.part, at.col, tile.n);
+      for (int row = 0; row < tile.m; ++row) {
+        for (int col = 0; col < tile.n; ++col)
+          shared.staged.at(row, col) = scaled_product(a[row], b[col]);
       }
     }
-    shared.staged.any_failed = false;
+    __syncthreads();
+    constexpr int kGroupsForWarp = 4;
+    const int first_group = threadIdx.x / warpSize * kGroupsForWarp;
+    if (first_group * kGroupRows < scheduler.tile_rows()) {
+      Certifier(p, w, at, shared.staged, first_group, first_group + kGroupsForWarp).store();
+    }
+    __syncthreads();
   }
-  __syncthreads();
-  const int first_group = threadIdx.x / warpSize * (kGroups / kWarps);
-  if (first_group * kGroupRows < tile_rows) {
-    Certifier(p, w, at, shared.staged, first_group, first_group + kGroups / kWarps).store();
-  }
-  __syncthreads();
-  if (!shared.staged.any_failed) return;
-  HalfRepair repair(shared.repair[threadIdx.x / Warpgroup::kThreads]);
-  repair_tile(repair, p, w, at, tile_rows);
+  if (shared.staged.any_failed) repair_failures(shared.repair, p, w, scheduler);
 }
 
 }  // namespace
 
 void launch_multiply(const Problem& p, const Workspace& w, const Context& context) {
-  const Grid grid{tile_count(p, context.tile.m, kTile), 32 * kWarps, sizeof(Storage)};
-  launch(multiply, grid, context, p, w, context.tile.m);
+  const TileScheduler scheduler(p, context.tile, /*band=*/2);
+  launch(multiply,
+         {at_most(scheduler.tiles(), context.device.sm_count), kRepairGroups * Warpgroup::kThreads,
+          sizeof(Storage)},
+         context, p, w, scheduler);
 }
 
 }  // namespace sgemm::fp16x3

@@ -38,10 +38,3 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32;
 
 inline float __saturatef(float x) { return x > 0 ? fminf(x, 1) : 0; }
 inline float __fdividef(float a, float b) { return a / b; }
-
-inline unsigned __byte_perm(unsigned x, unsigned y, unsigned selector) {
-  const uint64_t bytes = uint64_t{y} << 32 | x;
-  unsigned result = 0;
-  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
-  return result;
-}
