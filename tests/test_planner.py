@@ -31,10 +31,11 @@ def gpu(name, capability, sm_count, shared_kb, tflops, tensor_ratio, terabytes, 
 HOPPER = gpu("Hopper", 90, 132, 227, 67, 7.4, 3.35)
 HOPPER_FROM_PTX = gpu("Hopper", 90, 132, 227, 67, 7.4, 3.35, code_capability=80, has_wgmma=False)
 AMPERE = gpu("Ampere", 80, 108, 163, 19.5, 8, 2)
+BLACKWELL = gpu("B200", 100, 148, 227, 74.4, 14, 7.7)
 GEFORCE = gpu("GeForce", 89, 128, 99, 83, 1, 1)
 TURING = gpu("Turing", 75, 40, 64, 8, 0, 0.3)
 WITHOUT_CODE = gpu("Turing", 75, 40, 64, 8, 0, 0.3, code_capability=0)
-GPUS = [HOPPER, HOPPER_FROM_PTX, AMPERE, GEFORCE, TURING]
+GPUS = [HOPPER, HOPPER_FROM_PTX, AMPERE, BLACKWELL, GEFORCE, TURING]
 LARGE = Shape(4096, 4096, 4096)
 
 
@@ -52,10 +53,25 @@ def shapes(count=60):
 
 @pytest.mark.parametrize(
     ("device", "kernel"),
-    [(HOPPER, "fp16x3"), (AMPERE, "tf32x3"), (GEFORCE, "pipelined"), (TURING, "pipelined")],
+    [
+        (HOPPER, "fp16x3"),
+        (AMPERE, "tf32x3"),
+        (BLACKWELL, "tf32x3"),
+        (GEFORCE, "pipelined"),
+        (TURING, "pipelined"),
+    ],
 )
 def test_a_large_product_gets_the_gpus_fastest_arithmetic(device, kernel):
     assert plan(LARGE, device).kernel.name == kernel
+
+
+def test_a_b200_is_costed_at_what_mma_sync_reaches_there():
+    flash_attention_2 = 381e12  # float16 FLOP/s, as reported on a B200
+    steps = 4  # kSteps of cost_model.h: the busiest SM's time at the assumed peak
+    shape = Shape(16384, 16384, 16384)
+    seconds = plan(shape, BLACKWELL, "tf32x3").amounts[steps]
+    float16_rate = 2 * 3 * shape.flops / seconds  # three products, each at half float16's rate
+    assert flash_attention_2 < float16_rate < 1.5 * flash_attention_2
 
 
 @pytest.mark.parametrize("policy", ["auto", "invariant"])

@@ -42,11 +42,18 @@ const Weights& weights_of(const Variant& variant) {
   return found == by_variant.end() ? kFitted[0].weights : *found->second;
 }
 
+// How much of the tensor cores' peak mma.sync can reach. On a B200, whose float16 peak is 2,250
+// TFLOP/s, FlashAttention-2 gets 381 (github.com/Dao-AILab/flash-attention/issues/1589). It does
+// more than multiply, so the limit is taken as a quarter, which is an A100's rate per SM and clock.
+double mma_sync_share(int capability) {
+  if (capability == 90) return 0.6;        // the rest takes wgmma
+  if (capability / 10 == 10) return 0.25;  // the rest takes tcgen05
+  return 1;
+}
+
 // Float32 FLOP/s, if all three products ran at the tensor cores' peak.
 double peak_flops(Arithmetic arithmetic, const Device& device) {
-  constexpr double kMmaSyncShare =
-      0.6;  // of Hopper's and later peaks, without their own instructions
-  const double share = device.capability >= 90 && !device.has_wgmma ? kMmaSyncShare : 1;
+  const double share = device.has_wgmma ? 1 : mma_sync_share(device.capability);
   const double tf32x3 = device.fma_flops * device.tensor_ratio * share / 3;
   return arithmetic == Arithmetic::kFloat32  ? device.fma_flops
          : arithmetic == Arithmetic::kTf32x3 ? tf32x3
