@@ -183,12 +183,20 @@ def test_a_filter_that_raises_leaves_the_model_untouched():
     assert type(model[0]) is nn.Linear
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("trace", [torch.fx.symbolic_trace, torch.jit.script])
-def test_fx_and_torchscript_take_the_layer(trace):
+def assert_traces(trace):
     model, x = nn.Sequential(torch_sgemm.nn.Linear(5, 3)), torch.randn(4, 5)
     traced = trace(model)
     assert torch.equal(traced(x), model(x)) and count_products(traced, x) == 1
+
+
+def test_fx_takes_the_layer():
+    assert_traces(torch.fx.symbolic_trace)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_takes_the_layer():
+    assert_traces(torch.jit.script)
 
 
 @pytest.mark.slow

@@ -92,6 +92,8 @@ def read_operands(path: Path) -> tuple[Tensor, Tensor]:
     """A and B from a file of torch.save: as two matrices, or as two batches of one length."""
     usage = 'Save it with torch.save({"a": a, "b": b}, path).'
     with path.open("rb") as file:
+        if not file.peek(1):  # some torches take an empty file for an old format
+            raise CommandError(f"{path} is damaged (it is empty). {usage}")
         try:
             saved = torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
