@@ -1,5 +1,6 @@
 """Builds torch_sgemm._C. The metadata is in pyproject.toml; docs/installation.md explains more."""
 
+import importlib.metadata
 import json
 import os
 import sys
@@ -9,7 +10,9 @@ from typing import Any
 from setuptools import Extension, setup
 
 sys.path.insert(0, str(Path(__file__).resolve().parent / "tools"))
+import architectures
 import cuda_toolkit
+import prerequisites
 
 NAME = "torch_sgemm._C"
 # These follow Python's own flags, which ask for debug information. torch chooses the -std.
@@ -29,18 +32,22 @@ def cpu_extension() -> Extension:
     return CppExtension(NAME, files, extra_compile_args=flags)
 
 
-def cuda_extension(targets: list[cuda_toolkit.Target]) -> Extension:
+def cuda_extension(toolkit: cuda_toolkit.Toolkit, targets: list[architectures.Target]) -> Extension:
     from torch.utils.cpp_extension import CUDAExtension
 
     flags = {"cxx": [*CXX_FLAGS], "nvcc": [*NVCC_FLAGS, *(target.flag for target in targets)]}
-    return CUDAExtension(NAME, sources("*.cpp") + sources("*.cu"), extra_compile_args=flags)
+    extension = CUDAExtension(NAME, sources("*.cpp") + sources("*.cu"), extra_compile_args=flags)
+    # NVIDIA's wheels have the runtime only under its full name.
+    extension.libraries[extension.libraries.index("cudart")] = f":libcudart.so.{toolkit.major}"
+    return extension
 
 
 def build_arguments() -> dict[str, Any]:
     import torch
 
-    if torch.__version__ < "2.11.0.dev0":
-        sys.exit(f"torch_sgemm needs torch 2.11 or later, and this is {torch.__version__}")
+    prerequisites.check_compiler()
+    if torch.__version__ < f"{prerequisites.OLDEST_TORCH}.dev0":
+        sys.exit(f"torch_sgemm needs {prerequisites.TORCH}, and this is {torch.__version__}")
     record: dict[str, Any] = {"torch": str(torch.__version__), "nvcc": None, "architectures": []}
     requested = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
     gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
@@ -54,9 +61,9 @@ def build_arguments() -> dict[str, Any]:
         extension = cpu_extension()
     else:
         os.environ["CUDA_HOME"] = str(toolkit.root)  # cpp_extension reads it on import
-        targets = cuda_toolkit.choose_targets(requested, visible, toolkit.capabilities)
+        targets = architectures.choose_targets(requested, visible, toolkit.capabilities)
         record.update(nvcc=toolkit.version, architectures=[target.code for target in targets])
-        extension = cuda_extension(targets)
+        extension = cuda_extension(toolkit, targets)
     extension.include_dirs.insert(0, os.path.abspath("csrc"))
     extension.extra_link_args.append("-s")
     # Another torch's headers may be older files; a changed command makes ninja recompile anyway.
@@ -80,8 +87,13 @@ def build_arguments() -> dict[str, Any]:
             finally:
                 extension.sources = listed
 
-    return {"ext_modules": [extension], "cmdclass": {"build_ext": BuildWithRecord}}
+    return {
+        "ext_modules": [extension],
+        "cmdclass": {"build_ext": BuildWithRecord},
+        # The library loads into no other. torch.__version__ may have a suffix that pip never sees.
+        "install_requires": [f"torch=={importlib.metadata.version('torch')}"],
+    }
 
 
 # A source archive needs neither torch nor a toolkit.
-setup(**({} if "sdist" in sys.argv else build_arguments()))
+setup(**({"install_requires": [prerequisites.TORCH]} if "sdist" in sys.argv else build_arguments()))

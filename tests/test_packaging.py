@@ -1,5 +1,6 @@
 """The build's choices, the backend and the loader. Nothing here compiles."""
 
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -9,6 +10,9 @@ import tarfile
 import venv
 from pathlib import Path
 
+import architectures
+import cuda_toolkit
+import prerequisites
 import pytest
 import torch
 
@@ -18,10 +22,6 @@ from torch_sgemm import _extension
 ROOT = Path(__file__).parent.parent
 CUDA_13 = {75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121}
 CUDA_12_6 = {50, 60, 70, 75, 80, 86, 87, 89, 90}
-
-spec = importlib.util.spec_from_file_location("cuda_toolkit", ROOT / "tools" / "cuda_toolkit.py")
-cuda_toolkit = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(cuda_toolkit)
 
 
 def python(code, cwd, executable=sys.executable, **variables):
@@ -35,8 +35,8 @@ def python(code, cwd, executable=sys.executable, **variables):
 @pytest.mark.parametrize(
     ("requested", "visible", "known", "expected"),
     [
-        ("", [], CUDA_13, "sm_80 compute_80 sm_90a sm_120"),
-        ("", [], CUDA_12_6, "sm_80 compute_80 sm_90a"),
+        ("", [], CUDA_13, "sm_75 sm_80 compute_80 sm_90a sm_100 sm_120"),
+        ("", [], CUDA_12_6, "sm_75 sm_80 compute_80 sm_90a"),
         ("", [90, 90], CUDA_13, "sm_90a"),
         ("native", [89, 75], CUDA_13, "sm_75 sm_89"),
         ("", [120], CUDA_12_6, "compute_90"),
@@ -48,12 +48,12 @@ def python(code, cwd, executable=sys.executable, **variables):
     ],
 )
 def test_architectures(requested, visible, known, expected):
-    targets = cuda_toolkit.choose_targets(requested, visible, known)
+    targets = architectures.choose_targets(requested, visible, known)
     assert sorted(target.code for target in targets) == sorted(expected.split())
 
 
 def test_flags_keep_the_suffix_out_of_ptx():
-    assert {target.flag for target in cuda_toolkit.choose_targets("9.0a+PTX", [], CUDA_13)} == {
+    assert {target.flag for target in architectures.choose_targets("9.0a+PTX", [], CUDA_13)} == {
         "-gencode=arch=compute_90a,code=sm_90a",
         "-gencode=arch=compute_90,code=compute_90",
     }
@@ -65,52 +65,24 @@ def test_flags_keep_the_suffix_out_of_ptx():
 )
 def test_impossible_architectures(requested, visible, message):
     with pytest.raises(SystemExit, match=message):
-        cuda_toolkit.choose_targets(requested, visible, CUDA_13)
+        architectures.choose_targets(requested, visible, CUDA_13)
 
 
-def write_script(path, text):
-    path.parent.mkdir(parents=True)
-    path.write_text(f"#!/bin/sh\n{text}\n")
-    path.chmod(0o755)
+def test_a_missing_compiler_is_named(monkeypatch):
+    monkeypatch.delenv("CXX", raising=False)
+    prerequisites.check_compiler()
+    monkeypatch.setenv("PATH", "/nowhere")
+    with pytest.raises(SystemExit, match=r"apt install g\+\+"):
+        prerequisites.check_compiler()
+    monkeypatch.setenv("CXX", "g++-99 -pipe")
+    with pytest.raises(SystemExit, match=r"CXX names g\+\+-99,"):
+        prerequisites.check_compiler()
 
 
-@pytest.fixture
-def wrapped_toolkit(tmp_path, monkeypatch):
-    """An invented CUDA 99.1 whose nvcc is on the PATH only through a wrapper script."""
-    root = tmp_path / "toolkit"
-    answers = f"""case $1 in
-        --version) echo 'Cuda compilation tools, release 99.1, V99.1.7' ;;
-        --dryrun) echo '#$ TOP={root}/bin/..' >&2 ;;
-        --list-gpu-code) echo sm_80; echo sm_90 ;;
-    esac"""
-    write_script(root / "bin" / "nvcc", answers)
-    write_script(tmp_path / "usr" / "bin" / "nvcc", f'exec {root}/bin/nvcc "$@"')
-    monkeypatch.setenv("PATH", str(tmp_path / "usr" / "bin"))
-    monkeypatch.delenv("CUDA_HOME", raising=False)
-    monkeypatch.delenv("CUDA_PATH", raising=False)
-    return root
-
-
-def test_toolkit_is_found_behind_a_wrapper(wrapped_toolkit):
-    assert cuda_toolkit.find("99.0", required=True) == (wrapped_toolkit, "99.1", {80, 90})
-
-
-def test_toolkit_must_suit_torch(wrapped_toolkit):
-    with pytest.raises(SystemExit, match=r"need nvcc 98\.x, but .*nvcc is CUDA 99\.1"):
-        cuda_toolkit.find("98.4", required=False)
-
-
-def test_a_wrong_cuda_home_is_not_passed_over(wrapped_toolkit, monkeypatch):
-    monkeypatch.setenv("CUDA_HOME", "/nowhere")
-    with pytest.raises(SystemExit, match="/nowhere/bin/nvcc is missing"):
-        cuda_toolkit.find("99.0", required=False)
-
-
-def test_no_toolkit_is_an_error_only_if_kernels_are_wanted(wrapped_toolkit, monkeypatch):
-    monkeypatch.setattr(shutil, "which", lambda place: None)
-    assert cuda_toolkit.find("99.0", required=False) is None
-    with pytest.raises(SystemExit, match="nvcc is missing"):
-        cuda_toolkit.find("99.0", required=True)
+def test_missing_python_headers_are_named(monkeypatch, tmp_path):
+    monkeypatch.setattr(prerequisites.sysconfig, "get_path", lambda name: str(tmp_path))
+    with pytest.raises(SystemExit, match=r"apt install python3\.\d+-dev"):
+        prerequisites.check_compiler()
 
 
 def test_backend_sees_the_torch_that_isolation_hides(tmp_path):
@@ -123,11 +95,12 @@ def test_backend_sees_the_torch_that_isolation_hides(tmp_path):
     def requirements():
         code = "import build_backend; print(*build_backend.get_requires_for_build_wheel())"
         executable = tmp_path / "target" / "bin" / "python"
-        isolated = {"PYTHONPATH": str(tmp_path / "isolation"), "PATH": "/nowhere", "UV": ""}
-        return python(code, ROOT / "tools", executable, **isolated).stdout.split()
+        isolated = {"PYTHONPATH": str(tmp_path / "isolation"), "PATH": "/nowhere"}
+        chosen = {"CXX": shutil.which("g++"), "TORCH_CUDA_ARCH_LIST": "8.0"}
+        return python(code, ROOT / "tools", executable, **isolated, **chosen).stdout.split()
 
-    assert requirements() == ["setuptools>=77", "torch>=2.11", "ninja"]
-    (site / "torch.py").touch()
+    assert requirements() == ["setuptools>=77", "ninja", "torch>=2.11", cuda_toolkit.WHEELS]
+    (site / "torch.py").write_text("class version: cuda = None")
     assert requirements() == ["setuptools>=77", "ninja"]
     (site / "setuptools-80.0.dist-info").mkdir()
     (site / "setuptools-80.0.dist-info" / "METADATA").write_text("Name: setuptools\nVersion: 80.0")
@@ -135,17 +108,34 @@ def test_backend_sees_the_torch_that_isolation_hides(tmp_path):
     assert requirements() == []
 
 
-def test_sdist_holds_what_the_build_needs(tmp_path):
-    source = tmp_path / "source"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.so", "*-info"))
+@pytest.fixture
+def source(tmp_path):
+    left_out = shutil.ignore_patterns(".*", "build", "*.so", "*-info")
+    return shutil.copytree(ROOT, tmp_path / "source", ignore=left_out)
+
+
+def test_sdist_holds_what_the_build_needs(source, tmp_path):
     code = "import sys; sys.modules['torch'] = None; from setuptools import build_meta; "
     done = python(code + f"build_meta.build_sdist({str(tmp_path)!r})", source)
     assert done.returncode == 0, done.stderr
     with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as archive:
         packed = {name.partition("/")[2] for name in archive.getnames()}
+        metadata = archive.extractfile(f"{archive.getnames()[0]}/PKG-INFO").read().decode()
+    # Without the second, an installer would take the first for the wheel's requirement too.
+    assert {"Requires-Dist: torch>=2.11", "Dynamic: requires-dist"} <= set(metadata.splitlines())
     files = [path for top in ("csrc", "tools", "torch_sgemm") for path in (source / top).rglob("*")]
     needed = {str(path.relative_to(source)) for path in files if "__pycache__" not in path.parts}
     assert needed | {"setup.py", "pyproject.toml"} <= packed
+
+
+@pytest.mark.slow
+def test_a_wheel_requires_the_torch_that_it_is_built_for(source, tmp_path):
+    code = f"import build_backend as b; b.prepare_metadata_for_build_wheel({str(tmp_path)!r})"
+    done = python(code, source, PYTHONPATH="tools")
+    assert done.returncode == 0, done.stderr
+    (wheel,) = importlib.metadata.distributions(name="torch_sgemm", path=[str(tmp_path)])
+    always = [requirement for requirement in wheel.requires if "extra" not in requirement]
+    assert always == [f"torch=={importlib.metadata.version('torch')}"]
 
 
 def test_the_record_describes_this_build():
@@ -168,7 +158,18 @@ def test_an_unfit_library_is_refused_with_the_cure(content, message, tmp_path, m
     monkeypatch.setattr(_extension, "_libraries", lambda: tmp_path.glob("*.so"))
     with pytest.raises(ImportError, match=message) as raised:
         _extension._find()
-    assert "pip install --no-cache-dir --no-deps --force-reinstall ." in str(raised.value)
+    assert str(raised.value).endswith(_extension.REBUILD_COMMAND)
+
+
+@pytest.mark.parametrize(
+    ("pip", "install"),
+    [("present", "'/a b/python' -m pip install"), (None, "uv pip install --python '/a b/python'")],
+)
+def test_the_cure_uses_an_installer_that_is_there(pip, install, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/a b/python")
+    monkeypatch.setattr(importlib.util, "find_spec", {"pip": pip}.get)
+    command = _extension._rebuild_command()
+    assert command == f"{install} --no-cache-dir --no-deps --force-reinstall ."
 
 
 @pytest.mark.slow

@@ -2,76 +2,24 @@
 
 An extension loads only into the torch that it was compiled against, and build isolation hides that
 torch. So this backend finds it again, and asks the installer only for what is still missing. With
-torch, setuptools and ninja installed, that is nothing, and the build needs no network.
+torch, setuptools, ninja and nvcc present, that is nothing, and the build needs no network.
 """
 
-import functools
 import importlib.metadata
 import importlib.util
-import json
-import os
 import shutil
-import subprocess
-import sys
-import sysconfig
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
+import cuda_toolkit
+import prerequisites
+import target_environment
+
 OLDEST_SETUPTOOLS = 77
-_DESCRIBE_ENVIRONMENT = """
-import importlib.util, json, sys, sysconfig
-torch = importlib.util.find_spec("torch")
-print(json.dumps({
-    "abi": sysconfig.get_config_var("EXT_SUFFIX"),
-    "has_torch": bool(torch and torch.origin),
-    "path": sys.path,
-    "scripts": sysconfig.get_path("scripts"),
-}))
-"""
-
-
-def _target_interpreter() -> str:
-    if not os.environ.get("UV"):
-        return sys.executable  # pip runs us in the target's own
-    # uv makes a new environment for the build, and names the target nowhere. So take the one that
-    # uv itself would: an active virtual environment, then ./.venv, then any Python on the PATH.
-    folders = [
-        Path(entry) for entry in os.get_exec_path() if entry != os.path.dirname(sys.executable)
-    ]
-    active = [folder for folder in folders if (folder.parent / "pyvenv.cfg").exists()]
-    local = Path(os.environ.get("PWD", "."), ".venv", "bin")
-    pythons = (folder / "python3" for folder in [*active, local, *folders])
-    return str(next((python for python in pythons if python.exists()), sys.executable))
-
-
-def _describe(python: str) -> dict[str, Any] | None:
-    # These two variables are how pip hides the target's packages.
-    hidden = ("PYTHONPATH", "PYTHONNOUSERSITE")
-    done = subprocess.run(
-        [python, "-c", _DESCRIBE_ENVIRONMENT],
-        env={name: value for name, value in os.environ.items() if name not in hidden},
-        cwd=os.sep,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    return json.loads(done.stdout.splitlines()[-1]) if done.returncode == 0 else None
-
-
-@functools.cache
-def _reveal_target() -> None:
-    """Puts the target's packages and scripts after those that were installed for the build."""
-    if importlib.util.find_spec("torch"):
-        return
-    target = _describe(_target_interpreter())
-    if target and target["has_torch"] and target["abi"] == sysconfig.get_config_var("EXT_SUFFIX"):
-        sys.path += [entry for entry in target["path"] if entry and entry not in sys.path]
-        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), target["scripts"]])
 
 
 def get_requires_for_build_sdist(config_settings: Any = None) -> list[str]:
-    _reveal_target()
+    target_environment.reveal()
     try:
         if int(importlib.metadata.version("setuptools").split(".")[0]) >= OLDEST_SETUPTOOLS:
             return []
@@ -81,17 +29,22 @@ def get_requires_for_build_sdist(config_settings: Any = None) -> list[str]:
 
 
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
+    prerequisites.check_compiler()  # before gigabytes are downloaded in vain
     missing = get_requires_for_build_sdist()
-    if not importlib.util.find_spec("torch"):
-        missing.append("torch>=2.11")
     if not shutil.which("ninja"):
         missing.append("ninja")
-    return missing
+    if not importlib.util.find_spec("torch"):
+        # The torch that comes will pin the wheels' version.
+        wheels = [cuda_toolkit.WHEELS] if cuda_toolkit.are_kernels_wanted() else []
+        return [*missing, prerequisites.TORCH, *wheels]
+    import torch
+
+    return missing + cuda_toolkit.missing_wheels(torch.version.cuda)
 
 
 def _setuptools_hook(name: str) -> Callable[..., str]:
     def hook(*arguments: Any, **keywords: Any) -> str:
-        _reveal_target()
+        target_environment.reveal()
         from setuptools import build_meta
 
         return str(getattr(build_meta, name)(*arguments, **keywords))
@@ -105,3 +58,6 @@ prepare_metadata_for_build_editable = _setuptools_hook("prepare_metadata_for_bui
 build_sdist = _setuptools_hook("build_sdist")
 build_wheel = _setuptools_hook("build_wheel")
 build_editable = _setuptools_hook("build_editable")
+
+if __name__ == "__main__":
+    print(*get_requires_for_build_wheel(), sep="\n")

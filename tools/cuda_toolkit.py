@@ -1,25 +1,20 @@
-"""Finds the CUDA toolkit, and chooses the GPU architectures to compile for."""
+"""Finds a CUDA toolkit that suits torch: the machine's own, or else the one in NVIDIA's wheels."""
 
+import ctypes
+import importlib.metadata
 import os
 import re
 import shutil
 import subprocess
-from collections.abc import Collection
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-DEFAULT_ARCHITECTURES = ["8.0+PTX", "9.0a", "12.0"]
-# The names that torch accepts in TORCH_CUDA_ARCH_LIST.
-FAMILIES = {
-    "Volta": ["7.0+PTX"],
-    "Turing": ["7.5+PTX"],
-    "Ampere": ["8.0", "8.6+PTX"],
-    "Ampere+Tegra": ["8.7"],
-    "Ada": ["8.9+PTX"],
-    "Hopper": ["9.0+PTX"],
-    "Blackwell": ["10.0", "10.3", "12.0", "12.1+PTX"],
-    "Blackwell+Tegra": ["11.0"],
-}
+# With `nvcc` alone, CUDA 13.0 gets the newest nvvm and crt, whose output its ptxas cannot read.
+WHEELS = "cuda-toolkit[nvcc,nvvm,crt,cccl,cudart]"
+USUAL_ROOT = "/usr/local/cuda"
+FIRST_MAJOR_WITH_WHEELS = 13  # the nvcc wheel of CUDA 12 holds only ptxas
+_TRIAL_SOURCE = "#include <cuda_fp16.h>\n__global__ void trial(__half* x) { *x = 1.f; }\n"
 
 
 class Toolkit(NamedTuple):
@@ -27,112 +22,132 @@ class Toolkit(NamedTuple):
     version: str
     capabilities: set[int]  # 90 for compute capability 9.0
 
-
-class Target(NamedTuple):
-    capability: int
-    is_ptx: bool = False
-    suffix: str = ""
-
     @property
-    def code(self) -> str:
-        return f"{'compute' if self.is_ptx else 'sm'}_{self.capability}{self.suffix}"
-
-    @property
-    def flag(self) -> str:
-        return f"-gencode=arch=compute_{self.capability}{self.suffix},code={self.code}"
+    def major(self) -> int:
+        return _major(self.version)
 
 
-def find(torch_cuda_version: str, required: bool) -> Toolkit | None:
+class _UnsuitableError(Exception):
+    pass
+
+
+def find(torch_cuda: str, required: bool) -> Toolkit | None:
     """The toolkit in CUDA_HOME; or else the first one found that suits this torch.
 
     None if the machine has no toolkit at all, and one is not `required`.
     """
-    major = torch_cuda_version.split(".")[0]
-    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
-        places = [f"{home}/bin/nvcc"]
-    else:
-        places = [
-            "nvcc",
-            f"/usr/local/cuda-{torch_cuda_version}/bin/nvcc",
-            "/usr/local/cuda/bin/nvcc",
-        ]
-    if not (required or home or any(map(shutil.which, places))):
+    places = _places(torch_cuda)
+    if not (required or _chosen_home() or any(map(shutil.which, places))):
         return None
-    seen = []
-    for place in places:
-        nvcc = shutil.which(place)
-        toolkit = _examine(nvcc) if nvcc else None
-        if toolkit and toolkit.version.split(".")[0] == major:
-            return toolkit
-        seen.append(f"{nvcc} is CUDA {toolkit.version}" if toolkit else f"{place} is missing")
+    toolkit, faults = _first_suitable(torch_cuda)
+    if toolkit:
+        return toolkit
+    major = _major(torch_cuda)
+    if major < FIRST_MAJOR_WITH_WHEELS:
+        cure = (
+            f"NVIDIA's wheels have no nvcc {major}.x. Install that toolkit and set CUDA_HOME to "
+            f"it, or install a torch for CUDA {FIRST_MAJOR_WITH_WHEELS} or later."
+        )
+    elif _chosen_home():
+        cure = "Unset CUDA_HOME and CUDA_PATH, and the build finds or brings a toolkit by itself."
+    else:
+        cure = f'To get one, run: pip install "{_pinned_wheels(torch_cuda)}"'
     raise SystemExit(
-        f"torch_sgemm: this torch was built for CUDA {torch_cuda_version}, so the kernels need "
-        f"nvcc {major}.x, but {'; '.join(seen)}. Install that toolkit and set CUDA_HOME to it, "
-        "or install a torch that matches your toolkit."
+        f"torch_sgemm: this torch was built for CUDA {torch_cuda}, so the kernels need "
+        f"nvcc {major}.x, but {'; '.join(faults)}.\n{cure}"
     )
 
 
-def _examine(nvcc: str) -> Toolkit:
-    def output(*arguments: str) -> str:
-        done = subprocess.run([nvcc, *arguments], capture_output=True, text=True, check=False)
-        return done.stdout + done.stderr
+def missing_wheels(torch_cuda: str | None) -> list[str]:
+    """What an installer must bring for `find` to succeed."""
+    if not torch_cuda or _major(torch_cuda) < FIRST_MAJOR_WITH_WHEELS or _chosen_home():
+        return []
+    if not are_kernels_wanted(torch_cuda) or _first_suitable(torch_cuda)[0]:
+        return []
+    return [_pinned_wheels(torch_cuda)]
 
-    release = re.search(r"release (\d+\.\d+)", output("--version"))
+
+def are_kernels_wanted(torch_cuda: str = "") -> bool:
+    """Whether anything here points to a GPU: an architecture list, any nvcc, or a driver."""
+    if os.environ.get("TORCH_CUDA_ARCH_LIST") or any(map(shutil.which, _places(torch_cuda))):
+        return True
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _major(version: str) -> int:
+    return int(version.split(".")[0])
+
+
+def _pinned_wheels(torch_cuda: str) -> str:
+    torchs = (dist.requires or [] for dist in importlib.metadata.distributions(name="torch"))
+    pin = re.search(r"^cuda-toolkit(?:\[.*?\])? *== *([\d.*]+)", "\n".join(next(torchs, [])), re.M)
+    # A torch from conda or from source pins no wheels.
+    return f"{WHEELS}=={pin[1] if pin else f'{torch_cuda}.*'}"
+
+
+def _chosen_home() -> str | None:
+    return os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+
+
+def _places(torch_cuda: str) -> list[str]:
+    if home := _chosen_home():
+        return [f"{home}/bin/nvcc"]
+    in_wheels = [
+        str(wheel.locate_file(file))
+        for wheel in importlib.metadata.distributions(name="nvidia-cuda-nvcc")
+        for file in wheel.files or []
+        if file.match("bin/nvcc")
+    ]
+    usual = [f"{USUAL_ROOT}-{torch_cuda}/bin/nvcc", f"{USUAL_ROOT}/bin/nvcc"]
+    return ["nvcc", *usual, *in_wheels]
+
+
+def _first_suitable(torch_cuda: str) -> tuple[Toolkit | None, list[str]]:
+    """With it comes what was wrong with each one before it."""
+    faults = []
+    for place in _places(torch_cuda):
+        try:
+            return _examine(place, _major(torch_cuda)), faults
+        except _UnsuitableError as fault:
+            faults.append(str(fault))
+    return None, faults
+
+
+def _examine(place: str, major: int) -> Toolkit:
+    nvcc = shutil.which(place)
+    if not nvcc:
+        raise _UnsuitableError(f"{place} is missing")
+    release = re.search(r"release (\d+\.\d+)", _run(nvcc, "--version").stdout)
+    if not release or _major(release[1]) != major:
+        raise _UnsuitableError(f"{nvcc} is CUDA {release[1] if release else 'of no known version'}")
+    _try_compiling(nvcc)
     # nvcc may be a wrapper script far from its toolkit; the real one prints its root as TOP.
-    top = re.search(r"^#\$ TOP=(.+)$", output("--dryrun", "-x", "cu", "-E", os.devnull), re.M)
+    steps = _run(nvcc, "--dryrun", "-x", "cu", "-E", os.devnull).stdout
+    top = re.search(r"^#\$ TOP=(.+)$", steps, re.M)
     root = Path(top[1]).resolve() if top else None
     if root is None or not (root / "bin" / "nvcc").exists():
         root = Path(nvcc).parent.parent
-    capabilities = {int(number) for number in re.findall(r"sm_(\d+)", output("--list-gpu-code"))}
-    return Toolkit(root, release[1] if release else "unknown", capabilities)
+    codes = re.findall(r"sm_(\d+)", _run(nvcc, "--list-gpu-code").stdout)
+    return Toolkit(root, release[1], set(map(int, codes)))
 
 
-def choose_targets(
-    requested: str, visible: Collection[int], known: Collection[int]
-) -> list[Target]:
-    """What TORCH_CUDA_ARCH_LIST asks for; or else the visible GPUs; or else the default list."""
-    if requested.strip() not in ("", "native"):
-        words = re.findall(r"[^\s;,]+", requested)
-        targets = [t for word in words for name in FAMILIES.get(word, [word]) for t in _parse(name)]
-        if unknown := sorted({t.capability for t in targets} - set(known)):
-            raise SystemExit(
-                f"torch_sgemm: TORCH_CUDA_ARCH_LIST names {_dotted(unknown)}, "
-                f"and this CUDA toolkit knows only {_dotted(known)}"
-            )
-    elif visible:
-        targets = [t for capability in visible for t in _targets_for_gpu(capability, known)]
-    else:
-        targets = [
-            t for name in DEFAULT_ARCHITECTURES for t in _parse(name) if t.capability in known
-        ]
-    if not targets:
-        raise SystemExit(
-            f"torch_sgemm: nothing to compile for; this CUDA toolkit knows {_dotted(known)}. "
-            "Set TORCH_CUDA_ARCH_LIST to some of these, or use a toolkit that knows your GPU."
+def _try_compiling(nvcc: str) -> None:
+    """A toolkit may lack headers, have parts of several versions, or refuse this g++."""
+    host = ["-ccbin", os.environ["CC"]] if "CC" in os.environ else []  # as torch passes it
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "trial.cu")
+        source.write_text(_TRIAL_SOURCE)
+        done = _run(nvcc, *host, "-cubin", "-o", f"{source}.cubin", str(source))
+    if done.returncode:
+        complaint = re.search(r".*(error|fatal).*", done.stdout)
+        raise _UnsuitableError(
+            f"{nvcc} cannot compile ({complaint[0] if complaint else done.stdout.strip()})"
         )
-    return sorted(set(targets))
 
 
-def _targets_for_gpu(capability: int, known: Collection[int]) -> list[Target]:
-    if capability in known:
-        return _parse(_dotted([capability]))
-    # The driver compiles PTX for a GPU that is newer than the toolkit.
-    older = [candidate for candidate in known if candidate < capability]
-    return [Target(max(older), is_ptx=True)] if older else []
-
-
-def _parse(name: str) -> list[Target]:
-    match = re.fullmatch(r"(\d+)\.(\d)([af]?)(\+PTX)?", name)
-    if not match:
-        raise SystemExit(
-            f"torch_sgemm: TORCH_CUDA_ARCH_LIST holds {name!r}; it takes a list like '8.0+PTX;9.0a'"
-        )
-    capability = int(match[1] + match[2])
-    # sm_90a runs on every GPU that sm_90 runs on, and only it has wgmma.
-    binary = Target(capability, suffix="a" if capability == 90 else match[3])
-    # PTX is there for later GPUs, which cannot load that of a suffixed target.
-    return [binary, Target(capability, is_ptx=True)] if match[4] else [binary]
-
-
-def _dotted(capabilities: Collection[int]) -> str:
-    return ", ".join(f"{number // 10}.{number % 10}" for number in sorted(capabilities))
+def _run(*command: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)

@@ -13,10 +13,17 @@ from typing import Any
 
 import torch
 
-REBUILD_COMMAND = (
-    f"{shlex.quote(sys.executable)} -m pip install --no-cache-dir --no-deps --force-reinstall ."
-)
 _RECORD_MARK = b"torch_sgemm build record "  # setup.py links it in, followed by JSON
+
+
+def _rebuild_command() -> str:
+    python = shlex.quote(sys.executable)
+    has_pip = importlib.util.find_spec("pip")  # an environment that uv made has none
+    install = f"{python} -m pip install" if has_pip else f"uv pip install --python {python}"
+    return f"{install} --no-cache-dir --no-deps --force-reinstall ."
+
+
+REBUILD_COMMAND = _rebuild_command()
 
 
 def _libraries() -> Iterator[Path]:

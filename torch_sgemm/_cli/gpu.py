@@ -75,8 +75,8 @@ def why_none() -> str | None:
         return "torch sees no CUDA GPU"
     if not _C.HAS_CUDA:
         return (
-            "torch_sgemm was built without kernels, as there was no nvcc. Install the CUDA toolkit "
-            f"and, in the source folder, run: {REBUILD_COMMAND}"
+            "torch_sgemm was built without kernels, as there was no GPU and no nvcc. To build them "
+            f"here, in the source folder, run: {REBUILD_COMMAND}"
         )
     return None
 

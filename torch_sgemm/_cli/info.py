@@ -15,7 +15,7 @@ def run(options: argparse.Namespace) -> int:
     if BUILD["nvcc"]:
         build = f"nvcc {BUILD['nvcc']}, for {', '.join(BUILD['architectures'])}"
     else:
-        cause = "there was no nvcc" if torch.version.cuda else "torch has no CUDA"
+        cause = "there was no GPU and no nvcc" if torch.version.cuda else "torch has no CUDA"
         build = f"without kernels, as {cause}"
     lines = [
         ("torch_sgemm", software["torch_sgemm"]),
