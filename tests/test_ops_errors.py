@@ -123,9 +123,11 @@ def test_overlap_is_judged_exactly():
     assert verdicts == {False, True}
 
 
-def test_out_of_another_shape_is_resized_with_torchs_warning(capfd):
+def test_out_of_another_shape_is_resized_with_torchs_warning(capfd, recwarn):
     assert torch.equal(mm(X, X, out=ones(2)), 3 * X)
-    assert "An output with one or more elements was resized" in capfd.readouterr().err
+    # Older torches print an op's warning, and newer ones pass it to Python.
+    said = capfd.readouterr().err + "".join(str(warning.message) for warning in recwarn)
+    assert "An output with one or more elements was resized" in said
 
 
 def test_autograd_notices_that_out_overwrote_a_saved_tensor():

@@ -133,7 +133,7 @@ def test_a_wheel_requires_the_torch_that_it_is_built_for(source, tmp_path):
     code = f"import build_backend as b; b.prepare_metadata_for_build_wheel({str(tmp_path)!r})"
     done = python(code, source, PYTHONPATH="tools")
     assert done.returncode == 0, done.stderr
-    (wheel,) = importlib.metadata.distributions(name="torch_sgemm", path=[str(tmp_path)])
+    wheel = importlib.metadata.Distribution.at(next(tmp_path.glob("*.dist-info")))
     always = [requirement for requirement in wheel.requires if "extra" not in requirement]
     assert always == [f"torch=={importlib.metadata.version('torch')}"]
 
