@@ -108,7 +108,7 @@ def _places(torch_cuda: str) -> list[str]:
 
 def _first_suitable(torch_cuda: str) -> tuple[Toolkit | None, list[str]]:
     """With it comes what was wrong with each one before it."""
-    faults = []
+    faults: list[str] = []
     for place in _places(torch_cuda):
         try:
             return _examine(place, _major(torch_cuda)), faults
