@@ -99,7 +99,7 @@ def test_backend_sees_the_torch_that_isolation_hides(tmp_path):
         chosen = {"CXX": shutil.which("g++"), "TORCH_CUDA_ARCH_LIST": "8.0"}
         return python(code, ROOT / "tools", executable, **isolated, **chosen).stdout.split()
 
-    assert requirements() == ["setuptools>=77", "ninja", "torch>=2.11", cuda_toolkit.WHEELS]
+    assert requirements() == ["setuptools>=77", "ninja", "torch>=2.11,==2.*", cuda_toolkit.WHEELS]
     (site / "torch.py").write_text("class version: cuda = None")
     assert requirements() == ["setuptools>=77", "ninja"]
     (site / "setuptools-80.0.dist-info").mkdir()
