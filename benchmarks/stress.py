@@ -4,9 +4,13 @@ python benchmarks/stress.py
 """
 
 import argparse
+import itertools
 import math
+import random
+import statistics
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +18,7 @@ from torch import Tensor
 
 import torch_sgemm
 from torch_sgemm._accuracy import contract_error
-from torch_sgemm._cli.shapes import Shape, parse_shape
+from torch_sgemm._cli.shapes import LAYOUTS, Shape, parse_shape
 from torch_sgemm._extension import _C
 from torch_sgemm._families import operands
 from torch_sgemm._timing import time_calls
@@ -24,7 +28,8 @@ SHORTEST_JUDGED = 50e-6  # seconds in torch; under this, a repair's latency is m
 MOST_OF_TORCHS_TIME = 2.5
 MOST_TIME_PER_FLOP = 1.25  # at ten times the work, against the usual
 SHAPES = {
-    "large": ["4096x4096x4096", "4096x4096x4096:TN", "8192x8192x128:NT", "8192x8192x24"],
+    "large": ["4096x4096x4096", "4096x4096x4096:TN", "2940x384x4328:TN"],
+    "short K": ["8192x8192x128:NT", "8192x8192x96", "8192x8192x40", "8192x8192x16"],
     "small": ["1024x1024x1024:TN", "1000x1001x999", "896x896x1100:NT"],
     "skinny": ["128x4096x4096:NT", "32x14336x4096:NT", "16x14336x4096", "1048576x64x64:NT"],
     "batched": ["96x512x512x64:NT", "96x512x64x512", "256x197x197x64:NT", "64x130x130x1000"],
@@ -40,6 +45,14 @@ def with_entries(x: Tensor, where: Any, value: float) -> Tensor:
     return x
 
 
+def scattered_failures(a: Tensor, b: Tensor, every_row: int, every_col: int) -> Pair:
+    """Where these rows and columns meet, the result is too large for either tensor-core kernel."""
+    a, b = a.clone(), b.clone()
+    a[..., ::every_row, :] *= 2.0**63
+    b[..., ::every_col] *= 2.0**63
+    return a, b
+
+
 def hostile_inputs(shape: Shape) -> Iterator[tuple[str, Pair]]:
     a, b = shape.operands(torch.device("cuda"))
     yield "normal", (a, b)
@@ -51,15 +64,9 @@ def hostile_inputs(shape: Shape) -> Iterator[tuple[str, Pair]]:
     yield "both 1e17", (a * 1e17, b * 1e17)
     yield "all NaN", (a * math.nan, b * math.nan)
 
-    # Eight failures in each 64 x 64, which are the most that are repaired one by one.
-    rows, cols = (torch.arange(size, device="cuda") for size in (shape.m, shape.n))
-    large_rows, large_cols = (rows[:, None] % 32 == 0), (cols % 16 == 0)
-    yield (
-        "scattered",
-        (torch.where(large_rows, a * 2.0**62, a), torch.where(large_cols, b * 2.0**54, b)),
-    )
+    yield "scattered", scattered_failures(a, b, 32, 32)  # the most that are repaired one by one
 
-    places = torch.arange(shape.k, device="cuda")
+    rows, cols, places = (torch.arange(size, device="cuda") for size in (shape.m, shape.n, shape.k))
     bells = [(-(((i[:, None] - places) / 20) ** 2)).exp() for i in (rows, cols)]
     yield "Gaussian", (a.clone().copy_(bells[0]), b.clone().copy_(bells[1].mT))
     for family in ("softmax", "many_dwarfed", "overflow"):
@@ -86,6 +93,43 @@ def survives_hostile_inputs(shape: Shape, every_input: bool) -> bool:
     return error <= 1 and (ratio <= MOST_OF_TORCHS_TIME or seconds < SHORTEST_JUDGED)
 
 
+def random_shapes() -> Iterator[Shape]:
+    """Of every kind and layout, and such that torch takes from about 50 to 300 us on Hopper."""
+    rng = random.Random(1)
+
+    def size(least: int, most: int) -> int:
+        multiple = rng.choice([1, 4, 8, 32])
+        return max(int(2 ** rng.uniform(least, most)) // multiple * multiple, 1)
+
+    while True:
+        batch = rng.choice([1, 1, size(1, 10)])
+        shape = Shape(size(3, 15), size(3, 15), size(3, 14), batch, rng.choice(LAYOUTS))
+        if 35e-6 < max(shape.flops / 45e12, shape.bytes / 2.5e12) < 230e-6:
+            yield shape
+
+
+def survives_random_shapes(count: int) -> bool:
+    """Each gets the two inputs that cost most. Only tensor-core kernels depend on the values."""
+    ratios = {}
+    for shape in itertools.islice(random_shapes(), count):
+        a, b = shape.operands(torch.device("cuda"))
+        if torch_sgemm.explain(a, b).kernel not in ("fp16x3", "tf32x3"):
+            continue
+        pairs = [scattered_failures(a, b, 1, 1), scattered_failures(a, b, 32, 32)]
+        calls = [partial(torch.matmul, a, b), *(partial(torch_sgemm.matmul, *x) for x in pairs)]
+        theirs, *ours = (timing.seconds for timing in time_calls(calls, seconds=0.001))
+        if theirs >= SHORTEST_JUDGED:
+            ratios[shape.label] = max(ours) / theirs
+    over = {label: ratio for label, ratio in ratios.items() if ratio > MOST_OF_TORCHS_TIME}
+    print(
+        f"\nOf {count} random shapes, {len(ratios)} run on tensor cores. Their median is "
+        f"{statistics.median(ratios.values()):.2f} and their worst {max(ratios.values()):.2f}."
+    )
+    for label, ratio in over.items():
+        print(f"  {label:24}{ratio:8.2f}")
+    return not over
+
+
 def time_per_flop(m: int, n: int, k: int) -> tuple[float, bool]:
     """Seconds for each FLOP, and whether the result is right and the workspace under its cap."""
     a, b = torch.randn(m, k, device="cuda"), torch.randn(k, n, device="cuda")
@@ -105,6 +149,7 @@ def time_per_flop(m: int, n: int, k: int) -> tuple[float, bool]:
 def main() -> str | None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--every-input", action="store_true", help="not only the worst one's time")
+    parser.add_argument("--random-shapes", type=int, default=500, help="how many (default 500)")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         return "this benchmark needs a CUDA GPU"
@@ -116,6 +161,9 @@ def main() -> str | None:
         print(kind)
         shapes = map(parse_shape, names)
         missed += [s.label for s in shapes if not survives_hostile_inputs(s, options.every_input)]
+
+    if options.random_shapes and not survives_random_shapes(options.random_shapes):
+        missed.append("random shapes")
 
     print(f"\n{'M x N x K':20}{'ms':>8}{'TFLOP/s':>10}{'workspace, MiB':>16}{'error / bound':>16}")
     usual, tenfold, cube = (SIZE,) * 3, 10 * SIZE, round(10 ** (1 / 3) * SIZE)

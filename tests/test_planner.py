@@ -80,6 +80,17 @@ def test_slow_tensor_cores_are_left_idle(device, policy):
     assert not any(plan(shape, device, policy).kernel.uses_tensor_cores for shape in shapes())
 
 
+def test_tensor_cores_must_win_by_a_margin():
+    narrow_wins = 0
+    for shape in shapes(300):
+        fma = plan(shape, kernel="ieee").seconds
+        tensor = min(plan(shape, kernel=name).seconds for name in ("fp16x3", "tf32x3"))
+        margin = 1.5 if shape.k < 64 else 1.2
+        assert plan(shape).kernel.uses_tensor_cores == (margin * tensor < fma), shape
+        narrow_wins += tensor < fma < margin * tensor
+    assert narrow_wins > 0
+
+
 def test_ieee_uses_only_fma():
     assert not any(plan(shape, kernel="ieee").kernel.uses_tensor_cores for shape in shapes())
 

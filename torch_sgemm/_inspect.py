@@ -71,6 +71,8 @@ def _explain_problems(
         f"Of the kernels that {kernel!r} allows on {device.name}, it has the least predicted time "
         f"for {batch}(M, N, K) = ({problem.m}, {problem.n}, {problem.k}): {times}."
     )
+    if best.seconds > min(fastest.values()):
+        reason += " That is with a handicap for tensor cores, which must win by a clear margin."
     if len(problems) > 1:
         reason += f" It runs {len(problems)} times, since the batch has no single stride."
     return Explanation(best.kernel.name, _plans.describe(best), best.workspace_bytes, reason)

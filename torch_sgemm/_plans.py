@@ -44,7 +44,7 @@ def candidates(
     device: Device | None = None,
     workspace_cap: int = _C.WORKSPACE_CAP,
 ) -> list[Plan]:
-    """Every legal plan, the predicted fastest first; by default for the current GPU."""
+    """Every legal plan, the best first; by default for the current GPU."""
     return list(_C.candidates(problem, device or device_facts(), kernel, workspace_cap))
 
 

@@ -61,6 +61,18 @@ void for_each_slicing(const Problem& p, const Variant& variant, const Device& de
 // Three TF32 products must beat one of FMAs.
 bool tensor_cores_pay(const Device& device) { return device.tensor_ratio > 3; }
 
+// The predicted time, with a handicap for tensor cores. On a narrow win they are not worth it,
+// because results that they cannot give are computed twice. Under K = 64 that costs the most, and
+// they are also a little less accurate than FMA.
+double handicapped_seconds(const Plan& plan) {
+  if (plan.kernel->arithmetic == Arithmetic::kFloat32) return plan.seconds;
+  return plan.seconds * (plan.panel.k < 64 ? 1.5 : 1.2);
+}
+
+bool is_better(const Plan& a, const Plan& b) {
+  return handicapped_seconds(a) < handicapped_seconds(b);
+}
+
 // "invariant" needs one arithmetic and one order of K whatever M is, so it gets one kernel.
 const Kernel* invariant_kernel(const Device& device) {
   const Kernel* tensor = find_kernel("tf32x3");
@@ -142,15 +154,14 @@ std::vector<Plan> candidates(const Problem& problem, const Device& device, Choic
   std::vector<Plan> plans;
   for_each_plan(problem, device, choice, workspace_cap,
                 [&](const Plan& plan) { plans.push_back(plan); });
-  std::stable_sort(plans.begin(), plans.end(),
-                   [](const Plan& a, const Plan& b) { return a.seconds < b.seconds; });
+  std::stable_sort(plans.begin(), plans.end(), is_better);
   return plans;
 }
 
 Plan plan(const Problem& problem, const Device& device, Choice choice, size_t workspace_cap) {
   std::optional<Plan> best;
   for_each_plan(problem, device, choice, workspace_cap, [&](const Plan& plan) {
-    if (!best || plan.seconds < best->seconds) best = plan;
+    if (!best || is_better(plan, *best)) best = plan;
   });
   if (best) return *best;
   const Kernel& kernel = choice.kernel ? *choice.kernel : kernel_table().front();

@@ -41,7 +41,7 @@ struct Plan {
   double seconds;     // predicted
 };
 
-// Every legal plan, fastest first. Only the alignment of the problem's pointers is looked at.
+// Every legal plan, the best first. Only the alignment of the problem's pointers is looked at.
 std::vector<Plan> candidates(const Problem& problem, const Device& device, Choice choice,
                              size_t workspace_cap = kWorkspaceCap);
 
