@@ -1,7 +1,6 @@
 """Results that tensor cores cannot give are recomputed once each, wherever they lie."""
 
 import pytest
-import torch
 from cases import IN_PLACE, Case, Product, same_bits
 from machines import KERNELS, tiles_of
 
