@@ -48,9 +48,10 @@ def candidates(
     return list(_C.candidates(problem, device or device_facts(), kernel, workspace_cap))
 
 
-def run(problem: Problem, plan: Plan) -> None:
-    """Runs the plan on the current GPU and stream."""
-    workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
+def run(problem: Problem, plan: Plan, workspace: Tensor | None = None) -> None:
+    """Runs the plan on the current GPU and stream. A workspace needs `plan.workspace_bytes`."""
+    if workspace is None:
+        workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
     stream = torch.cuda.current_stream().cuda_stream
     _C.execute(problem, plan, device_facts(), stream, workspace.data_ptr())
 

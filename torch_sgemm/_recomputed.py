@@ -13,12 +13,10 @@ def recomputed_share(a: Tensor, b: Tensor) -> float:
     """The share of a @ b, two CUDA matrices, that fp16x3 recomputes in float32 FMA."""
     result = a.new_empty(len(a), b.shape[1])
     with torch.cuda.device(a.device):
-        device = _plans.device_facts()
         problem = _plans.problem(a, b, result)
-        plan = _C.plan(problem, device, "fp16x3", workspace_cap=2**62)
+        plan = _C.plan(problem, _plans.device_facts(), "fp16x3", workspace_cap=2**62)
         workspace = torch.zeros(plan.workspace_bytes, dtype=torch.uint8, device=a.device)
-        stream = torch.cuda.current_stream().cuda_stream
-        _C.execute(problem, plan, device, stream, workspace.data_ptr())
+        _plans.run(problem, plan, workspace)
     tiles = -(-result.shape[0] // _TILE) * -(-result.shape[1] // _TILE)
     counts = workspace.view(torch.int16)[: plan.k_slices * tiles * _GROUPS_IN_TILE]
     return int(counts.sum()) / max(result.numel() * plan.k_slices, 1)
