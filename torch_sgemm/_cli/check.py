@@ -47,7 +47,7 @@ def _check_hard_inputs(names: list[str]) -> int:
                 shares = {kernel: trial(library) for kernel, library in libraries.items()}
                 baseline = trial(torch)
             except torch.OutOfMemoryError:
-                table.add(name, *"----", "skipped: out of memory", style="yellow")
+                table.add(name, *"----", "skipped: out of memory")
                 skipped += 1
                 continue
             worst = max(shares, key=shares.__getitem__)
@@ -55,7 +55,7 @@ def _check_hard_inputs(names: list[str]) -> int:
             figures = [f"{share:.3f}" for share in (baseline, min(shares.values()), shares[worst])]
             verdict = f"FAILED: {', '.join(failed)}" if failed else "ok"
             source = worst if len(set(shares.values())) > 1 else "all"
-            table.add(name, *figures, source, verdict, style="bold red" if failed else "")
+            table.add(name, *figures, source, verdict)
             failures += bool(failed)
     print(f"{card.facts.name}: {', '.join(kernels)}\n")
     table.print()

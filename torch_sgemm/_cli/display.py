@@ -1,4 +1,4 @@
-"""Tables and a progress bar: drawn by rich if it is installed, and otherwise as plain text."""
+"""Tables in plain text, and a progress bar if rich is installed."""
 
 import contextlib
 import importlib.util
@@ -21,38 +21,19 @@ class Table:
     def __init__(self, header: Sequence[str], left: Collection[int] = (0,)) -> None:
         self.header = list(header)
         self.left = left
-        self.rows: list[tuple[list[str], str]] = []
+        self.rows: list[list[str]] = []
 
-    def add(self, *cells: str, style: str = "") -> None:
-        """`style` is rich's; it only stresses what the text already says."""
-        self.rows.append(([*cells, *[""] * (len(self.header) - len(cells))], style))
+    def add(self, *cells: str) -> None:
+        self.rows.append([*cells, *[""] * (len(self.header) - len(cells))])
 
     def print(self) -> None:
-        lines = [self.header, *(cells for cells, _ in self.rows)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        if has_package("rich"):
-            self._print_rich(sum(widths) + 3 * len(widths))
-            return
-        lines.insert(1, ["-" * width for width in widths])
-        for cells in lines:
+        widths = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
+        for cells in [self.header, ["-" * width for width in widths], *self.rows]:
             aligned = (
                 cell.ljust(width) if index in self.left else cell.rjust(width)
                 for index, (cell, width) in enumerate(zip(cells, widths, strict=True))
             )
             print("  ".join(aligned).rstrip())
-
-    def _print_rich(self, width: int) -> None:
-        from rich import box, console, table
-
-        grid = table.Table(
-            box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
-        )
-        for index, name in enumerate(self.header):
-            grid.add_column(name, justify="left" if index in self.left else "right", no_wrap=True)
-        for cells, style in self.rows:
-            grid.add_row(*cells, style=style)
-        # Wide enough that no figure is ever cut short.
-        console.Console(width=width, markup=False, emoji=False, highlight=False).print(grid)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import math
 import statistics
 
 from .display import Table
-from .results import OK, TF32, TORCH, WRONG, Results, Row
+from .results import OK, TF32, TORCH, Results, Row
 
 
 def print_results(results: Results) -> None:
@@ -33,13 +33,8 @@ def print_rows(results: Results) -> None:
             _figure(math.nan if row.kernel == TF32 else row.ceiling_share, ".0%"),
             _figure(row.error, ".1e"),
         ]
-        if row.status != OK:
-            note, style = row.status.upper(), "bold red" if row.status == WRONG else "yellow"
-        elif row.kernel == TF32:
-            note, style = "not float32", "dim"
-        else:
-            note, style = row.plan, "" if row.kernel == TORCH else "bold"
-        table.add(label, row.kernel, *figures, note, style=style)
+        note = "not float32" if row.kernel == TF32 else row.plan
+        table.add(label, row.kernel, *figures, note if row.status == OK else row.status.upper())
     table.print()
     print("\nspread: interquartile range over median. error: norm-wise, against float64.")
     print(
