@@ -18,9 +18,9 @@ from torch import Tensor
 
 import torch_sgemm
 from torch_sgemm._accuracy import contract_error
-from torch_sgemm._cli.shapes import LAYOUTS, Shape, parse_shape
 from torch_sgemm._extension import _C
 from torch_sgemm._families import operands
+from torch_sgemm._shapes import LAYOUTS, Shape, parse_shape
 from torch_sgemm._timing import time_calls
 
 SIZE = 4096

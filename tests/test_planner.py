@@ -8,8 +8,9 @@ import torch
 from benchmarks.planner import fit
 from benchmarks.planner.measurements import problem_of
 from torch_sgemm import _plans
-from torch_sgemm._cli.shapes import LAYOUTS, SUITE_FILE, Shape, read_shapes
 from torch_sgemm._extension import _C
+from torch_sgemm._shapes import LAYOUTS, Shape
+from torch_sgemm._shapes_file import SUITE_FILE, read_shapes
 
 
 def gpu(name, capability, sm_count, shared_kb, tflops, tensor_ratio, terabytes, **other):

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from torch_sgemm import _plans
-from torch_sgemm._cli.shapes import Shape
 from torch_sgemm._extension import _C
+from torch_sgemm._shapes import Shape
 
 POLICIES = ("auto", "ieee")
 

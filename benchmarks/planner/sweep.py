@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 from torch_sgemm import _plans
-from torch_sgemm._cli.shapes import LAYOUTS, Shape
 from torch_sgemm._extension import _C
+from torch_sgemm._shapes import LAYOUTS, Shape
 from torch_sgemm._timing import _Stopwatch
 
 from .measurements import POLICIES, save

@@ -9,7 +9,8 @@ import torch
 
 from torch_sgemm._cli import display, first_run, measure
 from torch_sgemm._cli.results import read_json
-from torch_sgemm._cli.shapes import Shape, read_shapes
+from torch_sgemm._shapes import Shape
+from torch_sgemm._shapes_file import read_shapes
 
 VERSION_1 = Path(__file__).parent / "data" / "bench_version_1.json"
 

@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from torch_sgemm._cli import CommandError, check, measure
+from torch_sgemm._cli import check, measure
 from torch_sgemm._cli.hard_inputs import CASES
+from torch_sgemm._program import UserError
 
 
 @pytest.fixture
@@ -107,7 +108,7 @@ def test_operands_keep_their_product(tmp_path, a_shape, b_shape):
 )
 def test_unusable_tensors(tmp_path, content, message):
     torch.save(content, tmp_path / "own.pt")
-    with pytest.raises(CommandError, match=message):
+    with pytest.raises(UserError, match=message):
         check.read_operands(tmp_path / "own.pt")
 
 
@@ -116,7 +117,7 @@ def test_a_cut_file(tmp_path, length):
     path = tmp_path / "own.pt"
     torch.save([torch.ones(2, 2)] * 2, path)
     path.write_bytes(path.read_bytes()[:length])
-    with pytest.raises(CommandError, match="is damaged"):
+    with pytest.raises(UserError, match="is damaged"):
         check.read_operands(path)
 
 

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from torch_sgemm._cli import CommandError
-from torch_sgemm._cli.shapes import SUITE_FILE, Shape, parse_shape, read_shapes
+from torch_sgemm._program import UserError
+from torch_sgemm._shapes import Shape, parse_shape
+from torch_sgemm._shapes_file import SUITE_FILE, read_shapes
 
 CLEAN = "m,n,k\n4096,64,8\n1,2,1048576\n"
 
@@ -61,7 +62,7 @@ def test_spreadsheet_forms_read_alike(tmp_path, content):
     ],
 )
 def test_errors_name_the_line_and_the_cause(tmp_path, content, message):
-    with pytest.raises(CommandError, match=message):
+    with pytest.raises(UserError, match=message):
         read(tmp_path, content)
 
 

@@ -6,10 +6,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import INTERRUPTED, CommandError, display, gpu, report
+from .._program import INTERRUPTED, UserError
+from .._shapes import Shape
+from .._shapes_file import SUITE_FILE, read_shapes
+from . import display, gpu, report
 from .measure import TF32_REFERENCE, Bench, Contender, ours
 from .results import TORCH, WRONG, Results, read_json
-from .shapes import SUITE_FILE, Shape, read_shapes
 
 DEFAULT_SIZES = [256, 512, 1024, 2048, 4096, 8192]
 
@@ -18,7 +20,7 @@ def run(options: argparse.Namespace, peers: Sequence[Contender] = ()) -> int:
     _check_outputs(options)
     if options.saved:
         if options.suite or options.sizes or options.shape or options.shapes or options.kernels:
-            raise CommandError("--from shows saved results, so it takes no shapes or kernels")
+            raise UserError("--from shows saved results, so it takes no shapes or kernels")
         _publish(read_json(options.saved), options)
         return 0
 
@@ -56,7 +58,7 @@ def _chosen_shapes(options: argparse.Namespace) -> list[Shape]:
 def _check_outputs(options: argparse.Namespace) -> None:
     """Refuses now what would otherwise fail, or destroy an input, after the run."""
     if options.plot and not display.has_package("matplotlib"):
-        raise CommandError(f"--plot needs the extra 'plot': {display.how_to_install('plot')}")
+        raise UserError(f"--plot needs the extra 'plot': {display.how_to_install('plot')}")
     taken = {"--shapes": options.shapes, "--from": options.saved, "--suite": SUITE_FILE}
     for flag, path in {
         "--json": options.json,
@@ -67,16 +69,16 @@ def _check_outputs(options: argparse.Namespace) -> None:
             continue
         for other_flag, other in taken.items():
             if other and _same_file(path, other):
-                raise CommandError(f"{flag} {path} would overwrite the file of {other_flag}")
+                raise UserError(f"{flag} {path} would overwrite the file of {other_flag}")
         taken[flag] = path
         if path.exists() and path.is_dir() != (flag == "--plot"):
-            raise CommandError(f"{flag} {path}: that is {'a' if path.is_dir() else 'no'} folder")
+            raise UserError(f"{flag} {path}: that is {'a' if path.is_dir() else 'no'} folder")
         if flag == "--plot" and path.suffix in (".png", ".pdf", ".svg"):
-            raise CommandError(f"--plot takes a folder for several plots, not the file {path}")
+            raise UserError(f"--plot takes a folder for several plots, not the file {path}")
         if not path.parent.is_dir():
-            raise CommandError(f"{flag} {path}: there is no folder {path.parent}")
+            raise UserError(f"{flag} {path}: there is no folder {path.parent}")
         if not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise CommandError(f"{flag} {path}: no permission to write there")
+            raise UserError(f"{flag} {path}: no permission to write there")
 
 
 def _same_file(first: Path, second: Path) -> bool:
@@ -107,7 +109,7 @@ def _publish(results: Results, options: argparse.Namespace) -> None:
             print(f"\nWrote {', '.join(map(str, written))}")
     finally:
         if failures:
-            raise CommandError(f"could not write {'; nor '.join(failures)}")
+            raise UserError(f"could not write {'; nor '.join(failures)}")
 
 
 def _plot(results: Results, folder: Path) -> list[Path]:

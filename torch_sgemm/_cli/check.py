@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from .. import addmm, matmul
+from .._program import UserError
 from .._recomputed import recomputed_share
-from . import CommandError, display, gpu, report
+from .._shapes import Shape
+from . import display, gpu, report
 from .hard_inputs import CASES
 from .measure import TF32_REFERENCE, Bench, ours, torch_precision
 from .results import OK, TORCH, Results
-from .shapes import Shape
 
 
 def run(options: argparse.Namespace) -> int:
@@ -94,42 +95,40 @@ def read_operands(path: Path) -> tuple[Tensor, Tensor]:
     usage = 'Save it with torch.save({"a": a, "b": b}, path).'
     with path.open("rb") as file:
         if not file.peek(1):  # some torches take an empty file for an old format
-            raise CommandError(f"{path} is damaged (it is empty). {usage}")
+            raise UserError(f"{path} is damaged (it is empty). {usage}")
         try:
             saved = torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
-            raise CommandError(f"{path} is not plain tensors from torch.save. {usage}") from None
+            raise UserError(f"{path} is not plain tensors from torch.save. {usage}") from None
         except Exception as error:  # torch.load has no one type for a damaged file
-            raise CommandError(f"{path} is damaged ({type(error).__name__}). {usage}") from None
+            raise UserError(f"{path} is damaged ({type(error).__name__}). {usage}") from None
     if isinstance(saved, Mapping):
         named = {str(key).lower(): value for key, value in saved.items()}
         if not {"a", "b"} <= named.keys():
-            raise CommandError(f"{path} has the keys {', '.join(map(str, saved))[:200]}. {usage}")
+            raise UserError(f"{path} has the keys {', '.join(map(str, saved))[:200]}. {usage}")
         saved = named["a"], named["b"]
     if not isinstance(saved, list | tuple) or len(saved) != 2:
-        raise CommandError(f"{path} holds one {type(saved).__name__}, not A and B. {usage}")
+        raise UserError(f"{path} holds one {type(saved).__name__}, not A and B. {usage}")
 
     for name, x in zip("AB", saved, strict=True):
         if not isinstance(x, Tensor):
-            raise CommandError(f"{path}: {name} is of type {type(x).__name__}. {usage}")
+            raise UserError(f"{path}: {name} is of type {type(x).__name__}. {usage}")
         if x.dtype != torch.float32 or x.layout != torch.strided or x.is_meta:
             kind = f"{x.dtype}, {x.layout}, on {x.device}"
-            raise CommandError(f"{path}: {name} must be dense float32 data, and is {kind}")
+            raise UserError(f"{path}: {name} must be dense float32 data, and is {kind}")
         if x.dim() == 0 or x.numel() == 0:
-            raise CommandError(
-                f"{path}: {name} has the shape {tuple(x.shape)}: nothing to multiply"
-            )
+            raise UserError(f"{path}: {name} has the shape {tuple(x.shape)}: nothing to multiply")
     a, b = (x.detach() for x in saved)
     mismatch = f"{path}: A {tuple(a.shape)} cannot be multiplied by B {tuple(b.shape)}"
     b = b[:, None] if b.dim() == 1 else b
     if a.shape[-1] != b.shape[-2]:
         hint = "; for a linear layer's weight, save weight.T" * (a.shape[-1] == b.shape[-1])
-        raise CommandError(mismatch + hint)
+        raise UserError(mismatch + hint)
     if b.dim() == 2:
         return a.reshape(-1, a.shape[-1]), b
     a = torch.atleast_2d(a)
     try:
         batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     except RuntimeError:
-        raise CommandError(mismatch) from None
+        raise UserError(mismatch) from None
     return a.expand(*batch, -1, -1).flatten(0, -3), b.expand(*batch, -1, -1).flatten(0, -3)

@@ -9,10 +9,11 @@ import torch
 
 from .. import _plans, matmul
 from .._accuracy import contract_error, normwise_error
+from .._shapes import Shape
+from .._shapes_file import SUITE_FILE, read_shapes
 from . import display, gpu, report
 from .measure import Bench, ours
 from .results import TORCH, WRONG, Results
-from .shapes import SUITE_FILE, Shape, read_shapes
 
 
 def run(options: argparse.Namespace) -> int:

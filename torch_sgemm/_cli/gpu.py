@@ -10,7 +10,7 @@ import torch
 
 from .. import _plans, _timing
 from .._extension import _C, BUILD, REBUILD_COMMAND
-from . import CommandError
+from .._program import UserError
 from .results import Ceilings
 
 POLICIES = ("auto", "ieee", "invariant")
@@ -29,7 +29,7 @@ class Gpu:
         table = _C.kernel_table()
         if names := [kernel.name for kernel in table if not kernel.why_unusable(self.facts)]:
             return names
-        raise CommandError(f"no kernel can run: {table[0].why_unusable(self.facts)}")
+        raise UserError(f"no kernel can run: {table[0].why_unusable(self.facts)}")
 
     def choose_kernels(self, names: Sequence[str]) -> list[str]:
         """Spells out "all" and "ladder", and refuses a kernel that cannot run here."""
@@ -39,7 +39,7 @@ class Gpu:
         groups = {"all": [*usable, "auto"], "ladder": ladder}
         for name in names:
             if name in table and name not in usable:
-                raise CommandError(f"{name} cannot run: {table[name].why_unusable(self.facts)}")
+                raise UserError(f"{name} cannot run: {table[name].why_unusable(self.facts)}")
         return list(dict.fromkeys(kernel for name in names for kernel in groups.get(name, [name])))
 
     def plans(self, a: torch.Tensor, b: torch.Tensor, kernel: str) -> list[_plans.Plan]:
@@ -83,7 +83,7 @@ def why_none() -> str | None:
 
 def current() -> Gpu:
     if reason := why_none():
-        raise CommandError(f"this command needs a GPU, and {reason}")
+        raise UserError(f"this command needs a GPU, and {reason}")
     return Gpu(torch.cuda.current_device())
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from .._accuracy import Reference, contract_error
 from .._bias import PROMISED, bias
 from .._families import EXACT_FAMILIES, FAMILIES, operands
-from .shapes import Shape
+from .._shapes import Shape
 
 Trial = Callable[[Any], float]
 Case = Callable[[torch.device], Trial]

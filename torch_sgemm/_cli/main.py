@@ -1,22 +1,17 @@
 """The commands and their options."""
 
 import argparse
-import io
 import math
-import os
-import sys
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from .._extension import _C
-from . import INTERRUPTED, CommandError, bench, check, first_run, info, profile
+from .._program import run_program
+from .._shapes import parse_shape, parse_size
+from . import bench, check, first_run, info, profile
 from .gpu import POLICIES
 from .measure import Contender
-from .shapes import parse_shape, parse_size
 
 _SHAPE_HELP = "(M x K) times (K x N); also BATCHxMxNxK, and :NT, :TN or :TT for transposed operands"
 
@@ -24,22 +19,9 @@ _SHAPE_HELP = "(M x K) times (K x N); also BATCHxMxNxK, and :NT, :TN or :TT for 
 def main(arguments: Sequence[str] | None = None, peers: Sequence[Contender] = ()) -> int:
     """`peers` are other libraries' products, for `bench` to time too."""
     options = _parser().parse_args(arguments)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a shape's name may not fit the locale
-    # torch says this once, harmlessly, when a product is the first work on its autograd thread.
-    warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current")
-    try:
-        status = bench.run(options, peers) if options.run is bench.run else options.run(options)
-        sys.stdout.flush()
-        return int(status)
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit
-        return 1
-    except (CommandError, OSError, torch.OutOfMemoryError) as error:
-        print(f"torch-sgemm: {error}", file=sys.stderr)
-        return 2
+    if options.run is bench.run:
+        return run_program(lambda: bench.run(options, peers))
+    return run_program(lambda: options.run(options))
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from .. import _plans, matmul
 from .._accuracy import contract_error, normwise_error
+from .._shapes import Shape
 from .._timing import Timing
 from .gpu import Gpu
 from .results import OK, OUT_OF_MEMORY, TF32, TORCH, WRONG, Ceilings, Row
-from .shapes import Shape
 
 
 class Contender(NamedTuple):

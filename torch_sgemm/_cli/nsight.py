@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from .. import matmul
-from .shapes import Shape, parse_shape
+from .._shapes import Shape, parse_shape
 
 _PERCENT = ".avg.pct_of_peak_sustained_elapsed"
 METRICS = {

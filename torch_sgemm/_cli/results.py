@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from . import CommandError
-from .shapes import Shape, as_cell
+from .._program import UserError
+from .._shapes import Shape
+from .._shapes_file import as_cell
 
 FORMAT_VERSION = 1
 TORCH = "torch"  # the kernel column of torch.matmul in float32
@@ -87,7 +88,7 @@ def read_json(path: Path) -> Results:
     try:
         document = json.loads(path.read_bytes())
         if document["format_version"] > FORMAT_VERSION:
-            raise CommandError(
+            raise UserError(
                 f"{path} has format version {document['format_version']}, and this torch_sgemm "
                 f"reads up to {FORMAT_VERSION}: upgrade it"
             )
@@ -102,7 +103,7 @@ def read_json(path: Path) -> Results:
         )
     except (KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise CommandError(f"{path} is not a file from `bench --json`: {cause}") from None
+        raise UserError(f"{path} is not a file from `bench --json`: {cause}") from None
 
 
 def _flatten(row: Row) -> dict[str, Any]:
