@@ -7,6 +7,7 @@ It takes the options of `torch-sgemm bench`, for a forward pass:
 Triton tunes the tiling for each shape before it is timed.
 """
 
+import argparse
 import sys
 from collections.abc import Sequence
 
@@ -14,8 +15,10 @@ import torch
 import triton
 import triton.language as tl
 
-from torch_sgemm._cli.main import main as command_line
-from torch_sgemm._cli.measure import Contender
+from torch_sgemm._bench import runner
+from torch_sgemm._bench.arguments import add_bench_options
+from torch_sgemm._bench.measure import Contender
+from torch_sgemm._program import run_program
 
 TILINGS = [
     triton.Config({"TILE_M": m, "TILE_N": n, "TILE_K": k}, num_warps=warps, num_stages=stages)
@@ -75,9 +78,12 @@ def triton_tf32x3(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 def main(arguments: Sequence[str]) -> int:
-    if "--backward" in arguments:
+    parser = argparse.ArgumentParser(description="Time a Triton product beside ours and torch's.")
+    add_bench_options(parser)
+    options = parser.parse_args(arguments)
+    if options.backward:
         sys.exit("the Triton peer has no backward")
-    return command_line(["bench", *arguments], peers=[Contender("triton-tf32x3", triton_tf32x3)])
+    return run_program(lambda: runner.run(options, [Contender("triton-tf32x3", triton_tf32x3)]))
 
 
 if __name__ == "__main__":

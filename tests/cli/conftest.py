@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from torch_sgemm._cli import gpu
+from torch_sgemm._bench import gpu
+from torch_sgemm._bench.results import Ceilings
 from torch_sgemm._cli.main import main
-from torch_sgemm._cli.results import Ceilings
 from torch_sgemm._extension import _C
 from torch_sgemm._timing import Timing
 

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from torch_sgemm._cli import display, first_run, measure
-from torch_sgemm._cli.results import read_json
+from torch_sgemm._bench import display, measure
+from torch_sgemm._bench.results import read_json
+from torch_sgemm._cli import first_run
 from torch_sgemm._shapes import Shape
 from torch_sgemm._shapes_file import read_shapes
 

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from torch_sgemm._cli import check, measure
+from torch_sgemm._bench import measure
+from torch_sgemm._cli import check
 from torch_sgemm._cli.hard_inputs import CASES
 from torch_sgemm._program import UserError
 

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from .. import addmm, matmul
+from .._bench import display, gpu, report
+from .._bench.measure import TF32_REFERENCE, Bench, ours, torch_precision
+from .._bench.results import OK, TORCH, Results
 from .._program import UserError
 from .._recomputed import recomputed_share
 from .._shapes import Shape
-from . import display, gpu, report
 from .hard_inputs import CASES
-from .measure import TF32_REFERENCE, Bench, ours, torch_precision
-from .results import OK, TORCH, Results
 
 
 def run(options: argparse.Namespace) -> int:

@@ -9,11 +9,11 @@ import torch
 
 from .. import _plans, matmul
 from .._accuracy import contract_error, normwise_error
+from .._bench import display, gpu, report
+from .._bench.measure import Bench, ours
+from .._bench.results import TORCH, Results
 from .._shapes import Shape
 from .._shapes_file import SUITE_FILE, read_shapes
-from . import display, gpu, report
-from .measure import Bench, ours
-from .results import TORCH, WRONG, Results
 
 
 def run(options: argparse.Namespace) -> int:
@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
                     begin(row.kernel)
     report.print_rows(results)
     print("\nFor your own shapes and data, see: python -m torch_sgemm --help")
-    return int(any(row.status == WRONG and row.kernel != TORCH for row in results.rows))
+    return int(results.any_contender_wrong)
 
 
 def _assign_shapes(card: gpu.Gpu) -> dict[Shape, list[str]]:

@@ -5,9 +5,9 @@ import platform
 
 import torch
 
+from .._bench import gpu
+from .._bench.display import Table
 from .._extension import _C, BUILD
-from . import gpu
-from .display import Table
 
 
 def run(options: argparse.Namespace) -> int:

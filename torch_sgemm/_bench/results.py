@@ -63,6 +63,10 @@ class Results:
     complete: bool = False
     rows: list[Row] = field(default_factory=list)
 
+    @property
+    def any_contender_wrong(self) -> bool:
+        return any(row.status == WRONG and row.kernel != TORCH for row in self.rows)
+
     def write_json(self, path: Path) -> None:
         document = {
             "format_version": FORMAT_VERSION,

@@ -1,4 +1,4 @@
-"""The `bench` command: kernels against torch.matmul."""
+"""Runs a benchmark from its options: kernels against torch.matmul, to a table and to files."""
 
 import argparse
 import os
@@ -11,12 +11,13 @@ from .._shapes import Shape
 from .._shapes_file import SUITE_FILE, read_shapes
 from . import display, gpu, report
 from .measure import TF32_REFERENCE, Bench, Contender, ours
-from .results import TORCH, WRONG, Results, read_json
+from .results import Results, read_json
 
 DEFAULT_SIZES = [256, 512, 1024, 2048, 4096, 8192]
 
 
 def run(options: argparse.Namespace, peers: Sequence[Contender] = ()) -> int:
+    """The exit status. `peers` are other libraries' products, which are timed too."""
     _check_outputs(options)
     if options.saved:
         if options.suite or options.sizes or options.shape or options.shapes or options.kernels:
@@ -44,7 +45,7 @@ def run(options: argparse.Namespace, peers: Sequence[Contender] = ()) -> int:
     finally:  # whatever ended the run, the rows so far are kept
         if results.rows:
             _publish(results, options)
-    return int(any(row.status == WRONG and row.kernel != TORCH for row in results.rows))
+    return int(results.any_contender_wrong)
 
 
 def _chosen_shapes(options: argparse.Namespace) -> list[Shape]:

@@ -1,4 +1,4 @@
-"""The GPU that the commands run on: its facts, its kernels and its measured ceilings."""
+"""The GPU that is measured: its facts, its kernels and its measured ceilings."""
 
 import ctypes
 import importlib.metadata

@@ -1,0 +1,1 @@
+"""Measures products beside torch.matmul, for the command line and for benchmarks."""

@@ -1,0 +1,80 @@
+"""The options that choose a benchmark's shapes, kernels and files."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .._extension import _C
+from .._shapes import parse_shape, parse_size
+from .gpu import POLICIES
+
+SHAPE_HELP = "(M x K) times (K x N); also BATCHxMxNxK, and :NT, :TN or :TT for transposed operands"
+
+
+def add_bench_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Example: torch-sgemm bench --suite --kernels auto,ieee --json out.json --plot plots. "
+        "Ctrl-C keeps the rows so far. The exit status is 1 if a timed result was wrong."
+    )
+    add = parser.add_argument_group(
+        "shapes (these add up; by default, squares of 256 to 8192)"
+    ).add_argument
+    add("--suite", action="store_true", help="the built-in suite, from tiny to large")
+    add("--sizes", type=_list_of(parse_size), action="extend", metavar="N,...", help="squares")
+    add("--shape", type=explained(parse_shape), action="append", metavar="MxNxK", help=SHAPE_HELP)
+    add(
+        "--shapes",
+        type=Path,
+        metavar="FILE.csv",
+        help="a table with the columns m, n and k, and optionally batch, layout, name and class",
+    )
+    add = parser.add_argument_group("what to time").add_argument
+    add_kernels_option(add, default="auto")
+    add("--backward", action="store_true", help="forward and both gradients")
+    add("--no-tf32", dest="tf32", action="store_false", help="leave out the TF32 reference")
+    add("--seconds", type=explained(_seconds), default=0.2, help="to time each row (default: 0.2)")
+    add = parser.add_argument_group("files").add_argument
+    add("--json", type=Path, metavar="FILE", help="save the results, with GPU, driver and torch")
+    add("--csv", type=Path, metavar="FILE", help="save the rows")
+    add("--plot", type=Path, metavar="FOLDER", help="draw PNG files there (needs the extra 'plot')")
+    add("--from", dest="saved", type=Path, metavar="FILE.json", help="use saved results; no GPU")
+
+
+def kernel_names() -> list[str]:
+    return [*(kernel.name for kernel in _C.kernel_table()), *POLICIES]
+
+
+def add_kernels_option(add: Callable[..., Any], default: str) -> None:
+    names = [*kernel_names(), "ladder", "all"]
+
+    def kernel(name: str) -> str:
+        if name not in names:
+            raise ValueError(f"{name!r} is not one of {', '.join(names)}")
+        return name
+
+    described = f"any of {', '.join(names)} (default: {default})"
+    add("--kernels", type=_list_of(kernel), action="extend", metavar="NAME,...", help=described)
+
+
+def _seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError(f"{text!r} is not a positive number of seconds")
+    return float(text)
+
+
+def _list_of(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    return explained(lambda text: [parse(word.strip()) for word in text.split(",")])
+
+
+def explained(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """argparse shows the message of its own error only."""
+
+    def checked(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return checked
