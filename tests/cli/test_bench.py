@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from torch_sgemm._cli import display, first_run, measure
-from torch_sgemm._cli.results import read_json
-from torch_sgemm._cli.shapes import Shape, read_shapes
+from torch_sgemm._bench import display, measure
+from torch_sgemm._bench.results import read_json
+from torch_sgemm._cli import first_run
+from torch_sgemm._shapes import Shape
+from torch_sgemm._shapes_file import read_shapes
 
 VERSION_1 = Path(__file__).parent / "data" / "bench_version_1.json"
 
