@@ -18,11 +18,12 @@ KERNELS = ["auto", "fp16x3", "tf32x3", "ieee"]
 
 softmax = changed(lambda x: (3 * x).softmax(-1))
 float16 = changed(lambda x: x.half().float())
+plus_one = changed(lambda x: x + 1)
 FAMILIES = PROMISED | {
     "softmax by normal": Family(softmax, normal),
     "bfloat16 values by normal": Family(changed(lambda x: x.bfloat16().float()), normal),
     "signs by normal": Family(changed(torch.sign), normal),
-    "normal + 1, both": Family(*[changed(lambda x: x + 1)] * 2),
+    "normal + 1, both": Family(plus_one, plus_one),
     "20% nonzero, both": Family(sparse(0.2), sparse(0.2)),
     "float16 values, both": Family(float16, float16),
     "softmax by uniform": Family(softmax, uniform),

@@ -167,14 +167,14 @@ def main() -> str | None:
 
     print(f"\n{'M x N x K':20}{'ms':>8}{'TFLOP/s':>10}{'workspace, MiB':>16}{'error / bound':>16}")
     usual, tenfold, cube = (SIZE,) * 3, 10 * SIZE, round(10 ** (1 / 3) * SIZE)
-    shapes = [
+    sizes = [
         usual,
         (cube,) * 3,
         (tenfold, SIZE, SIZE),
         (SIZE, tenfold, SIZE),
         (SIZE, SIZE, tenfold),
     ]
-    results = {shape: time_per_flop(*shape) for shape in shapes}
+    results = {shape: time_per_flop(*shape) for shape in sizes}
     for shape, (each, sound) in results.items():
         if not sound or each > MOST_TIME_PER_FLOP * results[usual][0]:
             missed.append("x".join(map(str, shape)))
