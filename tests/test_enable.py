@@ -1,6 +1,7 @@
 """enable() puts our kernels behind torch's own products, and disable() takes them away."""
 
 import asyncio
+import pickle
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -363,6 +364,49 @@ def test_a_decorator_holds_during_each_call_and_only_then():
         step(-1)
     assert [(inside, is_in_force()) for inside in steps()] == [(True, False)] * 2
     assert asyncio.run(awaited()) and not is_in_force()
+
+
+def test_an_async_generator_is_refused():
+    async def steps():
+        yield
+
+    with pytest.raises(TypeError, match="async generator"):
+        enable()(steps)
+    assert not is_enabled()
+
+
+def test_a_block_is_on_even_after_disable():
+    counts = enable()
+    disable()
+    with counts:
+        assert is_enabled()
+    assert not is_enabled()
+
+
+@on_our_routes
+def test_the_counts_can_be_pickled(device):
+    x = torch.ones(2, 2, device=device)
+    with enable() as counts:
+        x @ x
+    assert pickle.loads(pickle.dumps(counts)).taken == 1 and not is_enabled()
+
+
+def test_a_child_that_forks_beside_a_busy_thread_can_use_the_switch():
+    run_python("""
+        import os, signal, threading, torch, torch_sgemm
+        def loop():
+            while True:
+                with torch_sgemm.enable():
+                    pass
+        threading.Thread(target=loop, daemon=True).start()
+        for _ in range(20):
+            if not os.fork():
+                signal.alarm(20)
+                with torch_sgemm.enable():
+                    os._exit(int(torch.ones(2, 2).mm(torch.ones(2, 2)).sum() != 8))
+            assert os.wait()[1] == 0
+        os._exit(0)
+    """)
 
 
 def test_decorating_leaves_in_force_what_was():

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from op_routes import randn
+from op_routes import randn, run_python
 
 import torch_sgemm
 from torch_sgemm._accuracy import contract_error
@@ -64,6 +64,32 @@ def test_a_failed_allocation_is_tried_again_only_when_there_is_room(large):
         assert failed_allocations() - before <= 1
     assert not torch.equal(out, usual)
     assert torch.equal(torch_sgemm.mm(a, b), usual)
+
+
+def test_workspace_does_not_crowd_out_a_program_that_just_fits(large):
+    a, b, _ = large
+
+    def step():
+        return [a @ b for _ in range(6)]
+
+    with only_free(6 * a.nbytes + 40 * MIB):
+        step()
+        retries = torch.cuda.memory_stats()["num_alloc_retries"]
+        with torch_sgemm.enable() as counts:
+            step()
+        assert counts.taken == 6 and torch.cuda.memory_stats()["num_alloc_retries"] == retries
+
+
+def test_another_allocator_gives_workspace_too(large):
+    run_python("""
+        import os
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "backend:cudaMallocAsync"
+        import torch, torch_sgemm
+        assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+        x = torch.randn(4096, 4096, device="cuda")
+        kernel = torch_sgemm.explain(x, x).kernel
+        assert torch.equal(torch_sgemm.mm(x, x), torch_sgemm.mm(x, x, kernel=kernel))
+    """)
 
 
 def test_determinism_gives_an_error_and_not_other_bits(large):

@@ -95,7 +95,7 @@ class Enabled:
     def __enter__(self) -> "Enabled":
         self._end = None
         self._request.is_block = True
-        _switch.add(self._request)  # again, if an earlier block has withdrawn it
+        _switch.add(self._request)  # again, in case it was withdrawn or overruled since
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -104,6 +104,11 @@ class Enabled:
 
     def __call__(self, function: _Function) -> _Function:
         _switch.withdraw(self._request)
+        if inspect.isasyncgenfunction(function):
+            raise TypeError(
+                "enable: got an async generator to decorate, but takes any other function. "
+                "Write `with enable():` inside it"
+            )
         if not inspect.iscoroutinefunction(function):
             return cast(_Function, context_decorator(lambda: _block(self._kernel), function))
 
@@ -113,6 +118,10 @@ class Enabled:
                 return await function(*arguments, **keywords)
 
         return cast(_Function, awaited)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy switches nothing on until it is entered."""
+        return self.__dict__ | {"_request": _switch.Request(self._kernel)}
 
     def __repr__(self) -> str:
         return f"Enabled(taken={self.taken}, passed_on={self.passed_on})"

@@ -60,8 +60,8 @@ def parse_size(text: str) -> int:
         raise ValueError(f"{text!r} may mean {digits[:-4]} or {digits[:-4]}000; write digits alone")
     if re.fullmatch(r"[1-9]\d{0,2}([.,'\s])\d{3}(\1\d{3})*", digits):
         digits = re.sub(r"\D", "", digits)
-    if scientific := re.fullmatch(r"(\d)[.,]?(\d*)[eE]\+?(\d+)", digits):
-        first, decimals, exponent = scientific[1], scientific[2], int(scientific[3])
+    if scientific := re.fullmatch(r"(\d)(?:[.,](\d*))?[eE]\+?(\d+)", digits):
+        first, decimals, exponent = scientific[1], scientific[2] or "", int(scientific[3])
         if exponent > len(decimals):
             raise ValueError(f"{text!r} may have been rounded; write all its digits")
         digits = f"{first}{decimals[:exponent]}.{decimals[exponent:]}0"

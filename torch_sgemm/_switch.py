@@ -5,6 +5,7 @@ that ends withdraws its own request, so it never restores one that has ended in 
 """
 
 import itertools
+import os
 import threading
 import weakref
 from dataclasses import dataclass, field
@@ -29,6 +30,19 @@ _lock = threading.RLock()  # the garbage collector may end a generator's block a
 _requests: list[Request] = []
 
 
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+# A forked child has only the thread that forked, so no other may hold the lock then.
+os.register_at_fork(
+    before=lambda: _lock.acquire(),
+    after_in_parent=lambda: _lock.release(),
+    after_in_child=_renew_lock,
+)
+
+
 def current_kernel() -> str | None:
     with _lock:
         return _requests[-1].kernel if _requests else None
@@ -37,7 +51,7 @@ def current_kernel() -> str | None:
 def add(request: Request) -> None:
     with _lock:
         if request in _requests:
-            return
+            _requests.remove(request)
         # Of a thread's two statements in a row, the first can never be in force again.
         own = [other for other in _requests if other.thread == request.thread]
         for earlier, later in itertools.pairwise(own):

@@ -8,6 +8,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include <atomic>
 #include <mutex>
 
 #include "torch/complex.h"
@@ -46,15 +47,20 @@ constexpr Overload kOverloads[] = {{"", Writes::kNewTensor},
                                    {".dtype", Writes::kNewTensor, true},
                                    {".dtype_out", Writes::kOut, true}};
 
-// Process-wide, since backward passes run on other threads.
-std::mutex choice_mutex;
-std::optional<Choice> current_choice;
-DispatchKey current_backend = DispatchKey::CUDA;
+// Process-wide, since backward passes run on other threads. CPU products look at it too, so it has
+// no lock, which a forked child could find taken for good.
+struct alignas(4) Setting {
+  DispatchKey backend;  // Undefined while it is off
+  uint8_t policy, kernel;
+};
+std::atomic<Setting> setting{{DispatchKey::Undefined, 0, 0}};
 
 // None for other devices, and for sparse, nested and fake tensors.
 std::optional<Choice> choice_for(DispatchKey backend) {
-  const std::lock_guard<std::mutex> lock(choice_mutex);
-  return backend == current_backend ? current_choice : std::nullopt;
+  const Setting now = setting;
+  if (now.backend == DispatchKey::Undefined || backend != now.backend) return std::nullopt;
+  const auto policy = static_cast<Policy>(now.policy);
+  return Choice{policy, policy == Policy::kNamed ? &kernel_table()[now.kernel] : nullptr};
 }
 
 bool user_allows_tf32() {
@@ -215,11 +221,15 @@ void register_overrides() {
 }  // namespace
 
 void override_aten(std::optional<Choice> choice, bool on_cpu) {
-  static bool is_registered = false;
-  const std::lock_guard<std::mutex> lock(choice_mutex);
-  if (choice && !std::exchange(is_registered, true)) register_overrides();
-  current_choice = choice;
-  current_backend = on_cpu ? DispatchKey::CPU : DispatchKey::CUDA;
+  if (!choice) {
+    setting = Setting{DispatchKey::Undefined, 0, 0};
+    return;
+  }
+  static std::once_flag registered;
+  std::call_once(registered, register_overrides);
+  const auto kernel = choice->kernel ? choice->kernel - kernel_table().data() : 0;
+  setting = Setting{on_cpu ? DispatchKey::CPU : DispatchKey::CUDA,
+                    static_cast<uint8_t>(choice->policy), static_cast<uint8_t>(kernel)};
 }
 
 }  // namespace sgemm

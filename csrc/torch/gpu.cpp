@@ -19,7 +19,7 @@ const Device& gpu_facts(c10::Device) {
   return without_code;
 }
 
-GpuMemory gpu_memory(c10::Device, bool) { return {}; }
+std::optional<GpuMemory> gpu_memory(c10::Device, bool) { return {}; }
 
 }  // namespace sgemm
 
@@ -52,8 +52,9 @@ const Device& gpu_facts(c10::Device device) {
   return *facts;
 }
 
-GpuMemory gpu_memory(c10::Device device, bool ask_driver) {
+std::optional<GpuMemory> gpu_memory(c10::Device device, bool ask_driver) {
   namespace allocator = c10::cuda::CUDACachingAllocator;
+  if (allocator::name() != "native") return std::nullopt;
   constexpr size_t kAllPools = 0;
   const auto stats = allocator::getDeviceStats(device.index());
   const int64_t reserved = stats.reserved_bytes[kAllPools].current;
@@ -72,8 +73,8 @@ GpuMemory gpu_memory(c10::Device device, bool ask_driver) {
   }
   const int64_t limit = allocator::getMemoryFraction(device.index()) * last.total;
   const auto& allocated = stats.allocated_bytes[kAllPools];
-  return {std::min<int64_t>(last.free + reserved, limit), reserved, allocated.current,
-          allocated.peak};
+  return GpuMemory{std::min<int64_t>(last.free + reserved, limit), reserved, allocated.current,
+                   allocated.peak};
 }
 
 void run_on_gpu(Problem problem, Choice choice, c10::Device device) {

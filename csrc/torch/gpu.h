@@ -22,6 +22,7 @@ struct GpuMemory {
 };
 
 // Without `ask_driver`, the capacity may miss what other programs have lately taken or freed.
-GpuMemory gpu_memory(c10::Device device, bool ask_driver);
+// None for the allocators other than its own, which keep no such figures.
+std::optional<GpuMemory> gpu_memory(c10::Device device, bool ask_driver);
 
 }  // namespace sgemm

@@ -17,19 +17,14 @@ thread_local size_t held_bytes = 0;
 // plentiful. Fragments count as unused, so each failure raises it past what that request had.
 std::atomic<int64_t> needed_spare[std::numeric_limits<c10::DeviceIndex>::max() + 1];
 
-int64_t spare_after(size_t bytes, c10::Device device) {
-  const GpuMemory memory = gpu_memory(device, /*ask_driver=*/true);
-  return memory.capacity - memory.allocated - static_cast<int64_t>(bytes);
+int64_t spare_after(int64_t bytes, const GpuMemory& memory) {
+  return memory.capacity - memory.allocated - bytes;
 }
 
 // Between a program's peaks a request may succeed, by making torch empty its cache. That is slow,
 // and the program's tensors would then divide our block, and no longer fit at the next peak.
-bool would_crowd_the_program(int64_t bytes, c10::Device device) {
-  const auto crowds = [&](bool ask_driver) {
-    const GpuMemory memory = gpu_memory(device, ask_driver);
-    return std::min(memory.reserved, memory.most_allocated) + bytes > memory.capacity;
-  };
-  return crowds(false) && crowds(true);
+bool would_crowd_the_program(int64_t bytes, const GpuMemory& memory) {
+  return std::min(memory.reserved, memory.most_allocated) + bytes > memory.capacity;
 }
 
 bool must_be_deterministic() { return at::globalContext().deterministicAlgorithms(); }
@@ -48,10 +43,12 @@ HeldCopies::~HeldCopies() { held_bytes -= bytes_; }
 
 bool may_have_room(size_t bytes, c10::Device device) {
   if (!device.is_cuda() || must_be_deterministic()) return true;
-  if (would_crowd_the_program(bytes, device)) return false;
   const int64_t needed = needed_spare[device.index()];
-  if (needed == 0) return true;
-  const int64_t spare = spare_after(bytes, device);
+  std::optional<GpuMemory> memory = gpu_memory(device, /*ask_driver=*/false);
+  if (!memory || (needed == 0 && !would_crowd_the_program(bytes, *memory))) return true;
+  memory = gpu_memory(device, /*ask_driver=*/true);
+  if (would_crowd_the_program(bytes, *memory)) return false;
+  const int64_t spare = spare_after(bytes, *memory);
   const bool shortage_is_over = spare > needed + static_cast<int64_t>(kWorkspaceCap);
   if (shortage_is_over) needed_spare[device.index()] = 0;
   return spare >= needed;
@@ -65,7 +62,10 @@ bool try_allocating(size_t bytes, c10::Device device, c10::function_ref<void()> 
   } catch (const c10::OutOfMemoryError&) {
     if (must_be_deterministic() || !device.is_cuda()) throw;
     constexpr int64_t kSegmentBytes = 20 << 20;  // torch rounds a request up by as much as this
-    needed_spare[device.index()] = std::max<int64_t>(spare_after(bytes, device), 0) + kSegmentBytes;
+    if (const auto memory = gpu_memory(device, /*ask_driver=*/true)) {
+      needed_spare[device.index()] =
+          std::max<int64_t>(spare_after(bytes, *memory), 0) + kSegmentBytes;
+    }
     return false;
   }
 }

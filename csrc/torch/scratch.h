@@ -24,8 +24,8 @@ class HeldCopies {
   size_t bytes_;
 };
 
-// False if an allocation has failed with as much memory to spare as this one would have. A failure
-// is slow: torch first waits for the GPU and empties its cache.
+// False if the program has needed that room at its peak, or if an allocation has failed with as
+// much memory to spare. A failure is slow: torch first waits for the GPU and empties its cache.
 bool may_have_room(size_t bytes, c10::Device device);
 
 // Calls `allocate`, which takes about `bytes`, and says whether there was room. Doing without

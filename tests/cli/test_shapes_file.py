@@ -53,6 +53,7 @@ def test_spreadsheet_forms_read_alike(tmp_path, content):
         ("m,n,k\n1,-2,3\n", "'-2' is not a positive"),
         ("m,n,k\n1,2.5,3\n", "'2.5' is not a positive"),
         ("m,n,k\n1,2,1.05E+06\n", "may have been rounded"),
+        ("m,n,k\n1,2,16e1\n", "not a positive whole number"),
         ("m;n;k\n1.000;2;3\n", "may mean 1 or 1000"),
         ("m,n,k,layout\n1,2,3,NX\n", "line 2: 'NX' is not one of the layouts"),
         ('m,n,k,name\n1,2,3,"open\n4,5,6,b\n7,8,9,c\n', "line 2: a quote is opened and not"),
