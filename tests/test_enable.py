@@ -398,6 +398,8 @@ def test_a_child_that_forks_beside_a_busy_thread_can_use_the_switch():
             while True:
                 with torch_sgemm.enable():
                     pass
+        with torch_sgemm.enable():  # the first call alone takes a lock of torch.cuda's
+            pass
         threading.Thread(target=loop, daemon=True).start()
         for _ in range(20):
             if not os.fork():

@@ -1,11 +1,13 @@
 """The planner is a pure function, so these tests invent their GPUs."""
 
+import math
 import random
+import statistics
 
 import pytest
 import torch
 
-from benchmarks.planner import fit
+from benchmarks.planner import fit, measurements
 from benchmarks.planner.measurements import problem_of
 from torch_sgemm import _plans
 from torch_sgemm._extension import _C
@@ -57,7 +59,7 @@ def shapes(count=60):
     [
         (HOPPER, "fp16x3"),
         (AMPERE, "tf32x3"),
-        (BLACKWELL, "tf32x3"),
+        (BLACKWELL, "pipelined"),  # mma.sync is too near the speed of FMA there
         (GEFORCE, "pipelined"),
         (TURING, "pipelined"),
     ],
@@ -68,7 +70,7 @@ def test_a_large_product_gets_the_gpus_fastest_arithmetic(device, kernel):
 
 def test_a_b200_is_costed_at_what_mma_sync_reaches_there():
     flash_attention_2 = 381e12  # float16 FLOP/s, as reported on a B200
-    steps = 4  # kSteps of cost_model.h: the busiest SM's time at the assumed peak
+    steps = list(fit.AMOUNTS).index("kSteps")  # the busiest SM's time at the assumed peak
     shape = Shape(16384, 16384, 16384)
     seconds = plan(shape, BLACKWELL, "tf32x3").amounts[steps]
     float16_rate = 2 * 3 * shape.flops / seconds  # three products, each at half float16's rate
@@ -86,9 +88,9 @@ def test_tensor_cores_must_win_by_a_margin():
     for shape in shapes(300):
         fma = plan(shape, kernel="ieee").seconds
         tensor = min(plan(shape, kernel=name).seconds for name in ("fp16x3", "tf32x3"))
-        margin = 1.5 if shape.k < 64 else 1.2
-        assert plan(shape).kernel.uses_tensor_cores == (margin * tensor < fma), shape
-        narrow_wins += tensor < fma < margin * tensor
+        handicap = (0.5 if shape.k < 64 else 0.2) * max(tensor - 20e-6, 0)
+        assert plan(shape).kernel.uses_tensor_cores == (tensor + handicap < fma), shape
+        narrow_wins += tensor < fma < tensor + handicap
     assert narrow_wins > 0
 
 
@@ -164,11 +166,25 @@ def test_no_launch_passes_the_grid_limit():
 
 
 def test_the_fit_uses_the_planners_own_formula_and_has_seen_every_variant():
-    inputs, fitted = fit.read_weights()
+    fitted = fit.read_weights()
     for shape in shapes(20):
         for candidate in _plans.candidates(problem_of(shape), "auto", HOPPER, 1 << 60):
-            amounts = torch.tensor(candidate.amounts)
-            weights = fitted[fit.variant_of(candidate)]
-            predicted = fit.predict(inputs, weights, amounts, torch.tensor(candidate.traits)).item()
+            weights = torch.tensor(fitted[fit.variant_key(candidate.variant)])
+            predicted = fit.predict(weights, torch.tensor(candidate.amounts)).item()
             if candidate.panel[0] in (1, shape.batch) and shape.flops < 1e12:
                 assert predicted == pytest.approx(candidate.seconds, rel=1e-4)
+
+
+@pytest.mark.parametrize("device", GPUS)
+@pytest.mark.parametrize("kernel", ["auto", "ieee", "invariant", "gemv"])
+def test_ruling_plans_out_early_never_changes_the_choice(device, kernel):
+    for shape in shapes(100):
+        first = _plans.candidates(problem_of(shape), kernel, device)[0]
+        assert _plans.describe(plan(shape, device, kernel)) == _plans.describe(first), shape
+
+
+def test_the_weights_choose_well_on_the_sweep_that_they_come_from():
+    """A change to an amount, or to a kernel's variants, needs a new fit."""
+    products = measurements.load(measurements.FITTED_SWEEP, "auto")
+    losses = [(p.seconds[0] or math.inf) / p.seconds[p.best] - 1 for p in products]
+    assert statistics.median(losses) < 0.01 and statistics.fmean(losses) < 0.05

@@ -1,20 +1,22 @@
 """Measures how well the planner chooses, and refits its weights.
 
-python -m benchmarks.planner sweep a.json --seed 1   time many plans of random shapes (GPU)
-python -m benchmarks.planner report a.json           how much slower is the choice than the best?
-python -m benchmarks.planner fit a.json [b.json]     rewrite the weights; then rebuild
+python -m benchmarks.planner sweep a.json.xz --seed 1   time many plans of random shapes (GPU)
+python -m benchmarks.planner report a.json.xz           how much slower is the choice than the best?
+python -m benchmarks.planner fit [a.json.xz ...]        rewrite the weights; then rebuild
+
+Without a file, report and fit take the sweep that the present weights come from.
 """
 
 import argparse
 from pathlib import Path
 
 from .fit import fit
-from .measurements import POLICIES, load, report
+from .measurements import FITTED_SWEEP, POLICIES, load, report
 from .sweep import sweep
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("action", choices=["sweep", "report", "fit"])
-parser.add_argument("files", nargs="+", type=Path)
+parser.add_argument("files", nargs="*", type=Path, default=[FITTED_SWEEP])
 parser.add_argument("--shapes", type=int, default=300, help="how many to sweep")
 parser.add_argument("--seed", type=int, default=0, help="report on a seed that was not fitted")
 arguments = parser.parse_args()

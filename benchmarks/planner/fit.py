@@ -1,137 +1,203 @@
-"""Fits the cost model to measured times, and writes csrc/core/cost_weights.inc."""
+"""Fits the cost model's weights to measured times, and writes csrc/core/cost_weights.inc."""
 
 import ast
-import random
+import math
 import re
-from collections.abc import Iterable
+import textwrap
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import smooth_l1_loss
+from torch.nn.utils.rnn import pad_sequence
 
+from torch_sgemm._extension import _C
 from torch_sgemm._plans import Plan
 
 from .measurements import Product
 
 WEIGHTS_FILE = Path(__file__).parents[2] / "csrc/core/cost_weights.inc"
-# In the order of csrc/core/cost_model.h. The fit starts here, and unfitted variants stay here.
-USUAL = torch.tensor([4, 1.2, 2, 1.5, 1.4, 2, 0.2, 1, 1.1, 0.1, 1.2])
-HIDDEN = 48
-PARTS = [len(USUAL), HIDDEN, HIDDEN]  # of a variant's weights: amounts, biases, outputs
-STEPS, PRODUCTS_IN_STEP = 20000, 96
+ADDED, THROUGHPUT, LATENCY, MEMORY = range(4)
+# The amounts of csrc/core/cost_model.h, in its order: which limit each counts toward, and the
+# weight that the fit starts from, which is also that of whatever has not been fitted.
+OF_VARIANT = {
+    "kLaunch": (ADDED, 4),
+    "kSteps": (THROUGHPUT, 1),
+    "kTiles": (THROUGHPUT, 1),
+    "kSerialSteps": (LATENCY, 0.4),
+}
+OF_FAMILY = {
+    "kUnpaddedSteps": (THROUGHPUT, 0.5),
+    "kNarrowLoads": (THROUGHPUT, 0.1),
+    "kNarrowStores": (THROUGHPUT, 0.3),
+    "kColumnStores": (THROUGHPUT, 0.3),
+    "kNarrowStoreCode": (ADDED, 0.2),
+    "kSerialLoads": (LATENCY, 0.1),
+    "kSerialNarrowLoads": (LATENCY, 0.1),
+    "kOperandBytes": (MEMORY, 1),
+    "kRereadBytes": (MEMORY, 0.1),
+    "kUnalignedBytes": (MEMORY, 0.1),
+    "kOperandRuns": (MEMORY, 0.1),
+    "kResultRuns": (MEMORY, 0.3),
+    "kReadsOfOneLine": (MEMORY, 0.001),
+}
+SHARED = {
+    "kPreparedBytes": (ADDED, 1.2),
+    "kUnalignedResultBytes": (MEMORY, 0.1),
+    "kSumLaunch": (ADDED, 2),
+    "kSummedBytes": (ADDED, 1.5),
+    "kSummedColumnBytes": (ADDED, 5),
+    "kSerialSums": (ADDED, 0.1),
+}
+AMOUNTS = OF_VARIANT | OF_FAMILY | SHARED
+IN_LIMIT = torch.eye(4)[[limit for limit, _ in AMOUNTS.values()]]
+
+STEPS, PRODUCTS_IN_STEP, RIVALS = 5000, 384, 48
 # A sweep skips plans that look poor. Unless the fit takes them for at least this much slower than
 # the best, the model invents bargains among them.
 UNMEASURED_SLOWDOWN = 1.3
+CLOSE_CALL = 0.03  # plans this near in predicted time share the blame for a choice
+WEIGHT_OF_CHOOSING = 3  # against predicting times
 
-Variant = tuple[str, tuple[int, ...]]  # kernel and tile
-
-
-def variant_of(plan: Plan) -> Variant:
-    return plan.kernel.name, (*plan.variant.tile, plan.variant.matrices)
+Variant = tuple[str, tuple[int, ...]]  # its family and its tile
 
 
-def predict(inputs: Tensor, weights: Tensor, amounts: Tensor, traits: Tensor) -> Tensor:
-    """predict_seconds(), for a row of weights, amounts and traits for each plan."""
-    amount_weights, biases, outputs = weights.split(PARTS, -1)
-    added, *limits = (x.sum(-1) for x in (amount_weights * amounts).split([4, 2, 2, 3], -1))
-    hidden = torch.nn.functional.softsign(traits @ inputs + biases)
-    overlapped = torch.stack(limits).square().sum(0).sqrt()
-    return (added + overlapped) * (outputs * hidden).sum(-1).exp()
+def variant_key(variant: _C.Variant) -> Variant:
+    return variant.cost_family, (*variant.tile, variant.matrices)
 
 
-def read_weights() -> tuple[Tensor, dict[Variant, Tensor]]:
-    tables = re.findall(r"(?s)= (\{.*?\});", WEIGHTS_FILE.read_text())
-    inputs, rows = (ast.literal_eval(t.replace("{", "[").replace("}", "]")) for t in tables)
-    return torch.tensor(inputs), {
-        (kernel, tuple(tile)): torch.cat([torch.tensor(part) for part in parts])
-        for kernel, tile, parts in rows
-    }
+VARIANTS = [variant_key(v) for k in _C.kernel_table() if k.is_tuned for v in k.variants]
+FAMILIES = list(dict.fromkeys(family for family, _ in VARIANTS))
 
 
-def write_weights(inputs: Tensor, weights: dict[Variant, Tensor]) -> None:
-    def braces(items: Iterable[object]) -> str:
-        return "{" + ", ".join(map(str, items)) + "}"
-
-    def numbers(values: Tensor) -> str:
-        return braces(f"{x:.4g}" for x in values.tolist())
-
-    unfitted: dict[Variant, Tensor] = {("", ()): torch.cat([USUAL, torch.zeros(2 * HIDDEN)])}
-    lines = [
-        "// Written by `python -m benchmarks.planner fit`.",
-        "constexpr float kInputWeights[kTraitCount][kHidden] = {",
-        *(numbers(row) + "," for row in inputs),
-        "};",
-        "constexpr FittedWeights kFitted[] = {",
-        *(
-            braces([f'"{kernel}"', braces(tile), braces(map(numbers, row.split(PARTS)))]) + ","
-            for (kernel, tile), row in (unfitted | weights).items()
-        ),
-        "};",
-    ]
-    WEIGHTS_FILE.write_text("\n".join(lines) + "\n")
+def predict(weights: Tensor, amounts: Tensor) -> Tensor:
+    """CostModel::seconds(), for a row of weights and of amounts for each plan."""
+    limits = (weights * amounts) @ IN_LIMIT
+    return limits[..., ADDED] + limits[..., THROUGHPUT:].norm(dim=-1)
 
 
-def loss(predicted: Tensor, measured: Tensor, is_floor: Tensor, product: Tensor) -> Tensor:
-    """Of the logarithms of times, for plans that belong to products numbered from 0."""
-    zeros = torch.zeros(PRODUCTS_IN_STEP)
-    best = zeros.scatter_reduce(0, product, measured, "amin", include_self=False)[product]
-    regret = measured - best
-    errors = torch.nn.functional.smooth_l1_loss(predicted, measured, reduction="none", beta=0.05)
-    errors = errors.masked_fill(is_floor & (predicted > measured), 0)
-    # A plan that is far behind matters little, unless the model takes it for a good one.
-    importance = (-1.5 * (predicted.detach().minimum(measured) - best).clamp(min=0)).exp()
-    # What a planner would lose that chose at random among plans within a few percent.
-    odds = ((best - predicted) / 0.04).clamp(-60, 60).exp()
-    expected_regret = odds / zeros.index_add(0, product, odds)[product] * regret
-    return (importance * errors + expected_regret).sum()
+class Weights(torch.nn.Module):
+    """Each is its starting value times the exponentials of the changes that apply to it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.for_all = torch.nn.Parameter(torch.zeros(len(AMOUNTS)))
+        self.for_family = torch.nn.Parameter(torch.zeros(len(FAMILIES), len(AMOUNTS) - len(SHARED)))
+        self.for_variant = torch.nn.Parameter(torch.zeros(len(VARIANTS), len(OF_VARIANT)))
+
+    def forward(self) -> Tensor:
+        """A row for each variant."""
+        families = self.for_family[[FAMILIES.index(family) for family, _ in VARIANTS]]
+        own = (
+            torch.nn.functional.pad(x, (0, len(AMOUNTS) - x.shape[1]))
+            for x in (families, self.for_variant)
+        )
+        return torch.tensor([start for _, start in AMOUNTS.values()]) * sum(own, self.for_all).exp()
 
 
-def labelled(product: Product) -> list[tuple[Plan, float, bool]]:
-    """Measured plans and near misses, with their seconds and whether that is only a floor."""
-    floor = UNMEASURED_SLOWDOWN * min(seconds for seconds in product.seconds if seconds)
-    return [
-        (plan, seconds or floor, seconds is None)
-        for plan, seconds in zip(product.plans, product.seconds, strict=True)
-        if seconds or 1.4 < plan.seconds / product.plans[0].seconds < 3.5
-    ]
+class Contests(NamedTuple):
+    """A row for each product, and a column for each of its plans. Times are in microseconds."""
+
+    amounts: Tensor
+    variants: Tensor
+    slowdown: Tensor  # the logarithm of the time over the best plan's; NaN if not measured
+    exists: Tensor
+    log_best: Tensor
+
+    def log_times(self, weights: Tensor) -> Tensor:
+        """Over the best plan's measured time."""
+        rows = torch.nn.functional.embedding(self.variants, weights)
+        return predict(rows, self.amounts).log() - self.log_best
+
+    def rivals(self, weights: Tensor) -> "Contests":
+        """Only the plans that are fast, or are thought to be."""
+        predicted = self.log_times(weights).masked_fill(~self.exists, math.inf)
+        rank = (predicted - predicted.amin(1, keepdim=True)).fmin(self.slowdown - 0.1)
+        kept = torch.arange(len(rank))[:, None], rank.topk(RIVALS, largest=False).indices
+        return Contests(*(x[kept] for x in self))
+
+
+def contests_of(products: list[Product]) -> Contests:
+    def rows(product: Product) -> list[Tensor]:
+        plans: list[Plan] = product.plans
+        times = torch.tensor([1e6 * (seconds or math.nan) for seconds in product.seconds]).log()
+        return [
+            1e6 * torch.tensor([plan.amounts for plan in plans]),
+            torch.tensor([VARIANTS.index(variant_key(plan.variant)) for plan in plans]),
+            times - times[product.best],
+            torch.ones(len(plans), dtype=torch.bool),
+            times[product.best].expand(len(plans)),
+        ]
+
+    columns = zip(zip(*map(rows, products), strict=True), [1, 0, math.nan, 0, 0], strict=True)
+    return Contests(*(pad_sequence(list(x), True, padding) for x, padding in columns))
+
+
+def loss_of(contests: Contests, weights: Tensor, choosing: float) -> Tensor:
+    predicted, slowdown = contests.log_times(weights), contests.slowdown.nan_to_num(0.5)
+    too_hopeful = (predicted - math.log(UNMEASURED_SLOWDOWN)).clamp(max=0)
+    error = torch.where(contests.slowdown.isnan(), too_hopeful, predicted - slowdown)
+    regret = slowdown.clamp(0, 1)
+    care = contests.exists * (-2 * regret).exp()  # the times of poor plans matter little
+    timing = smooth_l1_loss(error, torch.zeros_like(error), reduction="none", beta=0.1)
+    chances = (-predicted / CLOSE_CALL).masked_fill(~contests.exists, -math.inf).softmax(1)
+    choice = (chances * (regret + 2 * regret**2)).sum(1).mean()
+    return (care * timing).sum() / care.sum() + choosing * choice
 
 
 def fit(products: list[Product]) -> None:
     torch.manual_seed(0)
-    rng = random.Random(0)
-    groups = [labelled(product) for product in products]
-    plans, times, floors = zip(*(row for group in groups for row in group), strict=True)
-    members = torch.arange(len(plans)).split([len(group) for group in groups])
-    keys = [variant_of(plan) for plan in plans]
-    variants = sorted(set(keys))
-    variant, measured = torch.tensor([*map(variants.index, keys)]), torch.tensor(times).log()
-    amounts = torch.tensor([plan.amounts for plan in plans])
-    traits = torch.tensor([plan.traits for plan in plans])
-    is_floor = torch.tensor(floors)
-    spread, mean = torch.std_mean(traits, 0)
-
-    own = torch.zeros(len(variants), sum(PARTS), requires_grad=True)
-    common = torch.zeros(sum(PARTS), requires_grad=True)
-    mixing = (0.15 * torch.randn(len(mean), HIDDEN)).requires_grad_()
-
-    def model() -> tuple[Tensor, Tensor]:
-        """The search runs on standardised traits and on logarithms of the amounts' weights."""
-        shifts, biases, outputs = (own + common).split(PARTS, -1)
-        inputs = mixing / spread[:, None]
-        return inputs, torch.cat([USUAL * shifts.exp(), biases - mean @ inputs, 0.3 * outputs], -1)
-
-    optimizer = torch.optim.AdamW([own, common, mixing], weight_decay=0.02)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=STEPS)
-    for _ in range(STEPS):
-        batch = rng.sample(members, min(PRODUCTS_IN_STEP, len(members)))
-        rows = torch.cat(batch)
-        product = torch.repeat_interleave(torch.tensor([len(group) for group in batch]))
-        inputs, weights = model()
-        predicted = predict(inputs, weights[variant[rows]], amounts[rows], traits[rows]).log()
+    contests, model = contests_of(products), Weights()
+    optimizer = torch.optim.Adam(model.parameters(), weight_decay=2e-5)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.08, STEPS, pct_start=0.1)
+    for step in range(STEPS):
+        if step % 200 == 0:
+            rivals = contests.rivals(model().detach())
+        some = torch.randint(len(products), (PRODUCTS_IN_STEP,))
+        choosing = WEIGHT_OF_CHOOSING * (step > STEPS // 5)  # once the times are about right
         optimizer.zero_grad()
-        loss(predicted, measured[rows], is_floor[rows], product).backward()
+        loss_of(Contests(*(x[some] for x in rivals)), model(), choosing).backward()
         optimizer.step()
         schedule.step()
-    inputs, weights = model()
-    write_weights(inputs, dict(zip(variants, weights, strict=True)))
-    print(f"Fitted {len(variants)} variants to {len(plans)} plans. Rebuild to use {WEIGHTS_FILE}.")
+    write_weights(dict(zip(VARIANTS, model().tolist(), strict=True)))
+    print(f"Wrote {WEIGHTS_FILE}. Rebuild to use it.")
+
+
+def write_weights(weights: dict[Variant, list[float]]) -> None:
+    def braces(numbers: list[float] | tuple[int, ...]) -> str:
+        return (
+            "{" + ", ".join(f"{x:.3g}" if isinstance(x, float) else str(x) for x in numbers) + "}"
+        )
+
+    def heading(names: dict[str, tuple[int, float]]) -> str:
+        return textwrap.fill(", ".join(names), 100, initial_indent="// ", subsequent_indent="// ")
+
+    rows = {("", ()): [float(start) for _, start in AMOUNTS.values()], **weights}
+    own, shared = len(OF_VARIANT), -len(SHARED)
+    families = {family: row[own:shared] for (family, _), row in rows.items()}
+    lines = [
+        "// Written by `python -m benchmarks.planner fit`.",
+        heading(OF_VARIANT),
+        "constexpr VariantWeights kVariantWeights[] = {",
+        *(
+            f'    {{"{name}", {braces(tile)}, {braces(row[:own])}}},'
+            for (name, tile), row in rows.items()
+        ),
+        "};",
+        heading(OF_FAMILY),
+        "constexpr FamilyWeights kFamilyWeights[] = {",
+        *(f'    {{"{name}", {braces(row)}}},' for name, row in families.items()),
+        "};",
+        heading(SHARED),
+        f"constexpr double kSharedWeights[] = {braces(weights[VARIANTS[0]][shared:])};",
+    ]
+    WEIGHTS_FILE.write_text("\n".join(lines) + "\n")
+
+
+def read_weights() -> dict[Variant, list[float]]:
+    tables = re.findall(r"(?s)= (\{.*?\});", WEIGHTS_FILE.read_text())
+    own, families, shared = (
+        ast.literal_eval(t.replace("{", "[").replace("}", "]")) for t in tables
+    )
+    return {(name, tuple(tile)): [*row, *dict(families)[name], *shared] for name, tile, row in own}

@@ -1,6 +1,7 @@
 """Measured plans on disk, matched to the plans that the current build offers."""
 
 import json
+import lzma
 import statistics
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch_sgemm._extension import _C
 from torch_sgemm._shapes import Shape
 
 POLICIES = ("auto", "ieee")
+FITTED_SWEEP = Path(__file__).with_name("h100.json.xz")
 
 Times = dict[str, float]  # seconds, by a plan's description or "torch"
 
@@ -20,7 +22,7 @@ Times = dict[str, float]  # seconds, by a plan's description or "torch"
 class Product:
     shape: Shape
     torch_seconds: float
-    plans: list[_plans.Plan]  # the predicted fastest first
+    plans: list[_plans.Plan]  # the chosen one first
     seconds: list[float | None]  # None where a plan was not measured
     best: int  # the fastest of the plans that were timed carefully
 
@@ -28,10 +30,14 @@ class Product:
 def save(file: Path, device: _plans.Device, rows: list[tuple[Shape, Times, Times]]) -> None:
     facts = {name: getattr(device, name) for name in dir(device) if not name.startswith("_")}
     products = [
-        {"shape": asdict(shape), "rough": rough, "careful": careful}
+        {"shape": asdict(shape), "rough": _short(rough, careful), "careful": _short(careful, {})}
         for shape, rough, careful in rows
     ]
-    file.write_text(json.dumps({"device": facts, "products": products}))
+    file.write_bytes(lzma.compress(json.dumps({"device": facts, "products": products}).encode()))
+
+
+def _short(times: Times, better_times: Times) -> Times:
+    return {name: float(f"{x:.3g}") for name, x in times.items() if name not in better_times}
 
 
 def problem_of(shape: Shape) -> _plans.Problem:
@@ -47,7 +53,7 @@ def problem_of(shape: Shape) -> _plans.Problem:
 
 
 def load(file: Path, policy: str) -> list[Product]:
-    saved = json.loads(file.read_text())
+    saved = json.loads(lzma.decompress(file.read_bytes()))
     device = _C.Device(**saved["device"])
     products = []
     for row in saved["products"]:

@@ -34,8 +34,8 @@ KINDS = [
 ]
 MOST_FLOPS, MOST_BYTES = 1.5e11, 5e8
 # A plan is timed if its predicted time, over the choice's, is under one of these.
-LEADERS, LEADER_SLACK = 8, 1.6
-SLACK_BY_PLACE_IN_KIND = {0: 1.8, 1: 1.25}  # among the plans of one variant and orientation
+LEADERS, LEADER_SLACK = 30, 1.7
+SLACK_BY_PLACE_IN_KIND = {0: 2.6, 1: 1.7, 2: 1.4}  # among the plans of one variant and orientation
 
 
 def random_shapes(seed: int) -> Iterator[Shape]:
@@ -59,7 +59,7 @@ def random_shapes(seed: int) -> Iterator[Shape]:
 
 
 def plausible(plans: list[_plans.Plan]) -> list[_plans.Plan]:
-    """The first few, and the first two of each variant and orientation, unless hopeless."""
+    """The first few, and the first three of each variant and orientation, unless hopeless."""
     chosen, seen = [], Counter[object]()
     for rank, plan in enumerate(plans):
         kind = plan.kernel.name, plan.variant.tile, plan.transposed

@@ -2,44 +2,54 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <string_view>
 #include <unordered_map>
+
+#include "core/reshape.h"
 
 namespace sgemm {
 namespace {
 
-// The correction is a network with one hidden layer, whose input weights all variants share.
-constexpr int kHidden = 48;
+constexpr double kMicrosecond = 1e-6;
 
-struct Weights {
-  double amounts[kAmountCount];
-  float biases[kHidden], outputs[kHidden];
-};
-
-struct FittedWeights {
-  std::string_view kernel;
+struct VariantWeights {
+  std::string_view family;
   Tile tile;
-  Weights weights;
+  double weights[kFirstOfFamily];
 };
 
-// Defines kInputWeights, and kFitted, whose first row is for variants that have not been fitted.
+struct FamilyWeights {
+  std::string_view family;
+  double weights[kFirstShared - kFirstOfFamily];
+};
+
+// Defines kVariantWeights, kFamilyWeights and kSharedWeights. The first row of a table serves
+// whatever has not been fitted yet.
 #include "core/cost_weights.inc"
 
-const Weights& weights_of(const Variant& variant) {
+Amounts gather_weights(const Variant& variant) {
+  const std::string_view name = variant.cost.name;
+  const VariantWeights* own = kVariantWeights;
+  const FamilyWeights* family = kFamilyWeights;
+  for (const auto& row : kVariantWeights)
+    own = row.family == name && row.tile == variant.tile ? &row : own;
+  for (const auto& row : kFamilyWeights) family = row.family == name ? &row : family;
+  Amounts weights;
+  auto next = std::copy(std::begin(own->weights), std::end(own->weights), weights.begin());
+  next = std::copy(std::begin(family->weights), std::end(family->weights), next);
+  std::copy(std::begin(kSharedWeights), std::end(kSharedWeights), next);
+  return weights;
+}
+
+const Amounts& weights_of(const Variant& variant) {
   static const auto by_variant = [] {
-    std::unordered_map<const Variant*, const Weights*> found;
-    for (const FittedWeights& row : kFitted) {
-      const Kernel* named = find_kernel(row.kernel);
-      if (!named) continue;
-      for (const Variant& candidate : named->variants) {
-        if (candidate.tile == row.tile) found[&candidate] = &row.weights;
-      }
+    std::unordered_map<const Variant*, Amounts> found;
+    for (const Kernel& kernel : kernel_table()) {
+      for (const Variant& each : kernel.variants) found[&each] = gather_weights(each);
     }
     return found;
   }();
-  const auto found = by_variant.find(&variant);
-  return found == by_variant.end() ? kFitted[0].weights : *found->second;
+  return by_variant.at(&variant);
 }
 
 // How much of the tensor cores' peak mma.sync can reach. On a B200, whose float16 peak is 2,250
@@ -51,7 +61,14 @@ double mma_sync_share(int capability) {
   return 1;
 }
 
-// Float32 FLOP/s, if all three products ran at the tensor cores' peak.
+// How many separate stretches of memory a tile touches, for each 32 floats that it takes.
+double runs_in_line(bool row_major, int64_t rows, int64_t cols, int tile_rows, int tile_cols) {
+  if (!row_major) std::swap(rows, cols), std::swap(tile_rows, tile_cols);
+  return 32.0 / (cols <= tile_cols ? cols * at_most(rows, tile_rows) : tile_cols);
+}
+
+}  // namespace
+
 double peak_flops(Arithmetic arithmetic, const Device& device) {
   const double share = device.has_wgmma ? 1 : mma_sync_share(device.capability);
   const double tf32x3 = device.fma_flops * device.tensor_ratio * share / 3;
@@ -60,107 +77,91 @@ double peak_flops(Arithmetic arithmetic, const Device& device) {
                                              : 2 * tf32x3;
 }
 
-template <class T>
-bool is_unaligned(const View<T>& view) {
-  return !view.has_aligned_rows() && !view.transposed().has_aligned_rows();
+CostModel::CostModel(const Kernel& kernel, const Variant& variant, const Device& device)
+    : kernel_(kernel), variant_(variant), device_(device), weights_(weights_of(variant)) {
+  const auto [m, n, k, matrices] = variant.tile;
+  step_seconds_ =
+      2.0 * matrices * m * n * k * device.sm_count / peak_flops(kernel.arithmetic, device);
 }
 
-// A straight line between powers of two: close enough, and far cheaper than a logarithm.
-float rough_log2(float x) {
-  int32_t bits;
-  std::memcpy(&bits, &x, sizeof(bits));
-  return bits * 0x1p-23f - 127;
-}
+Amounts CostModel::amounts(const Problem& whole, const Problem& p) const {
+  const Tile& tile = variant_.tile;
+  const NarrowAccess narrow = variant_.cost.narrow_access(p, variant_);
+  Amounts x{};
 
-// Beyond the sizes that were fitted, the correction should stay as it was at the edge.
-float log_within(double x, float low, float high) { return std::clamp(rough_log2(x), low, high); }
+  // How the blocks fill the GPU.
+  const auto count = [](double size, double unit) { return std::ceil(size / unit); };
+  const double rows = count(p.m, tile.m), cols = count(p.n, tile.n);
+  const double blocks = count(p.batch, tile.matrices) * p.k_slices * rows * cols;
+  const double fit = std::floor(device_.shared_per_sm / (variant_.shared_bytes + 1024.0));
+  const double per_sm = count(blocks, device_.sm_count);
+  const double waves = count(per_sm, std::clamp<double>(fit, 1, variant_.resident_blocks));
+  const double depth = p.k_slices > 1 ? p.slice_k : p.k, steps = count(depth, tile.k);
 
-double correction(const Workload& workload, const Weights& weights) {
-  float hidden[kHidden];
-  std::copy_n(weights.biases, kHidden, hidden);
-  for (int trait = 0; trait < kTraitCount; ++trait) {
-    for (int i = 0; i < kHidden; ++i) hidden[i] += kInputWeights[trait][i] * workload.traits[trait];
+  // What a block moves, as the time for an SM's share of the memory's speed.
+  const double per_float = sizeof(float) / device_.bytes_per_second;
+  const double sm_float = per_float * device_.sm_count;
+  const double used_m = at_most(p.m, tile.m), used_n = at_most(p.n, tile.n);
+  const double used_float = at_most(p.batch, tile.matrices) * sm_float;
+  const double narrow_per_k = tile.matrices * (tile.m * narrow.a + tile.n * narrow.b) * sm_float;
+  const double stores = per_sm * used_m * used_n * used_float;
+
+  x[kLaunch] = kMicrosecond;
+  x[kNarrowStoreCode] = narrow.d * kMicrosecond;
+  x[kSteps] = per_sm * steps * step_seconds_;
+  x[kUnpaddedSteps] = per_sm * depth / tile.k * step_seconds_;
+  x[kTiles] = per_sm * tile.matrices * tile.m * tile.n * sm_float;
+  x[kNarrowLoads] = per_sm * steps * tile.k * narrow_per_k;
+  x[kNarrowStores] = narrow.d * stores;
+  x[kColumnStores] = !p.d.is_row_major() * stores;
+  x[kSerialSteps] = waves * steps * kMicrosecond;
+  x[kSerialLoads] = waves * depth * (used_m + used_n) * used_float;
+  x[kSerialNarrowLoads] = waves * depth * narrow_per_k;
+
+  // What the whole launch moves.
+  const double a = (p.a.batch_stride ? p.batch : 1) * per_float * p.m * p.k;
+  const double b = (p.b.batch_stride ? p.batch : 1) * per_float * p.n * p.k;
+  const double d = p.parts() * per_float * p.m * p.n;
+  x[kOperandBytes] = a + b;
+  x[kRereadBytes] = p.batch * per_float * p.k * (p.m * cols + p.n * rows);
+  x[kUnalignedBytes] = a * !p.a.has_aligned_runs(p.m, p.k) + b * !p.b.has_aligned_runs(p.k, p.n);
+  x[kUnalignedResultBytes] = d * !p.d.has_aligned_runs(p.m, p.n);
+  x[kOperandRuns] = a * runs_in_line(p.a.is_row_major(), p.m, p.k, tile.m, tile.k) +
+                    b * runs_in_line(p.b.is_row_major(), p.k, p.n, tile.k, tile.n);
+  x[kResultRuns] = d * runs_in_line(p.d.is_row_major(), p.m, p.n, tile.m, tile.n);
+  x[kReadsOfOneLine] = std::max(cols * !narrow.a, rows * !narrow.b) * kMicrosecond;
+
+  if (kernel_.workspace_bytes) {
+    x[kPreparedBytes] = a + b + kernel_.workspace_bytes(p) / device_.bytes_per_second;
   }
-  float exponent = 0;
-  for (int i = 0; i < kHidden; ++i)
-    exponent += weights.outputs[i] * hidden[i] / (1 + std::abs(hidden[i]));
-  return std::exp(exponent);
+  if (p.k_slices > 1) {
+    x[kSumLaunch] = kMicrosecond;
+    x[kSummedBytes] = d + d / p.k_slices;
+    x[kSummedColumnBytes] = !whole.d.is_row_major() * d / p.k_slices;
+    x[kSerialSums] = kMicrosecond * p.k_slices / threads_for_each_sum(p.k_slices);
+  }
+  return x;
 }
 
-}  // namespace
-
-Workload workload_of(const Problem& p, const Kernel& kernel, const Variant& variant,
-                     const Device& device) {
-  constexpr double kMicrosecond = 1e-6;
-  const Tile& tile = variant.tile;
-  const int64_t rows = ceil_div(p.m, tile.m), cols = ceil_div(p.n, tile.n);
-  const int64_t blocks = ceil_div(p.batch, tile.matrices) * p.k_slices * rows * cols;
-  const int resident = std::clamp<size_t>(device.shared_per_sm / (variant.shared_bytes + 1024), 1,
-                                          variant.resident_blocks);
-  const double per_sm = ceil_div(blocks, device.sm_count);
-  const double waves = ceil_div(blocks, device.sm_count * resident);
-  const int64_t depth = p.k_slices > 1 ? p.slice_k : p.k;
-  const double steps = ceil_div(depth, tile.k);
-  const double step = 2.0 * tile.matrices * tile.m * tile.n * tile.k * device.sm_count /
-                      peak_flops(kernel.arithmetic, device);
-
-  const double per_float = sizeof(float) / device.bytes_per_second;
-  const auto floats = [&](const Input& view, int64_t size) {
-    return 1.0 * (view.batch_stride == 0 ? 1 : p.batch) * size * p.k;
-  };
-  const double operands = (floats(p.a, p.m) + floats(p.b, p.n)) * per_float;
-  const double results = 1.0 * p.parts() * p.m * p.n * per_float;
-  const double prepared = kernel.workspace_bytes ? kernel.workspace_bytes(p) : 0;
-
-  Workload workload;
-  auto& amounts = workload.amounts;
-  amounts[kLaunch] = kMicrosecond;
-  amounts[kPreparedBytes] = prepared ? operands + prepared / device.bytes_per_second : 0;
-  amounts[kSumLaunch] = p.k_slices > 1 ? kMicrosecond : 0;
-  amounts[kSummedBytes] = p.k_slices > 1 ? results + results / p.k_slices : 0;
-  amounts[kSteps] = per_sm * steps * step;
-  amounts[kTiles] = per_sm * step;
-  amounts[kSerialSteps] = waves * steps * kMicrosecond;
-  amounts[kSerialTiles] = waves * kMicrosecond;
-  amounts[kOperandBytes] = operands;
-  amounts[kRereadBytes] = 1.0 * p.batch * p.k * (p.m * cols + p.n * rows) * per_float;
-  amounts[kResultBytes] = results;
-
-  const auto flag = [](bool value) { return value ? 1.f : 0.f; };
-  const auto share = [](double used, double offered) { return log_within(used / offered, -6, 0); };
-  const auto time = [&](Amount amount) {
-    return log_within(amounts[amount] / kMicrosecond, -4, 9);
-  };
-  const double whole_tiles = 1.0 * (p.m / tile.m) * (p.n / tile.n);
-  // clang-format off
-  workload.traits = {
-      flag(p.a.is_row_major()), flag(p.b.is_row_major()), flag(p.d.is_row_major()),
-      flag(is_unaligned(p.a)), flag(is_unaligned(p.b)), flag(is_unaligned(p.d)),
-      flag(p.m % 4 == 0), flag(p.n % 4 == 0), flag(p.k % 4 == 0),
-      flag(p.m % 32 == 0), flag(p.n % 32 == 0), flag(p.k % 32 == 0),
-      share(p.m, rows * tile.m), share(p.n, cols * tile.n), share(depth, steps * tile.k),
-      share(blocks, per_sm * device.sm_count), static_cast<float>(whole_tiles / (rows * cols)),
-      log_within(p.batch, 0, 16), log_within(p.m, 0, 20), log_within(p.n, 0, 20),
-      log_within(p.k, 0, 20), log_within(p.k_slices, 0, 10), log_within(per_sm, 0, 10),
-      log_within(rows, 0, 3), log_within(cols, 0, 3), log_within(steps, 0, 5),
-      time(kSteps), time(kSerialSteps), time(kSerialTiles),
-      time(kOperandBytes), time(kRereadBytes), time(kResultBytes)};
-  // clang-format on
-  return workload;
+// Three limits overlap, and the worst of them counts most. benchmarks/planner/fit.py mirrors this.
+double CostModel::seconds(const Amounts& amounts) const {
+  const auto sum = [&](auto... which) { return ((weights_[which] * amounts[which]) + ...); };
+  const double throughput =
+      sum(kSteps, kUnpaddedSteps, kTiles, kNarrowLoads, kNarrowStores, kColumnStores);
+  const double latency = sum(kSerialSteps, kSerialLoads, kSerialNarrowLoads);
+  const double memory = sum(kOperandBytes, kRereadBytes, kUnalignedBytes, kUnalignedResultBytes,
+                            kOperandRuns, kResultRuns, kReadsOfOneLine);
+  return sum(kLaunch, kNarrowStoreCode, kPreparedBytes, kSumLaunch, kSummedBytes,
+             kSummedColumnBytes, kSerialSums) +
+         std::sqrt(throughput * throughput + latency * latency + memory * memory);
 }
 
-double predict_seconds(const Workload& workload, const Variant& variant) {
-  const Weights& weights = weights_of(variant);
-  const auto cost = [&](int first, int end) {
-    double sum = 0;
-    for (int i = first; i < end; ++i) sum += weights.amounts[i] * workload.amounts[i];
-    return sum;
-  };
-  const double throughput = cost(kSteps, kSerialSteps), latency = cost(kSerialSteps, kOperandBytes);
-  const double memory = cost(kOperandBytes, kAmountCount);
-  const double overlapped =
-      std::sqrt(throughput * throughput + latency * latency + memory * memory);
-  return (cost(kLaunch, kSteps) + overlapped) * correction(workload, weights);
+double CostModel::least_seconds(const Problem& p) const {
+  const auto tiles = [](double size, int tile) { return std::max(size / tile, 1.0); };
+  const auto [m, n, k, matrices] = variant_.tile;
+  const double steps = tiles(p.batch, matrices) * tiles(p.m, m) * tiles(p.n, n) * p.k / k;
+  return weights_[kLaunch] * kMicrosecond +
+         (weights_[kSteps] + weights_[kUnpaddedSteps]) * steps * step_seconds_ / device_.sm_count;
 }
 
 }  // namespace sgemm

@@ -1,6 +1,5 @@
-// Predicts how long one launch takes: a weighted mix of what it has to do, times a learnt
-// correction for what that misses, such as layout, alignment and half-empty tiles.
-// benchmarks/planner measures plans and fits the weights; its predict() mirrors predict_seconds().
+// Predicts how long one launch takes. It counts what the launch has to do, and weighs each amount
+// by a constant that benchmarks/planner has fitted to measured times.
 #pragma once
 
 #include <array>
@@ -9,37 +8,63 @@
 
 namespace sgemm {
 
-// Each is in seconds at the device's peak rates, so weights fitted on one GPU carry to another.
+// Each is in seconds: a count of microseconds, or work at the device's peak rates, so that weights
+// fitted on one GPU carry to another. A step is one tile.k of a block's loop over K.
 enum Amount {
-  // Costs that add up.
+  // These have a weight for each variant.
   kLaunch,
-  kPreparedBytes,  // operands that a pass of their own reads and writes first
-  kSumLaunch,      // split-K's second kernel
-  kSummedBytes,
-  // Three limits that overlap. Throughput: all blocks of the busiest SM.
-  kSteps,
-  kTiles,
-  // Latency: one block of each wave.
-  kSerialSteps,
-  kSerialTiles,
-  // Memory.
+  kSteps,        // of all blocks on the busiest SM, padding included
+  kTiles,        // the results of those blocks, padding included
+  kSerialSteps,  // of one block from each wave
+  // These have one for each CostFamily.
+  kUnpaddedSteps,
+  kNarrowLoads,  // those that move single floats, on the busiest SM
+  kNarrowStores,
+  kColumnStores,  // into a D that is not row-major
+  kNarrowStoreCode,
+  kSerialLoads,
+  kSerialNarrowLoads,
   kOperandBytes,
   kRereadBytes,  // all that blocks load, mostly from L2
-  kResultBytes,
+  kUnalignedBytes,
+  kOperandRuns,  // stretches of memory: short ones waste most of a cache line
+  kResultRuns,
+  kReadsOfOneLine,  // every block may want the same few lines of L2, and must wait its turn
+  // These have one for all.
+  kPreparedBytes,  // that a pass of their own reads and writes first
+  kUnalignedResultBytes,
+  kSumLaunch,  // split-K's second kernel
+  kSummedBytes,
+  kSummedColumnBytes,
+  kSerialSums,
   kAmountCount
 };
+constexpr int kFirstOfFamily = kUnpaddedSteps, kFirstShared = kPreparedBytes;
 
-constexpr int kTraitCount = 32;
+using Amounts = std::array<double, kAmountCount>;
 
-struct Workload {
-  std::array<double, kAmountCount> amounts;
-  std::array<float, kTraitCount> traits;  // what the correction looks at
+// Float32 FLOP/s, if every product that the arithmetic needs ran at its peak.
+double peak_flops(Arithmetic arithmetic, const Device& device);
+
+// One variant's model, on one GPU.
+class CostModel {
+ public:
+  CostModel(const Kernel& kernel, const Variant& variant, const Device& device);
+
+  // `whole` is already transposed, and `slices` is what the kernel gets of it.
+  Amounts amounts(const Problem& whole, const Problem& slices) const;
+
+  double seconds(const Amounts& amounts) const;
+
+  // No slicing of the problem is faster than this, which takes far less to work out.
+  double least_seconds(const Problem& problem) const;
+
+ private:
+  const Kernel& kernel_;
+  const Variant& variant_;
+  const Device& device_;
+  const Amounts& weights_;
+  double step_seconds_;  // with an SM to itself, at the peak
 };
-
-// `problem` is what the kernel gets: already transposed and sliced.
-Workload workload_of(const Problem& problem, const Kernel& kernel, const Variant& variant,
-                     const Device& device);
-
-double predict_seconds(const Workload& workload, const Variant& variant);
 
 }  // namespace sgemm

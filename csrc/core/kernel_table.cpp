@@ -38,7 +38,7 @@ const std::vector<Kernel>& kernel_table() {
       {"warptile", "block, warp and thread tiles",
        Arithmetic::kFloat32, Role::kTeaching, SGEMM_LAUNCHER(warptile), {{{128, 128, 8}}}},
       {"pipelined", "asynchronous copies that overlap the arithmetic",
-       Arithmetic::kFloat32, Role::kTuned, SGEMM_LAUNCHER(pipelined), pipelined_variants()},
+       Arithmetic::kFloat32, Role::kTuned, SGEMM_LAUNCHER(pipelined), pipelined_variants(), /*keeps_order=*/true},
       {"gemv", "streams the matrix once past a few rows or columns",
        Arithmetic::kFloat32, Role::kTuned, SGEMM_LAUNCHER(gemv), gemv_variants()},
       {"thin", "streams the rows of a tall product with tiny K and N",
@@ -48,9 +48,9 @@ const std::vector<Kernel>& kernel_table() {
       {"small", "the warps of a block share K, for the least latency",
        Arithmetic::kFloat32, Role::kTuned, SGEMM_LAUNCHER(small), small_variants()},
       {"tf32x3", "one pass that splits into two TF32 parts on the way to the tensor cores",
-       Arithmetic::kTf32x3, Role::kTuned, SGEMM_LAUNCHER(tf32x3), tf32x3_variants()},
+       Arithmetic::kTf32x3, Role::kTuned, SGEMM_LAUNCHER(tf32x3), tf32x3_variants(), /*keeps_order=*/true},
       {"fp16x3", "splits into two float16 halves, multiplies on tensor cores, certifies each result",
-       Arithmetic::kFp16x3, Role::kTuned, SGEMM_LAUNCHER(fp16x3), fp16x3_variants(), fp16x3_workspace_bytes},
+       Arithmetic::kFp16x3, Role::kTuned, SGEMM_LAUNCHER(fp16x3), fp16x3_variants(), /*keeps_order=*/false, fp16x3_workspace_bytes},
   };
   // clang-format on
   return table;
@@ -74,25 +74,32 @@ const char* arithmetic_name(Arithmetic arithmetic) {
   }
 }
 
+bool is_usable(const Kernel& kernel, const Device& device) {
+  switch (kernel.arithmetic) {
+    case Arithmetic::kFp16x3:
+      return device.capability == 90 && device.has_wgmma;
+    case Arithmetic::kTf32x3:
+      return device.capability >= 80 && device.code_capability >= 80;
+    default:
+      return device.code_capability > 0;
+  }
+}
+
 std::string why_unusable(const Kernel& kernel, const Device& device) {
+  if (is_usable(kernel, device)) return "";
   const std::string version =
       std::to_string(device.capability / 10) + "." + std::to_string(device.capability % 10);
   const std::string gpu = device.name + " (compute capability " + version + ")";
-  const auto not_built = [&] {
-    return "this build has no code for it on " + gpu +
-           "; rebuild, in the source folder, with: TORCH_CUDA_ARCH_LIST=" + version +
-           (device.capability == 90 ? "a" : "") +
-           " pip install --no-cache-dir --no-deps --force-reinstall .";
-  };
-  if (kernel.arithmetic == Arithmetic::kFp16x3) {
-    if (device.capability != 90) return "it needs a Hopper GPU (H100, H200), and this is " + gpu;
-    if (!device.has_wgmma) return not_built();
+  if (kernel.arithmetic == Arithmetic::kFp16x3 && device.capability != 90) {
+    return "it needs a Hopper GPU (H100, H200), and this is " + gpu;
   }
-  if (kernel.arithmetic == Arithmetic::kTf32x3) {
-    if (device.capability < 80) return "it needs compute capability 8.0, and this is " + gpu;
-    if (device.code_capability < 80) return not_built();
+  if (kernel.arithmetic == Arithmetic::kTf32x3 && device.capability < 80) {
+    return "it needs compute capability 8.0, and this is " + gpu;
   }
-  return device.code_capability == 0 ? not_built() : "";
+  return "this build has no code for it on " + gpu +
+         "; rebuild, in the source folder, with: TORCH_CUDA_ARCH_LIST=" + version +
+         (device.capability == 90 ? "a" : "") +
+         " pip install --no-cache-dir --no-deps --force-reinstall .";
 }
 
 }  // namespace sgemm

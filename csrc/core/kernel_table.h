@@ -31,13 +31,29 @@ using Launcher = void(const Problem&, const Context&);
 
 enum class Arithmetic { kFloat32, kFp16x3, kTf32x3 };
 
+// Which operands a kernel moves a float at a time, and not 16 bytes.
+struct NarrowAccess {
+  bool a, b, d;
+};
+
+struct Variant;
+
+// What the cost model must know of a kernel's code. Variants of one family share most weights.
+struct CostFamily {
+  const char* name = "";
+  NarrowAccess (*narrow_access)(const Problem&, const Variant&) =
+      [](const Problem&, const Variant&) { return NarrowAccess{}; };
+};
+
 // One compiled tile shape of a kernel.
 struct Variant {
   Tile tile;
+  CostFamily cost{};
   int resident_blocks = 1;  // how many share an SM
   size_t shared_bytes = 0;  // needed only where it is over 48 KB
   // Null if it takes every problem. A kernel's variants must cover all problems between them.
   bool (*takes)(const Problem&) = nullptr;
+  int threads = 0;  // needed only by some CostFamily
 };
 
 // Teaching rungs run as written. Tuned kernels compete under the policies, and the planner may
@@ -51,6 +67,8 @@ struct Kernel {
   Role role;
   Launcher* launch;  // null in a build without CUDA
   std::vector<Variant> variants;
+  // Every variant sums K in the same order, whatever the layout, as "invariant" needs.
+  bool keeps_order = false;
   size_t (*workspace_bytes)(const Problem&) = nullptr;
 };
 
@@ -61,7 +79,10 @@ const Kernel* find_kernel(std::string_view name);
 
 const char* arithmetic_name(Arithmetic arithmetic);
 
-// Why this GPU, with the code built for it, cannot run the kernel; empty if it can.
+// Whether this GPU, with the code built for it, can run the kernel.
+bool is_usable(const Kernel& kernel, const Device& device);
+
+// The reason if it cannot, and otherwise empty.
 std::string why_unusable(const Kernel& kernel, const Device& device);
 
 }  // namespace sgemm

@@ -1,4 +1,4 @@
-// Costing a few hundred plans takes longer than a small product does, and programs repeat shapes.
+// Costing a hundred plans takes about as long as a small product does, and programs repeat shapes.
 #include <memory>
 
 #include "core/planner.h"

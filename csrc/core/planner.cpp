@@ -1,6 +1,8 @@
 #include "core/planner.h"
 
 #include <algorithm>
+#include <cmath>
+#include <functional>
 #include <stdexcept>
 
 #include "core/cost_model.h"
@@ -58,79 +60,100 @@ void for_each_slicing(const Problem& p, const Variant& variant, const Device& de
   }
 }
 
-// Three TF32 products must beat one of FMAs.
-bool tensor_cores_pay(const Device& device) { return device.tensor_ratio > 3; }
+// On a narrow win tensor cores are not worth it, because results that they cannot give are computed
+// twice. Under K = 64 that costs the most, and they are also a little less accurate than FMA.
+constexpr double kMargin = 1.2, kMarginForShortK = 1.5;
+constexpr double kSecondsWithoutMargin = 20e-6;  // too short for a repair to matter much
 
-// The predicted time, with a handicap for tensor cores. On a narrow win they are not worth it,
-// because results that they cannot give are computed twice. Under K = 64 that costs the most, and
-// they are also a little less accurate than FMA.
+// What plans are ranked by.
 double handicapped_seconds(const Plan& plan) {
   if (plan.kernel->arithmetic == Arithmetic::kFloat32) return plan.seconds;
-  return plan.seconds * (plan.panel.k < 64 ? 1.5 : 1.2);
+  const double margin = plan.panel.k < 64 ? kMarginForShortK : kMargin;
+  return plan.seconds + (margin - 1) * std::max(plan.seconds - kSecondsWithoutMargin, 0.0);
 }
 
 bool is_better(const Plan& a, const Plan& b) {
   return handicapped_seconds(a) < handicapped_seconds(b);
 }
 
+bool may_pay(const Kernel& kernel, const Device& device) {
+  return kernel.arithmetic == Arithmetic::kFloat32 ||
+         peak_flops(kernel.arithmetic, device) > kMargin * device.fma_flops;
+}
+
 // "invariant" needs one arithmetic and one order of K whatever M is, so it gets one kernel.
 const Kernel* invariant_kernel(const Device& device) {
-  const Kernel* tensor = find_kernel("tf32x3");
-  const bool pays = tensor_cores_pay(device) && why_unusable(*tensor, device).empty();
-  return pays ? tensor : find_kernel("pipelined");
+  const Kernel* fastest = nullptr;
+  for (const Kernel& kernel : kernel_table()) {
+    if (!kernel.keeps_order || !may_pay(kernel, device) || !is_usable(kernel, device)) continue;
+    if (!fastest || kernel.arithmetic != Arithmetic::kFloat32) fastest = &kernel;
+  }
+  return fastest;
 }
 
 bool competes(const Kernel& kernel, const Device& device, Choice choice) {
   if (choice.policy == Policy::kNamed) return &kernel == choice.kernel;
-  if (choice.policy == Policy::kInvariant) return &kernel == invariant_kernel(device);
+  if (choice.policy == Policy::kInvariant)
+    return kernel.keeps_order && &kernel == invariant_kernel(device);
   if (kernel.role != Role::kTuned) return false;
-  if (kernel.arithmetic == Arithmetic::kFloat32) return true;
-  return choice.policy == Policy::kAuto && tensor_cores_pay(device);
+  return choice.policy == Policy::kAuto ? may_pay(kernel, device)
+                                        : kernel.arithmetic == Arithmetic::kFloat32;
 }
 
-template <class Visit>
-void for_each_plan_of(const Kernel& kernel, const Problem& whole, bool transposed, bool may_slice,
-                      const Device& device, size_t workspace_cap, Visit visit) {
-  for (const Variant& variant : kernel.variants) {
-    if (variant.shared_bytes > device.shared_per_block) continue;
-    if (variant.takes && !variant.takes(whole)) continue;
+// Passes every legal plan to visit(), but for some that cannot take less than `seconds_to_beat`.
+struct Search {
+  const Device& device;
+  size_t workspace_cap;
+  std::function<void(const Plan&)> visit;
+  double seconds_to_beat = INFINITY;
+
+  void run(const Problem& problem, Choice choice) const {
+    Problem p = simplified(problem);
+    if (p.batch == 0 || p.m == 0 || p.n == 0 || p.k == 0) p.batch = p.m = p.n = p.k = 1;
+    const Problem transposed = p.transposed();
+    // The kernels for large products come last, and are the likeliest to rule others out.
+    for (auto kernel = kernel_table().rbegin(); kernel != kernel_table().rend(); ++kernel) {
+      if (!competes(*kernel, device, choice) || !is_usable(*kernel, device)) continue;
+      const bool tuned = kernel->role == Role::kTuned;
+      const bool may_slice = tuned && choice.policy != Policy::kInvariant;
+      for (const Variant& variant : kernel->variants) {
+        if (variant.shared_bytes > device.shared_per_block) continue;
+        const CostModel model(*kernel, variant, device);
+        offer({&*kernel, &variant, false}, p, model, may_slice);
+        if (tuned) offer({&*kernel, &variant, true}, transposed, model, may_slice);
+      }
+    }
+  }
+
+  // `plan` has only its kernel, variant and orientation so far.
+  void offer(Plan plan, const Problem& whole, const CostModel& model, bool may_slice) const {
+    const Kernel& kernel = *plan.kernel;
+    const Variant& variant = *plan.variant;
+    if (model.least_seconds(whole) > seconds_to_beat || (variant.takes && !variant.takes(whole)))
+      return;
     const std::optional<Problem> panel = fitting_panel(whole, kernel, variant.tile, workspace_cap);
-    if (!panel) continue;
+    if (!panel) return;
+    plan.panel = {panel->batch, panel->m, panel->n, panel->k};
     const double launches = 1.0 * ceil_div(whole.batch, panel->batch) *
                             ceil_div(whole.m, panel->m) * ceil_div(whole.n, panel->n) *
                             ceil_div(whole.k, panel->k);
-    const auto offer = [&](int k_slices) {
+    const auto offer_slices = [&](int k_slices) {
       const Problem p = sliced(*panel, k_slices, nullptr);
-      const size_t workspace =
+      plan.workspace_bytes =
           partials_bytes(p) + (kernel.workspace_bytes ? kernel.workspace_bytes(p) : 0);
-      if (workspace > workspace_cap) return;
-      const Workload workload = workload_of(p, kernel, variant, device);
-      visit(Plan{&kernel, &variant, transposed, k_slices, Panel{p.batch, p.m, p.n, p.k}, workspace,
-                 workload, launches * predict_seconds(workload, variant)});
+      if (plan.workspace_bytes > workspace_cap) return;
+      plan.k_slices = k_slices;
+      plan.amounts = model.amounts(*panel, p);
+      plan.seconds = launches * model.seconds(plan.amounts);
+      visit(plan);
     };
     if (may_slice && launches == 1) {
-      for_each_slicing(*panel, variant, device, offer);
+      for_each_slicing(*panel, variant, device, offer_slices);
     } else {
-      offer(1);
+      offer_slices(1);
     }
   }
-}
-
-template <class Visit>
-void for_each_plan(const Problem& problem, const Device& device, Choice choice,
-                   size_t workspace_cap, Visit visit) {
-  Problem p = simplified(problem);
-  if (p.batch == 0 || p.m == 0 || p.n == 0 || p.k == 0) p.batch = p.m = p.n = p.k = 1;
-  const bool invariant = choice.policy == Policy::kInvariant;
-  for (const Kernel& kernel : kernel_table()) {
-    if (!competes(kernel, device, choice) || !why_unusable(kernel, device).empty()) continue;
-    const bool tuned = kernel.role == Role::kTuned;
-    const bool may_slice = tuned && !invariant;
-    for_each_plan_of(kernel, p, false, may_slice, device, workspace_cap, visit);
-    if (tuned)
-      for_each_plan_of(kernel, p.transposed(), true, may_slice, device, workspace_cap, visit);
-  }
-}
+};
 
 }  // namespace
 
@@ -152,17 +175,21 @@ std::string choice_names() {
 std::vector<Plan> candidates(const Problem& problem, const Device& device, Choice choice,
                              size_t workspace_cap) {
   std::vector<Plan> plans;
-  for_each_plan(problem, device, choice, workspace_cap,
-                [&](const Plan& plan) { plans.push_back(plan); });
+  Search{device, workspace_cap, [&](const Plan& plan) { plans.push_back(plan); }}.run(problem,
+                                                                                      choice);
   std::stable_sort(plans.begin(), plans.end(), is_better);
   return plans;
 }
 
 Plan plan(const Problem& problem, const Device& device, Choice choice, size_t workspace_cap) {
   std::optional<Plan> best;
-  for_each_plan(problem, device, choice, workspace_cap, [&](const Plan& plan) {
-    if (!best || is_better(plan, *best)) best = plan;
-  });
+  Search search{device, workspace_cap};
+  search.visit = [&](const Plan& plan) {
+    if (best && !is_better(plan, *best)) return;
+    best = plan;
+    search.seconds_to_beat = handicapped_seconds(plan);
+  };
+  search.run(problem, choice);
   if (best) return *best;
   const Kernel& kernel = choice.kernel ? *choice.kernel : kernel_table().front();
   std::string reason = why_unusable(kernel, device);

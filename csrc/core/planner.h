@@ -37,8 +37,8 @@ struct Plan {
   int k_slices;
   Panel panel;
   size_t workspace_bytes;
-  Workload workload;  // of one panel
-  double seconds;     // predicted
+  Amounts amounts;  // of one panel
+  double seconds;   // predicted
 };
 
 // Every legal plan, the best first. Only the alignment of the problem's pointers is looked at.

@@ -1,6 +1,7 @@
 // The second half of split-K. The order of summation is fixed, so the bits repeat.
 #include "kernels/sum_slices.h"
 
+#include "core/reshape.h"
 #include "device/epilogue.cuh"
 #include "device/launch.cuh"
 #include "device/ptx/grid_dependency.cuh"
@@ -48,7 +49,7 @@ void launch_sum_slices(const Problem& problem, const float* partials, int k_slic
                        const Context& context) {
   Problem p = problem;
   if (k_slices == 0) p.alpha = 0;  // an infinite alpha times the empty sum must not make NaN
-  const int shares = k_slices > 64 ? 16 : k_slices > 16 ? 4 : 1;
+  const int shares = threads_for_each_sum(k_slices);
   const int width = kThreads / shares;
   Grid grid{at_most(ceil_div(p.batch * p.m * p.n, width), 1 << 20), dim3(width, shares)};
   grid.starts_early = true;

@@ -62,6 +62,7 @@ void bind_kernel_table(py::module_& module) {
       .def_property_readonly(
           "tile", [](const Variant& v) { return py::make_tuple(v.tile.m, v.tile.n, v.tile.k); })
       .def_property_readonly("matrices", [](const Variant& v) { return v.tile.matrices; })
+      .def_property_readonly("cost_family", [](const Variant& v) { return v.cost.name; })
       .def_readonly("resident_blocks", &Variant::resident_blocks)
       .def_readonly("shared_bytes", &Variant::shared_bytes);
   py::class_<Kernel>(module, "Kernel")
@@ -116,8 +117,7 @@ void bind_planner(py::module_& module) {
                                return py::make_tuple(batch, m, n, k);
                              })
       .def_readonly("workspace_bytes", &Plan::workspace_bytes)
-      .def_property_readonly("amounts", [](const Plan& plan) { return plan.workload.amounts; })
-      .def_property_readonly("traits", [](const Plan& plan) { return plan.workload.traits; })
+      .def_readonly("amounts", &Plan::amounts)
       .def_readonly("seconds", &Plan::seconds);
 
   module.attr("WORKSPACE_CAP") = kWorkspaceCap;

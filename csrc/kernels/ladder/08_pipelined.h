@@ -25,10 +25,20 @@ inline constexpr PipelineShape kPipelineShapes[] = {
     {{32, 32, 16}, 4, 4, 4, 8},
 };
 
+// Only an operand whose runs lie across K is copied by fours, and then only if the other one's
+// layout has a kernel of its own.
+inline NarrowAccess pipelined_access(const Problem& p, const Variant&) {
+  const bool a_across = !p.a.is_row_major(), b_across = p.b.is_row_major();
+  const bool usual = (!a_across || p.a.has_aligned_runs(p.m, p.k)) &&
+                     (!b_across || p.b.has_aligned_runs(p.k, p.n));
+  return {!(usual && a_across), !(usual && b_across), !(p.d.has_aligned_rows() && p.n % 4 == 0)};
+}
+
 inline std::vector<Variant> pipelined_variants() {
   std::vector<Variant> variants;
   for (const PipelineShape& shape : kPipelineShapes) {
-    variants.push_back({shape.tile, shape.resident_blocks, shape.shared_bytes()});
+    variants.push_back(
+        {shape.tile, {"pipelined", pipelined_access}, shape.resident_blocks, shape.shared_bytes()});
   }
   return variants;
 }

@@ -177,8 +177,8 @@ Gemv down_columns(const Problem& p) {
 
 template <const Tile& kTile>
 Gemv along_rows(const Problem& p) {
-  return p.b.has_aligned_rows() && p.n % 4 == 0 ? gemv_along_rows<kTile.n, kTile.k, 4>
-                                                : gemv_along_rows<kTile.n, kTile.k, 1>;
+  return is_aligned_across_k(p) ? gemv_along_rows<kTile.n, kTile.k, 4>
+                                : gemv_along_rows<kTile.n, kTile.k, 1>;
 }
 
 }  // namespace

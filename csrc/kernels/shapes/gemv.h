@@ -25,17 +25,26 @@ inline bool is_aligned_along_k(const Problem& p) {
   return p.a.has_aligned_rows() && p.b.transposed().has_aligned_rows() && p.k % 4 == 0;
 }
 
+inline bool is_aligned_across_k(const Problem& p) { return p.b.has_aligned_rows() && p.n % 4 == 0; }
+
+template <bool (*kIsAligned)(const Problem&)>
+NarrowAccess gemv_access(const Problem& p, const Variant&) {
+  return {!kIsAligned(p), !kIsAligned(p), false};
+}
+
 inline std::vector<Variant> gemv_variants() {
+  const CostFamily down{"gemv down", gemv_access<is_aligned_along_k>};
+  const CostFamily along{"gemv along", gemv_access<is_aligned_across_k>};
   const auto by_rows = [](const Problem& p) { return p.b.is_row_major(); };
   const auto by_columns = [](const Problem& p) { return !p.b.is_row_major(); };
   std::vector<Variant> variants = staged_variants(kStagedRowShapes);
   variants.insert(variants.end(),
-                  {{kDownTwoColumns, 4, 0, by_columns},
-                   {kDownManyColumns, 4, 0, by_columns},
-                   {kAlongShortRows, along_rows_resident(kAlongShortRows.n), 0, by_rows},
-                   {kAlongRows, along_rows_resident(kAlongRows.n), 0, by_rows},
-                   {kAlongLongRows, along_rows_resident(kAlongLongRows.n), 0, by_rows},
-                   {kSeveralRows, 4, 0, is_aligned_along_k}});
+                  {{kDownTwoColumns, down, 4, 0, by_columns},
+                   {kDownManyColumns, down, 4, 0, by_columns},
+                   {kAlongShortRows, along, along_rows_resident(kAlongShortRows.n), 0, by_rows},
+                   {kAlongRows, along, along_rows_resident(kAlongRows.n), 0, by_rows},
+                   {kAlongLongRows, along, along_rows_resident(kAlongLongRows.n), 0, by_rows},
+                   {kSeveralRows, {"gemv several"}, 4, 0, is_aligned_along_k}});
   return variants;
 }
 

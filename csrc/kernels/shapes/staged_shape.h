@@ -13,6 +13,22 @@ SGEMM_HOST_DEVICE constexpr int padded_floats(int rows, int cols) {
   return rows * cols + (rows > cols ? rows : cols);
 }
 
+// A smaller tile gains nothing from 16-byte copies. Narrow ones keep all threads busy and pass
+// through L1, which matters when every block reads the same tile.
+SGEMM_HOST_DEVICE constexpr bool gains_from_wide_copies(int entries, int threads) {
+  return entries > 2 * threads;
+}
+
+inline NarrowAccess staged_access(const Problem& p, const Variant& variant) {
+  const auto [m, n, k, matrices] = variant.tile;
+  const auto is_small = [threads = variant.threads](int entries) {
+    return !gains_from_wide_copies(entries, threads);
+  };
+  return {is_small(matrices * m * k) || !p.a.has_aligned_runs(p.m, p.k),
+          is_small(matrices * k * n) || !p.b.has_aligned_runs(p.k, p.n),
+          !p.d.has_aligned_runs(p.m, p.n)};
+}
+
 struct StagedShape {
   Tile tile;
   int threads;  // each sums 4x4 blocks of results; if they outnumber the blocks, they share K
@@ -34,8 +50,12 @@ template <size_t kCount>
 std::vector<Variant> staged_variants(const StagedShape (&shapes)[kCount]) {
   std::vector<Variant> variants;
   for (const StagedShape& shape : shapes) {
-    variants.push_back(
-        {shape.tile, shape.resident_blocks, shape.shared_bytes(shape.stages * shape.tile.k)});
+    variants.push_back({shape.tile,
+                        {"staged", staged_access},
+                        shape.resident_blocks,
+                        shape.shared_bytes(shape.stages * shape.tile.k),
+                        nullptr,
+                        shape.threads});
   }
   return variants;
 }

@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "kernels/shapes/block_map.cuh"
+#include "kernels/shapes/staged_shape.h"
 
 namespace sgemm {
 
@@ -30,9 +31,7 @@ class TileWalk {
   static constexpr int kEntries = kMatrices * kRows * kCols;
   static_assert(kRows >= 4 && kCols >= 4 && (kEntries & (kEntries - 1)) == 0);
 
-  // A tile this small gains nothing from wide copies. Narrow ones keep all threads busy and pass
-  // through L1, which matters when every block reads the same tile.
-  static constexpr bool kMayBeWide = kEntries > 2 * kThreads;
+  static constexpr bool kMayBeWide = gains_from_wide_copies(kEntries, kThreads);
 
   // Room is the distance to the edge of the matrix, in kRoomOfPass for each pass that fits.
   static constexpr int kRoomOfPass = 1024;
@@ -66,8 +65,7 @@ class TileWalk {
  public:
   template <class T>
   TileWalk(const View<T>& view, int64_t rows, int64_t cols) : row_major(view.is_row_major()) {
-    wide_ = kMayBeWide && (row_major ? view.has_aligned_rows() && cols % 4 == 0
-                                     : view.transposed().has_aligned_rows() && rows % 4 == 0);
+    wide_ = kMayBeWide && view.has_aligned_runs(rows, cols);
     const int line_bits = ceil_log2(row_major ? kCols : kRows);
     row_shift_ = row_major ? line_bits : 0;
     col_shift_ = row_major ? 0 : line_bits;

@@ -133,7 +133,11 @@ void launch_fp16x3_keep(const Problem& p, void* memory, int* changed, const Cont
 
 inline std::vector<Variant> fp16x3_variants() {
   using namespace fp16x3;
-  return {{{kTile, kTile, kChunkK}}, {{kTile / 2, kTile, kChunkK}}};
+  // Its loads are the split pass's slabs, and its fast stores are whole rows of a tile.
+  const CostFamily cost{"fp16x3", [](const Problem& p, const Variant&) {
+                          return NarrowAccess{false, false, p.d.col_stride != 1 || p.n < kTile};
+                        }};
+  return {{{kTile, kTile, kChunkK}, cost}, {{kTile / 2, kTile, kChunkK}, cost}};
 }
 
 }  // namespace sgemm

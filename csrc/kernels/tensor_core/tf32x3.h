@@ -70,11 +70,21 @@ void for_each_shape(Visit visit) {
 
 }  // namespace tf32x3
 
+inline NarrowAccess tf32x3_access(const Problem& p, const Variant&) {
+  const auto is_unaligned = [](Input x) {
+    return !(x.is_row_major() ? x : x.transposed()).has_aligned_rows();
+  };
+  return {is_unaligned(p.a), is_unaligned(p.b), !(p.d.has_aligned_rows() && p.n % 4 == 0)};
+}
+
 inline std::vector<Variant> tf32x3_variants() {
   std::vector<Variant> variants;
   tf32x3::for_each_shape([&](auto shape) {
     using S = decltype(shape);
-    variants.push_back({{S::kM, S::kN, tf32x3::kStepK}, S::kResident, sizeof(tf32x3::Storage<S>)});
+    variants.push_back({{S::kM, S::kN, tf32x3::kStepK},
+                        {"tf32x3", tf32x3_access},
+                        S::kResident,
+                        sizeof(tf32x3::Storage<S>)});
   });
   return variants;
 }
