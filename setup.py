@@ -27,7 +27,7 @@ def sources(pattern: str) -> list[str]:
 def cpu_extension() -> Extension:
     from torch.utils.cpp_extension import CppExtension
 
-    files = [name for name in sources("*.cpp") if name != "csrc/core/execute.cpp"]
+    files = [name for name in sources("*.cpp") if name != "csrc/plan/execute.cpp"]
     flags = {"cxx": [*CXX_FLAGS, "-DSGEMM_WITHOUT_CUDA"]}
     return CppExtension(NAME, files, extra_compile_args=flags)
 

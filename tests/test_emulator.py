@@ -23,7 +23,7 @@ KERNELS = [*REPORTS, "through_half"]
 @pytest.fixture(scope="module")
 def copy(tmp_path_factory):
     overlay = tmp_path_factory.mktemp("overlay")
-    ladder = overlay / "csrc/kernels/ladder"
+    ladder = overlay / "csrc/ladder"
     ladder.mkdir(parents=True)
     shutil.copy(ROOT / "tests/emulator/faulty_kernels.cu", ladder / "03_smem.cu")
     emulator = Emulator(overlay)

@@ -1,4 +1,4 @@
-"""Fits the cost model's weights to measured times, and writes csrc/core/cost_weights.inc."""
+"""Fits the cost model's weights to measured times, and writes csrc/plan/cost_weights.inc."""
 
 import ast
 import math
@@ -17,9 +17,9 @@ from torch_sgemm._plans import Plan
 
 from .measurements import Product
 
-WEIGHTS_FILE = Path(__file__).parents[2] / "csrc/core/cost_weights.inc"
+WEIGHTS_FILE = Path(__file__).parents[2] / "csrc/plan/cost_weights.inc"
 ADDED, THROUGHPUT, LATENCY, MEMORY = range(4)
-# The amounts of csrc/core/cost_model.h, in its order: which limit each counts toward, and the
+# The amounts of csrc/plan/cost_model.h, in its order: which limit each counts toward, and the
 # weight that the fit starts from, which is also that of whatever has not been fitted.
 OF_VARIANT = {
     "kLaunch": (ADDED, 4),

@@ -13,7 +13,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "kernels/tensor_core/fp16x3.h"
+#include "gemm/fp16x3/fp16x3.h"
 #include "torch/gpu.h"
 #include "torch/hooks.h"
 

@@ -31,8 +31,8 @@ std::optional<GpuMemory> gpu_memory(c10::Device, bool) { return {}; }
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
-#include "core/execute.h"
-#include "device/runtime.h"
+#include "plan/execute.h"
+#include "runtime/runtime.h"
 #include "torch/frozen.h"
 #include "torch/scratch.h"
 

@@ -4,7 +4,7 @@
 #include <c10/core/Device.h>
 #include <c10/util/FunctionRef.h>
 
-#include "core/planner.h"
+#include "plan/planner.h"
 
 namespace sgemm {
 

@@ -5,7 +5,7 @@
 #include <map>
 #include <optional>
 
-#include "core/planner.h"
+#include "plan/planner.h"
 
 namespace sgemm {
 

@@ -4,8 +4,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "core/execute.h"
-#include "device/runtime.h"
+#include "plan/execute.h"
+#include "runtime/runtime.h"
 #include "torch/hooks.h"
 
 namespace sgemm {

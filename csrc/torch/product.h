@@ -3,7 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "core/planner.h"
+#include "plan/planner.h"
 
 namespace sgemm {
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 FOLDER = Path("build/emulator")
-STAND_INS = Path("tests/emulator/stand_ins")  # for the sources of those names, which need TMA
+STAND_INS = Path("tests/emulator/stand_ins")  # for the sources of those paths, which need TMA
 UNSANITIZED = {"scheduler.cpp", "memory.cpp", "operand.cpp"}
 
 FLAGS = "-std=c++17 -g1 -fno-pie -fno-strict-aliasing -fcf-protection=none"
@@ -29,10 +29,12 @@ rule link
 
 
 def _sources():
-    for pattern in ("tests/emulator/*.cpp", "csrc/core/*.cpp", "csrc/kernels/**/*.cu"):
+    kernels = (f"csrc/{folder}/**/*.cu" for folder in ("gemm", "ladder", "memory_bound"))
+    for pattern in ("tests/emulator/*.cpp", "csrc/core/*.cpp", "csrc/plan/*.cpp", *kernels):
         for path in sorted(ROOT.glob(pattern)):
-            stand_in = STAND_INS / path.name
-            yield stand_in if (ROOT / stand_in).exists() else path.relative_to(ROOT)
+            source = path.relative_to(ROOT)
+            stand_in = STAND_INS.joinpath(*source.parts[1:])
+            yield stand_in if (ROOT / stand_in).exists() else source
 
 
 def _flags(source):

@@ -2,9 +2,9 @@
 // Without the fault, each copies the first 64 floats of B to D.
 #include <cuda_fp16.h>
 
-#include "device/launch.cuh"
-#include "device/ptx/async_copy.cuh"
-#include "device/ptx/named_barrier.cuh"
+#include "ptx/async_copy.cuh"
+#include "ptx/named_barrier.cuh"
+#include "runtime/launch.cuh"
 
 namespace sgemm {
 namespace {

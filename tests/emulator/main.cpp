@@ -5,11 +5,11 @@
 #include <optional>
 #include <string>
 
-#include "core/execute.h"
 #include "core/reshape.h"
-#include "kernels/memory_bound.h"
 #include "memory.h"
+#include "memory_bound/memory_bound.h"
 #include "operand.h"
+#include "plan/execute.h"
 #include "scheduler.h"
 #include "slabs.h"
 
@@ -111,8 +111,7 @@ void split() {
         to[k] = halves.high;
         to[depth + k] = halves.low;
       }
-      std::memcpy(to + 2 * depth, operand.scales_from(part, row),
-                  3 * sizeof(float));
+      std::memcpy(to + 2 * depth, operand.scales_from(part, row), 3 * sizeof(float));
     }
   }
   answer.send();

@@ -3,7 +3,7 @@
 
 #include <cuda_fp16.h>
 
-#include "kernels/tensor_core/fp16x3.h"
+#include "gemm/fp16x3/fp16x3.h"
 
 namespace emulator {
 

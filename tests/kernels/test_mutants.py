@@ -9,9 +9,9 @@ from emulator import Emulator
 from emulator.build import ROOT
 from variants import edge_cases
 
-SMEM = "kernels/ladder/03_smem.cu"
-PIPELINED = "kernels/ladder/08_pipelined.cu"
-SPLIT = "kernels/tensor_core/fp16x3_split.cu"
+SMEM = "ladder/03_smem.cu"
+PIPELINED = "ladder/08_pipelined.cu"
+SPLIT = "gemm/fp16x3/split.cu"
 WRONG = "of the bound"
 STRAY = "AddressSanitizer"
 
@@ -23,16 +23,16 @@ MUTANTS = {
     "bound_of_a_load": (
         "smem",
         SMEM,
-        "kernels/ladder/tile_loader.cuh",
+        "ladder/tile_loader.cuh",
         r" && col < width_left_",
         "",
         STRAY,
     ),
-    "bound_of_a_store": ("smem", SMEM, "device/epilogue.cuh", r"row >= p.m \|\| ", "", STRAY),
+    "bound_of_a_store": ("smem", SMEM, "tile/epilogue.cuh", r"row >= p.m \|\| ", "", STRAY),
     "wait_for_copies": (
         "pipelined",
         PIPELINED,
-        "device/pipelined_tile.cuh",
+        "tile/pipelined_tile.cuh",
         "kStages - 2>",
         "kStages - 1>",
         WRONG,

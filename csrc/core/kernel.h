@@ -1,0 +1,74 @@
+// What a kernel tells the planner of itself, and what its launcher is given.
+#pragma once
+
+#include <vector>
+
+#include "core/device.h"
+#include "core/problem.h"
+
+namespace sgemm {
+
+// The work of one block: m x n results in each of `matrices` products, k at a time.
+struct Tile {
+  int m, n, k;
+  int matrices = 1;
+
+  constexpr bool operator==(const Tile& other) const {
+    return m == other.m && n == other.n && k == other.k && matrices == other.matrices;
+  }
+};
+
+// Everything a launcher needs besides the problem. Launchers neither allocate nor synchronise.
+struct Context {
+  const Device& device;
+  void* stream;
+  Tile tile{};                // which of the kernel's variants to run
+  void* workspace = nullptr;  // 256-byte aligned, uninitialised
+};
+
+using Launcher = void(const Problem&, const Context&);
+
+enum class Arithmetic { kFloat32, kFp16x3, kTf32x3 };
+
+// Which operands a kernel moves a float at a time, and not 16 bytes.
+struct NarrowAccess {
+  bool a, b, d;
+};
+
+struct Variant;
+
+// What the cost model must know of a kernel's code. Variants of one family share most weights.
+struct CostFamily {
+  const char* name = "";
+  NarrowAccess (*narrow_access)(const Problem&, const Variant&) =
+      [](const Problem&, const Variant&) { return NarrowAccess{}; };
+};
+
+// One compiled tile shape of a kernel.
+struct Variant {
+  Tile tile;
+  CostFamily cost{};
+  int resident_blocks = 1;  // how many share an SM
+  size_t shared_bytes = 0;  // needed only where it is over 48 KB
+  // Null if it takes every problem. A kernel's variants must cover all problems between them.
+  bool (*takes)(const Problem&) = nullptr;
+  int threads = 0;  // needed only by some CostFamily
+};
+
+// Teaching rungs run as written. Tuned kernels compete under the policies, and the planner may
+// transpose their problem or slice its K.
+enum class Role { kTeaching, kTuned };
+
+struct Kernel {
+  const char* name;
+  const char* idea;
+  Arithmetic arithmetic;
+  Role role;
+  Launcher* launch;  // null in a build without CUDA
+  std::vector<Variant> variants;
+  // Every variant sums K in the same order, whatever the layout, as "invariant" needs.
+  bool keeps_order = false;
+  size_t (*workspace_bytes)(const Problem&) = nullptr;
+};
+
+}  // namespace sgemm

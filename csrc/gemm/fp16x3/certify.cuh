@@ -1,0 +1,174 @@
+// fp16x3's epilogue: certifies scaled results, unscales and stores those that pass, and records
+// the rest for repair. One warp takes a range of a tile's rows.
+#pragma once
+
+#include "gemm/fp16x3/fp16x3.h"
+#include "tile/epilogue.cuh"
+#include "tile/shrinkage.cuh"
+#include "tile/tile_scheduler.cuh"
+#include "tile/warp_sum.cuh"
+
+namespace sgemm::fp16x3 {
+
+// A tile of scaled results in shared memory, on its way from the tensor cores to D.
+struct StagedTile {
+  alignas(16) float values[kTile * kTile];
+  Scale row_scales[kTile];
+  bool any_failed;  // in any tile of this block so far
+
+  // Swizzled, so that the four rows that half a warp writes fall in different banks.
+  __device__ __forceinline__ float& at(int row, int col) {
+    return values[row * kTile + (col ^ row % 4 * 8)];
+  }
+};
+
+// A scaled result, from its two sums. What truncation took from the first goes back in before the
+// last rounding.
+__device__ __forceinline__ float joined(float high_high, float cross, Shrinkage row,
+                                        Shrinkage col) {
+  return fmaf(fmaf(share_to_add(row, col), high_high, cross), 1 / kLowScale, high_high);
+}
+
+// Under this product of `first` scales, no single term of a sum can overflow float32.
+constexpr float kMayOverflow = 0x1p49f;
+
+__device__ __forceinline__ bool is_certified(float scaled, const Scale& row, const Scale& col) {
+  return (fabsf(scaled) >= row.floor + col.floor) & (row.first * col.first < kMayOverflow);
+}
+
+__device__ __forceinline__ float unscaled(float scaled, const Scale& row, const Scale& col) {
+  return scaled * (row.first * col.first) * (row.second * col.second);
+}
+
+class Certifier {
+ public:
+  // Fetches the scales. The staged values need not be there yet.
+  __device__ __forceinline__ Certifier(const Problem& whole, const Workspace& w, TileCorner at,
+                                       StagedTile& staged, int first_group, int end_group)
+      : p_(whole.part(at.part, at.row, at.col)),
+        w_(w),
+        staged_(staged),
+        first_group_(first_group),
+        end_group_(end_group),
+        record_(w.group_index(at.part, at.row, at.col / kTile)) {
+    const Scale* cols = w.b.scales_from(at.part, at.col);
+    const Scale* rows = w.a.scales_from(at.part, at.row);
+#pragma unroll
+    for (int j = 0; j < kColumns; ++j) col_scales_[j] = cols[lane() + 32 * j];
+    for (int row = first_group * kGroupRows + lane(); row < end_group * kGroupRows; row += 32) {
+      staged.row_scales[row] = rows[row];
+    }
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void store() {
+    int group = first_group_;
+    if (p_.n >= kTile && p_.d.col_stride == 1 && (p_.beta == 0 || p_.c.col_stride == 1)) {
+      const int end = at_most(p_.m / kGroupRows, end_group_);
+      while (group < end && store_whole_group(group)) ++group;
+    }
+    int failures = 0;  // lane g keeps those of group g
+    for (; group < end_group_ && group * kGroupRows < p_.m; ++group) {
+      const unsigned word = store_entries(group);
+      if (__any_sync(~0u, word)) {
+        const int count = record(group, word);
+        if (lane() == group) failures = count;
+      }
+    }
+    if (lane() >= first_group_ && lane() < end_group_)
+      w_.failure_counts[record_ + lane()] = failures;
+  }
+
+ private:
+  static constexpr int kColumns = kTile / 32;  // for each lane, 32 apart
+
+  static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
+
+  // The common case, in half the instructions. If any result fails, it stores none and says so.
+  __device__ __forceinline__ bool store_whole_group(int group) {
+    const int first_row = group * kGroupRows;
+    float results[kGroupRows][kColumns] = {};
+    if (p_.beta != 0) {
+      const float* from = &p_.c(first_row, 0) + lane();
+#pragma unroll
+      for (int i = 0; i < kGroupRows; ++i, from += p_.c.row_stride) {
+#pragma unroll
+        for (int j = 0; j < kColumns; ++j) results[i][j] = from[32 * j];
+      }
+    }
+    bool passed = true;
+#pragma unroll
+    for (int i = 0; i < kGroupRows; ++i) {
+      const Scale row = staged_.row_scales[first_row + i];
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j) {
+        const float scaled = (&staged_.at(i, lane()))[first_row * kTile + 32 * j];
+        passed &= is_certified(scaled, row, col_scales_[j]);
+        results[i][j] = blend(p_, unscaled(scaled, row, col_scales_[j]), results[i][j]);
+      }
+    }
+    if (!__all_sync(~0u, passed)) return false;
+    float* to = &p_.d(first_row, 0) + lane();
+#pragma unroll
+    for (int i = 0; i < kGroupRows; ++i, to += p_.d.row_stride) {
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j) to[32 * j] = results[i][j];
+    }
+    return true;
+  }
+
+  // Calls visit(row in the group, index among the lane's columns, address, whether it is inside D).
+  template <class T, class Visit>
+  __device__ __forceinline__ void for_each_entry(int group, View<T> view, Visit visit) const {
+    const int first_row = group * kGroupRows;
+    const int rows = at_most(p_.m, kTile) - first_row, cols = at_most(p_.n, kTile) - lane();
+    T* first = view.from(0, first_row, lane()).data;
+#pragma unroll
+    for (int i = 0; i < kGroupRows; ++i, first += view.row_stride) {
+      T* address = first;
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j, address += 32 * view.col_stride) {
+        visit(i, j, address, (i < rows) & (32 * j < cols));
+      }
+    }
+  }
+
+  // Any strides and edges. Returns a word of the group's FailureMask to each of the first lanes.
+  __device__ __forceinline__ unsigned store_entries(int group) {
+    float addends[kGroupRows][kColumns] = {};
+    if (p_.beta != 0) {
+      for_each_entry(group, p_.c, [&](int i, int j, const float* from, bool inside) {
+        if (inside) addends[i][j] = *from;
+      });
+    }
+    unsigned own_word = 0;
+    Scale row;
+    for_each_entry(group, p_.d, [&](int i, int j, float* to, bool inside) {
+      if (j == 0) row = staged_.row_scales[group * kGroupRows + i];
+      const float scaled = (&staged_.at(i, lane()))[group * kGroupRows * kTile + 32 * j];
+      const float result = blend(p_, unscaled(scaled, row, col_scales_[j]), addends[i][j]);
+      const bool passed = is_certified(scaled, row, col_scales_[j]);
+      if (inside & passed) *to = result;
+      const unsigned word = __ballot_sync(~0u, inside & !passed);
+      if (lane() == i * kColumns + j) own_word = word;
+    });
+    return own_word;
+  }
+
+  // Writes the group's mask, and returns how many of its results failed.
+  __device__ __forceinline__ int record(int group, unsigned word) {
+    FailureMask& mask = w_.masks[record_ + group];
+    if (lane() < kGroupRows * kColumns) mask.bits[lane() / kColumns][lane() % kColumns] = word;
+    staged_.any_failed = true;
+    return sum_over_warp(__popc(word));
+  }
+
+  const Problem p_;
+  const Workspace& w_;
+  StagedTile& staged_;
+  const int first_group_, end_group_;
+  const int64_t record_;
+  Scale col_scales_[kColumns];
+};
+
+}  // namespace sgemm::fp16x3

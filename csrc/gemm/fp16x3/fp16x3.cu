@@ -1,0 +1,12 @@
+#include "gemm/fp16x3/fp16x3.h"
+
+namespace sgemm {
+
+void launch_fp16x3(const Problem& p, const Context& context) {
+  const fp16x3::Workspace workspace = fp16x3::lay_out_workspace(p, context.workspace);
+  if (p.kept_b) fp16x3::launch_check_kept(p, workspace, context);
+  fp16x3::launch_split(p, workspace, context);
+  fp16x3::launch_multiply(p, workspace, context);
+}
+
+}  // namespace sgemm

@@ -1,0 +1,143 @@
+// fp16x3: a float32 product from three float16 products, in two launches.
+//   split     writes each row of A and column of B as high and low float16 halves, with a scale;
+//   multiply  sums high x high + high x low + low x high, stores the results that it can certify,
+//             and recomputes the others in float32 FMA.
+// docs/accuracy.md has the proof. This header lays out the workspace that the two share.
+#pragma once
+
+#include "core/kernel.h"
+#include "tile/shrinkage.h"
+
+namespace sgemm {
+namespace fp16x3 {
+
+constexpr int kTile = 128;         // rows and columns of D for a block
+constexpr int kStepK = 32;         // k in one Slab
+constexpr int kChunkK = 64;        // k that the tensor cores sum before a rounded addition
+constexpr float kLowScale = 2048;  // keeps the low halves out of float16's subnormals
+
+struct alignas(16) EightHalves {
+  uint32_t pairs[4];
+};
+
+// One step of one tile, exactly as the tensor cores read it: core matrices of 8 rows by a piece of
+// 8 k. A has its four pieces of high halves first and then the low ones, and B the other way round.
+struct Slab {
+  static constexpr int kPieces = kStepK / 8;
+  EightHalves core_matrices[kTile / 8][2 * kPieces][8];
+
+  SGEMM_HOST_DEVICE EightHalves& at(int row, int piece) {
+    return core_matrices[row / 8][piece][row % 8];
+  }
+};
+
+// For one row of A or column of B.
+struct alignas(16) Scale {
+  // Powers of two: an entry is (high + low / kLowScale) * first * second. For very large or small
+  // rows, their product is no float32.
+  float first, second;
+  // A scaled result is certified if it is at least its row's floor plus its column's.
+  float floor;
+  Shrinkage shrinkage;  // times kLowScale, since it joins the cross products
+};
+
+// A, or B transposed. Rows are padded with zeros to whole tiles, and K to whole chunks.
+struct SplitOperand {
+  Slab* slabs;     // parts x tiles x steps
+  Scale* scales;   // parts x tiles x kTile
+  unsigned parts;  // fewer than the problem's if the batch shares this operand
+  unsigned tiles;
+  int first_high;  // of a Slab's pieces
+
+  SGEMM_HOST_DEVICE int64_t tile_index(unsigned part, unsigned tile) const {
+    return int64_t{part < parts ? part : part % parts} * tiles + tile;
+  }
+  SGEMM_HOST_DEVICE const Scale* scales_from(unsigned part, unsigned row) const {
+    return scales + tile_index(part, 0) * kTile + row;
+  }
+};
+
+// Which results of a tile were not certified, and so not stored, for kGroupRows of its rows.
+constexpr int kGroupRows = 4, kGroups = kTile / kGroupRows;
+struct FailureMask {
+  uint32_t bits[kGroupRows][kTile / 32];
+};
+
+struct Workspace {
+  SplitOperand a, b;
+  int steps;
+  uint16_t* failure_counts;  // for each group; first in memory, where Python's check reads them
+  FailureMask* masks;        // written only for groups that have failures
+  size_t bytes;
+
+  SGEMM_HOST_DEVICE int64_t group_index(unsigned part, int first_row, unsigned tile_col) const {
+    return int64_t{(part * b.tiles + tile_col) * a.tiles} * kGroups + first_row / kGroupRows;
+  }
+};
+
+// Hands out consecutive arrays, each 256-byte aligned.
+struct Arena {
+  const void* memory;
+  size_t bytes = 0;
+
+  template <class T>
+  T* take(int64_t count) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(memory) + bytes;
+    bytes += round_up(count * sizeof(T), 256);
+    return reinterpret_cast<T*>(address);
+  }
+};
+
+inline int64_t count_steps(const Problem& p) {
+  return round_up(p.k_slices > 1 ? p.slice_k : p.k, kChunkK) / kStepK;
+}
+
+inline SplitOperand lay_out_operand(const Problem& p, const Input& from, int64_t rows,
+                                    int first_high, Arena& arena) {
+  const int64_t parts = from.batch_stride == 0 ? p.k_slices : p.parts(),
+                tiles = ceil_div(rows, kTile);
+  return {arena.take<Slab>(parts * tiles * count_steps(p)),
+          arena.take<Scale>(parts * tiles * kTile), static_cast<unsigned>(parts),
+          static_cast<unsigned>(tiles), first_high};
+}
+
+inline Workspace lay_out_workspace(const Problem& p, void* memory) {
+  Arena arena{memory}, kept{p.kept_b};
+  const int64_t groups = p.parts() * ceil_div(p.m, kTile) * ceil_div(p.n, kTile) * kGroups;
+  Workspace w;
+  w.steps = static_cast<int>(count_steps(p));
+  w.failure_counts = arena.take<uint16_t>(groups);
+  w.masks = arena.take<FailureMask>(groups);
+  w.a = lay_out_operand(p, p.a, p.m, 0, arena);
+  w.b = lay_out_operand(p, p.b, p.n, Slab::kPieces, p.kept_b ? kept : arena);
+  w.bytes = arena.bytes;
+  return w;
+}
+
+using Pass = void(const Problem&, const Workspace&, const Context&);
+Pass launch_check_kept, launch_split, launch_multiply;
+
+}  // namespace fp16x3
+
+inline size_t fp16x3_workspace_bytes(const Problem& p) {
+  return fp16x3::lay_out_workspace(p, nullptr).bytes;
+}
+
+// A B that many products share can be split once. These two read only b, n and k.
+// The memory that takes; 0 unless B is dense, 16-byte aligned and a multiple of 4 floats.
+size_t fp16x3_kept_bytes(const Problem& p);
+
+// Fills `memory` for Problem::kept_b. A later product that finds B changed still gives the right
+// result, slowly, and sets `*changed`, which may be pinned host memory.
+void launch_fp16x3_keep(const Problem& p, void* memory, int* changed, const Context& context);
+
+inline std::vector<Variant> fp16x3_variants() {
+  using namespace fp16x3;
+  // Its loads are the split pass's slabs, and its fast stores are whole rows of a tile.
+  const CostFamily cost{"fp16x3", [](const Problem& p, const Variant&) {
+                          return NarrowAccess{false, false, p.d.col_stride != 1 || p.n < kTile};
+                        }};
+  return {{{kTile, kTile, kChunkK}, cost}, {{kTile / 2, kTile, kChunkK}, cost}};
+}
+
+}  // namespace sgemm

@@ -1,0 +1,282 @@
+// fp16x3's second pass, for Hopper. Each SM keeps one block, whose warps have three jobs:
+//   eight multipliers  run wgmma, 16 rows each, and stage the finished tile in shared memory;
+//   three certifiers   check and store that tile while the multipliers start on the next;
+//   one loader         streams slabs into a ring of stages by TMA.
+// At the end, all of them recompute whatever was not certified.
+#include "gemm/fp16x3/certify.cuh"
+#include "gemm/fp16x3/repair.cuh"
+#include "ptx/barrier.cuh"
+#include "ptx/grid_dependency.cuh"
+#include "ptx/named_barrier.cuh"
+#include "ptx/registers.cuh"
+#include "ptx/wgmma.cuh"
+#include "runtime/launch.cuh"
+
+namespace sgemm::fp16x3 {
+namespace {
+
+constexpr int kStages = 5;
+constexpr int kCertifiers = 3, kMultipliers = 8, kThreads = 32 * (1 + kCertifiers + kMultipliers);
+static_assert(kChunkK == 2 * kStepK && kTile == 16 * kMultipliers &&
+              kThreads == kRepairGroups * Warpgroup::kThreads);
+
+struct Storage {
+  struct Stage {
+    Slab a, b;
+  };
+  union {
+    Stage stages[kStages];
+    TileRepair::Storage repair[kRepairGroups];
+  };
+  StagedTile staged;
+  Barrier stage_full[kStages], stage_free[kStages], tile_full, tile_free;
+};
+
+// A tile has kTile rows, or half as many: that idles four multipliers, but makes twice the tiles.
+struct Schedule : TileScheduler {
+  using TileScheduler::TileScheduler;
+
+  __device__ int multipliers() const { return tile_rows() / 16; }
+  __device__ bool goes_to_certifiers(unsigned tile) const {
+    return tile + gridDim.x < tiles();  // nothing would hide the last tile
+  }
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+struct RingCursor {
+  unsigned stage = 0, parity = 0;
+
+  __device__ void advance() {
+    if (++stage == kStages) stage = 0, parity ^= 1;
+  }
+};
+
+__device__ __forceinline__ void run_loader(Storage& shared, const Workspace& w,
+                                           const Schedule& schedule) {
+  const unsigned a_bytes = schedule.tile_rows() * (sizeof(Slab) / kTile);
+  RingCursor ring;
+  for (unsigned tile = blockIdx.x; tile < schedule.tiles(); tile += gridDim.x) {
+    const TileCorner at = schedule.corner(tile);
+    Slab* a = w.a.slabs + w.a.tile_index(at.part, at.row / kTile) * w.steps;
+    const Slab* b = w.b.slabs + w.b.tile_index(at.part, at.col / kTile) * w.steps;
+    for (int step = 0; step < w.steps; ++step, ring.advance()) {
+      Storage::Stage& stage = shared.stages[ring.stage];
+      Barrier& full = shared.stage_full[ring.stage];
+      shared.stage_free[ring.stage].wait(ring.parity ^ 1);
+      full.arrive_and_expect(a_bytes + sizeof(Slab));
+      bulk_copy(&stage.a, &a[step].at(at.row % kTile, 0), a_bytes, full);
+      bulk_copy(&stage.b, b + step, sizeof(Slab), full);
+    }
+  }
+}
+
+using Accumulator = float[kTile / 8][4];
+
+using Operand = CoreMatrices<sizeof(Slab::core_matrices[0])>;
+
+template <class Visit>
+__device__ __forceinline__ void for_each_result(Visit visit) {
+#pragma unroll
+  for (int i = 0; i < kTile / 8; ++i) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) visit(i, j);
+  }
+}
+
+// One warpgroup's view of a stage.
+struct StageProducts {
+  Operand a, b;
+
+  __device__ __forceinline__ void high(Accumulator& sum, bool accumulate) const {
+    wgmma_fp16(sum, a.pair(0), b.pair(Slab::kPieces), accumulate);
+    wgmma_fp16(sum, a.pair(2), b.pair(Slab::kPieces + 2), true);
+  }
+  // One instruction takes both cross products of eight k. The order of its terms does not matter,
+  // so swapping A and B changes no bit.
+  __device__ __forceinline__ void cross(Accumulator& sum, bool accumulate) const {
+#pragma unroll
+    for (int i = 0; i < Slab::kPieces; ++i) {
+      wgmma_fp16(sum, a.pair(i, Slab::kPieces), b.pair(i, Slab::kPieces), accumulate || i > 0);
+    }
+  }
+};
+
+// The estimates for a warp's results. Its lanes share the columns, which it fetches before the K
+// loop.
+class TileShrinkage {
+ public:
+  __device__ __forceinline__ TileShrinkage(const Workspace& w, TileCorner at, int warp) {
+    const int lane = threadIdx.x % 32;
+    const Scale* rows = w.a.scales_from(at.part, at.row) + 16 * warp + lane / 4;
+    const Scale* cols = w.b.scales_from(at.part, at.col) + lane;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) rows_[i] = rows[8 * i].shrinkage;
+#pragma unroll
+    for (int i = 0; i < kTile / 32; ++i) cols_[i] = cols[32 * i].shrinkage;
+  }
+
+  __device__ __forceinline__ void join(Accumulator& total, const Accumulator& cross) const {
+#pragma unroll
+    for (int col = 0; col < kTile / 4; ++col) {
+      const int i = col / 2, j = col % 2, holder = i % 4 * 8 + threadIdx.x % 4 * 2 + j;
+      const Shrinkage of_col{__shfl_sync(~0u, cols_[i / 4].signed_share, holder)};
+      total[i][j] = joined(total[i][j], cross[i][j], rows_[0], of_col);
+      total[i][j + 2] = joined(total[i][j + 2], cross[i][j + 2], rows_[1], of_col);
+    }
+  }
+
+ private:
+  Shrinkage rows_[2], cols_[kTile / 32];
+};
+
+// Tensor cores truncate as they add. So high x high restarts with each chunk and joins a rounded
+// total, while the cross products, 2^11 times smaller, can run over all of K.
+__device__ __forceinline__ void multiply_tile(Storage& shared, RingCursor& ring, int steps,
+                                              int first_row, const TileShrinkage& shrinkage,
+                                              Accumulator& total) {
+  const Operand a(&shared.stages[0].a.at(first_row, 0)), b(&shared.stages[0].b);
+  const auto next_stage = [&] {
+    // The shuffle tells the compiler that the warp agrees, so descriptors stay in uniform
+    // registers.
+    const unsigned offset = __shfl_sync(~0u, ring.stage, 0) * sizeof(Storage::Stage);
+    shared.stage_full[ring.stage].wait(ring.parity);
+    ring.advance();
+    return StageProducts{a.after(offset), b.after(offset)};
+  };
+  const auto release = [&](unsigned stage) {
+    if (threadIdx.x % 32 == 0) shared.stage_free[stage].arrive();
+  };
+
+  Accumulator chunk, cross;
+  unsigned second_stage = 0;
+  for (int step = 0; step < steps; step += 2) {
+    const unsigned first_stage = ring.stage;
+    const StageProducts first = next_stage();
+    wgmma_fence();
+    first.high(chunk, false);
+    first.cross(cross, step > 0);
+    wgmma_commit();
+    wgmma_wait<1>();
+    if (step > 0) release(second_stage);
+    second_stage = ring.stage;
+    const StageProducts second = next_stage();
+    wgmma_fence();
+    second.high(chunk, true);
+    wgmma_commit();
+    second.cross(cross, true);
+    wgmma_commit();
+    wgmma_wait<2>();
+    release(first_stage);
+    wgmma_wait<1>();
+    pin_registers(chunk);
+    for_each_result(
+        [&](int i, int j) { total[i][j] += chunk[i][j]; });  // beside the cross products
+    pin_registers(total);
+  }
+  wgmma_wait<0>();
+  release(second_stage);
+  pin_registers(cross);
+  shrinkage.join(total, cross);
+  pin_registers(total);  // or this would wait until the certifiers are done
+}
+
+__device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p,
+                                               const Workspace& w, const Schedule& schedule,
+                                               int warp) {
+  const int lane = threadIdx.x % 32;
+  RingCursor ring;
+  for (unsigned tile = blockIdx.x, parity = 0; tile < schedule.tiles();
+       tile += gridDim.x, parity ^= 1) {
+    Accumulator total = {};
+    const TileShrinkage shrinkage(w, schedule.corner(tile), warp);
+    multiply_tile(shared, ring, w.steps, warp / 4 * 64, shrinkage, total);
+    shared.tile_free.wait(parity ^ 1);
+#pragma unroll
+    for (int i = 0; i < kTile / 8; ++i) {
+      float* upper = &shared.staged.at(16 * warp + lane / 4, i % 4 * 8 + lane % 4 * 2) + i / 4 * 32;
+      *reinterpret_cast<float2*>(upper) = {total[i][0], total[i][1]};
+      *reinterpret_cast<float2*>(upper + 8 * kTile) = {total[i][2], total[i][3]};
+    }
+    __syncwarp();
+    if (!schedule.goes_to_certifiers(tile)) {
+      constexpr int kOwn = kGroups / kMultipliers;
+      Certifier(p, w, schedule.corner(tile), shared.staged, kOwn * warp, kOwn * (warp + 1)).store();
+    } else if (lane == 0) {
+      shared.tile_full.arrive();
+    }
+  }
+}
+
+__device__ __forceinline__ void run_certifier(Storage& shared, const Problem& p, const Workspace& w,
+                                              const Schedule& schedule, int warp) {
+  const int groups = schedule.tile_rows() / kGroupRows;
+  for (unsigned tile = blockIdx.x, parity = 0; schedule.goes_to_certifiers(tile);
+       tile += gridDim.x, parity ^= 1) {
+    Certifier certifier(p, w, schedule.corner(tile), shared.staged, groups * warp / kCertifiers,
+                        groups * (warp + 1) / kCertifiers);
+    shared.tile_full.wait(parity);
+    certifier.store();
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) shared.tile_free.arrive();
+  }
+}
+
+#endif  // sm_90a
+
+__global__ void __launch_bounds__(kThreads, 1)
+    multiply(const __grid_constant__ Problem p, const __grid_constant__ Workspace w,
+             const __grid_constant__ Schedule schedule) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  Storage& shared = dynamic_shared<Storage>();
+  if (threadIdx.x == 0) {
+    for (Barrier& barrier : shared.stage_full) barrier.init(1);
+    for (Barrier& barrier : shared.stage_free) barrier.init(schedule.multipliers());
+    shared.tile_full.init(schedule.multipliers());
+    shared.tile_free.init(kCertifiers);
+    shared.staged.any_failed = false;
+    publish_barriers();
+  }
+  __syncthreads();
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+
+  constexpr int kAllStored = 1, kEvenShare = 168;  // registers
+  const auto needs_repair = [&] {
+    barrier_sync(kAllStored, kThreads);
+    return __any_sync(~0u, shared.staged.any_failed);
+  };
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  // The compiler lays these out in reverse, and a block with one tile needs no certifier. Its code
+  // is then all within the first 40 KB or so, which the GPU fetches ahead.
+  if (warp >= kMultipliers) {
+    shrink_registers_to<72>();
+    if (warp < kMultipliers + kCertifiers) {
+      run_certifier(shared, p, w, schedule, warp - kMultipliers);
+    } else if (threadIdx.x % 32 == 0) {
+      run_loader(shared, w, schedule);
+    }
+    __syncwarp();
+    if (!needs_repair()) return;
+    grow_registers_to<kEvenShare>();
+  } else {
+    grow_registers_to<216>();
+    if (warp < schedule.multipliers()) run_multiplier(shared, p, w, schedule, warp);
+    if (!needs_repair()) return;
+    shrink_registers_to<kEvenShare>();
+  }
+  repair_failures(shared.repair, p, w, schedule);
+#endif
+}
+
+}  // namespace
+
+void launch_multiply(const Problem& p, const Workspace& w, const Context& context) {
+  constexpr unsigned kBand = 16;
+  const Schedule schedule(p, context.tile, kBand);
+  Grid grid{at_most(schedule.tiles(), context.device.sm_count), dim3(kThreads), sizeof(Storage)};
+  grid.starts_early = true;
+  launch(multiply, grid, context, p, w, schedule);
+}
+
+}  // namespace sgemm::fp16x3

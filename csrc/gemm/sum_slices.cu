@@ -1,0 +1,59 @@
+// The second half of split-K. The order of summation is fixed, so the bits repeat.
+#include "gemm/sum_slices.h"
+
+#include "core/reshape.h"
+#include "ptx/grid_dependency.cuh"
+#include "runtime/launch.cuh"
+#include "tile/epilogue.cuh"
+
+namespace sgemm {
+namespace {
+
+constexpr int kThreads = 256;
+
+// threadIdx.x picks an entry, and threadIdx.y a share of its slices.
+__global__ void __launch_bounds__(kThreads)
+    sum_slices(Problem p, const float* partials, int k_slices) {
+  __shared__ float shares[kThreads];
+  const int64_t area = p.m * p.n, entries = p.batch * area;
+  const int64_t step = int64_t{gridDim.x} * blockDim.x;
+  wait_for_previous_kernel();
+  for (int64_t first = int64_t{blockIdx.x} * blockDim.x; first < entries; first += step) {
+    const int64_t entry = first + threadIdx.x, matrix = entry / area, inside = entry % area;
+    float sum = 0;
+    if (entry < entries) {
+#pragma unroll 8
+      for (int slice = threadIdx.y; slice < k_slices; slice += blockDim.y) {
+        sum += partials[(matrix * k_slices + slice) * area + inside];
+      }
+    }
+    if (blockDim.y > 1) {
+      __syncthreads();
+      shares[threadIdx.y * blockDim.x + threadIdx.x] = sum;
+      __syncthreads();
+      if (threadIdx.y > 0) continue;
+      for (unsigned y = 1; y < blockDim.y; ++y) sum += shares[y * blockDim.x + threadIdx.x];
+    }
+    if (entry < entries) {
+      Problem one = p;
+      one.c = p.c.from(matrix, 0, 0);
+      one.d = p.d.from(matrix, 0, 0);
+      store_result(one, inside / p.n, inside % p.n, sum);
+    }
+  }
+}
+
+}  // namespace
+
+void launch_sum_slices(const Problem& problem, const float* partials, int k_slices,
+                       const Context& context) {
+  Problem p = problem;
+  if (k_slices == 0) p.alpha = 0;  // an infinite alpha times the empty sum must not make NaN
+  const int shares = threads_for_each_sum(k_slices);
+  const int width = kThreads / shares;
+  Grid grid{at_most(ceil_div(p.batch * p.m * p.n, width), 1 << 20), dim3(width, shares)};
+  grid.starts_early = true;
+  launch(sum_slices, grid, context, p, partials, k_slices);
+}
+
+}  // namespace sgemm

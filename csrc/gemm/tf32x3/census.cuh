@@ -1,0 +1,103 @@
+// tf32x3's census, which the multipliers take of A's rows and the loaders of B's columns. It must
+// be cheap, so both count only the first four entries of each step.
+#pragma once
+
+#include "gemm/tf32x3/products.cuh"
+#include "ptx/named_barrier.cuh"
+#include "tile/shrinkage.cuh"
+
+namespace sgemm::tf32x3 {
+
+constexpr unsigned kEightsInStep = kStepK / 8;
+constexpr Summation kSummation{8, 4, kStepK, true, 0.3f};
+
+// A result is rounded already, so adding s u of it moves it by 0, 1 or 2 ulps, depending on where
+// in its binade it lies. This gives the s for which that comes to `loss` u on average.
+__device__ __forceinline__ float share_for_rounded(float loss) {
+  constexpr float kMeanUlp = 1.4427f;  // in u: 1 / ln 2
+  return loss < kMeanUlp ? fmaf(loss, 0.5f / kMeanUlp, 0.5f) : loss * (1.5f / kMeanUlp);
+}
+
+__device__ __forceinline__ Shrinkage conclude(const Census& census, DenseRow dense) {
+  return shrinkage_of(census,
+                      share_for_rounded(estimate_loss(census, kSummation, dense)) * kUnitRoundoff);
+}
+
+// Of a multiplier thread's two rows, which it shares with three neighbours.
+class RowCensus {
+ public:
+  __device__ __forceinline__ void add_step(const Fragments& a) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      unsigned bits = 0;
+#pragma unroll
+      for (const auto& four : a)
+        bits |= __float_as_uint(four[row]) | __float_as_uint(four[row + 2]);
+      note_entries(rows_[row], bits, eights_, eights_ + kEightsInStep);
+      count_entry(rows_[row], a[0][row]);
+    }
+    eights_ += kEightsInStep;
+  }
+
+  // Even lanes conclude the first row and odd ones the second, and then they trade.
+  __device__ __forceinline__ void finish(DenseRow dense, Shrinkage (&to)[2]) const {
+    const bool odd = threadIdx.x % 2;
+    const Census first = rows_[0], second = rows_[1];
+    Census census =
+        merged(either(odd, second, first), from_other_lane(either(odd, first, second), 1));
+    census = merged(census, from_other_lane(census, 2));
+    const float share = conclude(census, dense).signed_share;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) to[row] = {__shfl_sync(~0u, share, row, 2)};
+  }
+
+ private:
+  static __device__ __forceinline__ Census either(bool first, Census x, Census y) {
+    return first ? x : y;
+  }
+
+  Census rows_[2];
+  unsigned eights_ = 0;
+};
+
+// Of a loader's part of its column, as ColumnPieces shares them out.
+template <int kColumns>
+class ColumnCensus {
+ public:
+  __device__ __forceinline__ void add_step(const ColumnPieces<kColumns>& column) {
+    const auto& pieces = column.raw;
+    unsigned bits = 0;
+#pragma unroll
+    for (const float4& piece : pieces) {
+      for (const float x : {piece.x, piece.y, piece.z, piece.w}) bits |= __float_as_uint(x);
+    }
+    note_entries(census_, bits, eights_, eights_ + kEightsInStep);
+    eights_ += kEightsInStep;
+    if (kColumns < kLoaders && column.first_piece() > 0) return;
+    for (const float x : {pieces[0].x, pieces[0].y, pieces[0].z, pieces[0].w})
+      count_entry(census_, x);
+  }
+
+  // All loaders call it, and it starts on the next tile.
+  __device__ __forceinline__ void finish(DenseRow dense, Census (&partial)[kLoaders], int barrier,
+                                         Shrinkage (&to)[kColumns]) {
+    if constexpr (kColumns < kLoaders) {
+      partial[threadIdx.x] = census_;
+      barrier_sync(barrier, kLoaders);
+    }
+    if (threadIdx.x < kColumns) {
+#pragma unroll
+      for (int other = kColumns; other < kLoaders; other += kColumns) {
+        census_ = merged(census_, partial[threadIdx.x + other]);
+      }
+      to[ColumnPieces<kColumns>::col()] = conclude(census_, dense);
+    }
+    *this = {};
+  }
+
+ private:
+  Census census_;
+  unsigned eights_ = 0;
+};
+
+}  // namespace sgemm::tf32x3

@@ -1,0 +1,112 @@
+// tf32x3's epilogue: restores the results' size, logs those that need repair, and stores.
+#pragma once
+
+#include <cmath>
+
+#include "gemm/tf32x3/products.cuh"
+#include "tile/epilogue.cuh"
+#include "tile/shrinkage.cuh"
+
+namespace sgemm::tf32x3 {
+
+// A thread's results, laid out as in mma_tf32, but with the columns that ColumnPieces gave.
+template <int kGroups>
+struct Results {
+  float at[kGroups][4];
+
+  static __device__ __forceinline__ int first_col() { return threadIdx.x % 4 * 4; }
+
+  // Calls visit(result, row, col), with row and col counted from the thread's first.
+  template <class Visit>
+  __device__ __forceinline__ void for_each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) visit(at[i][j], j / 2 * 8, i / 2 * 16 + i % 2 * 2 + j % 2);
+    }
+  }
+
+  // Calls visit(result, row, col, its address) for a view that starts at the thread's first.
+  template <class T, class Visit>
+  __device__ __forceinline__ void for_each_in(View<T> view, Visit visit) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      T* address = view.from(0, 8 * half, 0).data;
+#pragma unroll
+      for (int i = 0; i < 2 * kGroups; ++i) {
+        visit(at[i / 2][2 * half + i % 2], 8 * half, i / 4 * 16 + i % 4, address);
+        address += (i % 4 == 3 ? 13 : 1) * view.col_stride;
+      }
+    }
+  }
+};
+
+// Adds back what truncation took, and undoes the scale. `cols` are the tile's, in shared memory.
+template <int kGroups>
+__device__ __forceinline__ void restore(Results<kGroups>& results, const Shrinkage (&rows)[2],
+                                        const Shrinkage* cols) {
+  cols = static_cast<const Shrinkage*>(__builtin_assume_aligned(cols + results.first_col(), 16));
+  results.for_each([&](float& x, int row, int col) {
+    x = fmaf(x, share_to_add(rows[row / 8], cols[col]), x) * (1 / (kScale * kScale));
+  });
+}
+
+// Every failure of the split or the scale ends in Inf or NaN, so finite results are right.
+__device__ __forceinline__ bool has_failed(float result) { return !(fabsf(result) < INFINITY); }
+
+template <class S>
+__device__ __forceinline__ void log_failures(Results<S::kN / 8>& results, FailureLog<S>& log,
+                                             int slot) {
+  float probe = 0;
+  results.for_each([&](float x, int, int) { probe = fmaf(x, 0, probe); });
+  const bool any = __any_sync(~0u, probe != 0);
+  if (threadIdx.x % 32 == 0) log.warp_failed[slot][first_row() / 16] = any;
+  if (!any) return;
+
+  unsigned masks[2][FailureLog<S>::kWords] = {};
+  results.for_each([&](float x, int row, int col) {
+    if (has_failed(x)) masks[row / 8][col / 32] |= 1u << col % 32;
+  });
+#pragma unroll
+  for (int i = 0; i < 2 * log.kWords; ++i) {
+    unsigned mask = masks[i % 2][i / 2] << results.first_col();
+    mask |= __shfl_xor_sync(~0u, mask, 1);
+    mask |= __shfl_xor_sync(~0u, mask, 2);
+    if (results.first_col() == 0) log.masks[slot][first_row() + i % 2 * 8][i / 2] = mask;
+  }
+}
+
+// The repair overwrites what failed. If D is C, it must still find the addend there.
+template <int kGroups>
+__device__ __forceinline__ void store_tile(const Problem& p, Results<kGroups>& results) {
+  const int rows = p.m - first_row(), cols = p.n - results.first_col();
+  const Input c = p.c.from(0, first_row(), results.first_col());
+  const Output d = p.d.from(0, first_row(), results.first_col());
+  // All addends are read before any store, or each load would wait for the store before it.
+  if (p.beta == 0) {
+    results.for_each([&](float& x, int, int) { x = blend(p, x, 0); });
+  } else {
+    results.for_each_in(c, [&](float& x, int i, int j, const float* addend) {
+      const float value = i < rows && j < cols ? *addend : 0;
+      x = x * 0 != 0 ? value : blend(p, x, value);
+    });
+  }
+  if (p.d.has_aligned_rows() && p.n % 4 == 0) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (8 * half >= rows) break;
+      float4* fours = reinterpret_cast<float4*>(&d(8 * half, 0));
+#pragma unroll
+      for (int i = 0; i < kGroups; i += 2) {
+        const float *left = results.at[i] + 2 * half, *right = results.at[i + 1] + 2 * half;
+        if (8 * i < cols) fours[2 * i] = make_float4(left[0], left[1], right[0], right[1]);
+      }
+    }
+  } else {
+    results.for_each_in(d, [&](float x, int i, int j, float* to) {
+      if (i < rows && j < cols) *to = x;
+    });
+  }
+}
+
+}  // namespace sgemm::tf32x3

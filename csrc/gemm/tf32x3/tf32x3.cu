@@ -1,0 +1,147 @@
+// tf32x3: a float32 product from three TF32 products, in one pass and with no workspace.
+//
+// TF32 has float32's exponent, so no row needs a scale and the operands can be split on their way
+// to the tensor cores. That wins wherever fp16x3's split pass would cost more than it saves.
+// Four warps load both operands and split B; the others split A in registers and multiply.
+#include <type_traits>
+
+#include "gemm/tf32x3/census.cuh"
+#include "gemm/tf32x3/epilogue.cuh"
+#include "gemm/tf32x3/loader.cuh"
+#include "gemm/tf32x3/products.cuh"
+#include "ptx/grid_dependency.cuh"
+#include "ptx/named_barrier.cuh"
+#include "ptx/registers.cuh"
+#include "runtime/launch.cuh"
+#include "tile/streaming.h"
+
+namespace sgemm {
+namespace tf32x3 {
+namespace {
+
+constexpr int kBand = 8;
+
+// Loaders and multipliers hand each step over with two barriers:
+//   ready  the step's A has landed and its B is split. Each warpgroup has its own, so that one can
+//          use the tensor cores while the other adds up or stores;
+//   taken  every multiplier has begun the step, and so is done with the one before it.
+constexpr int kTaken = 1, kReady = 2, kReadyThreads = kLoaders + 128;
+// Loaders meet at the first to merge a census, and all threads at the second around a repair.
+constexpr int kCounted = 4, kBetweenRounds = 5;
+
+template <class S>
+__device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments& args,
+                                            Round<S>& round) {
+  Loader<S> loader(args, round);
+  ColumnCensus<S::kN> census;
+  int buffer = 0;
+  bool filled = false;
+  for (int free_stage = 0;;) {
+    loader.load_next(shared, free_stage);
+    free_stage = free_stage + 1 == S::kStages ? 0 : free_stage + 1;
+    filled |= free_stage == S::kStages - 2;
+    if (!filled) continue;
+
+    wait_for_copies<S::kStages - 3>();
+    barrier_sync(kTaken, S::kThreads);
+    if (loader.is_drained()) return;
+    ColumnPieces<S::kN> pieces;
+    pieces.read(shared.operands.b[(free_stage + 2) % S::kStages], args.b.along_k);
+    census.add_step(pieces);
+    pieces.split_into(shared.operands.split_b[buffer]);
+    if (loader.pop()) {
+      census.finish(args.dense_row, shared.partial_census, kCounted, shared.of_columns[buffer]);
+    }
+    buffer ^= 1;
+    for (int group = 0; group < S::kM / 64; ++group) barrier_arrive(kReady + group, kReadyThreads);
+  }
+}
+
+template <class S>
+__device__ __forceinline__ void run_multipliers(Storage<S>& shared, const Arguments& args,
+                                                Round<S>& round) {
+  const bool second_group = S::kM > 64 && __any_sync(~0u, threadIdx.x >= kReadyThreads);
+  int stage = 0, buffer = 0;
+  barrier_arrive(kTaken, S::kThreads);
+  for (; round.goes_on(shared.failures, args.scheduler.tiles()); round.advance()) {
+    const Problem p = args.scheduler.problem(args.problem, round.tile());
+    Results<S::kN / 8> total{};
+    RowCensus census;
+    const auto multiply_steps = [&](auto along_k) {
+      for (int64_t k_left = p.k; k_left > 0; k_left -= kStepK) {
+        // The shuffle tells the compiler that the warp agrees, so descriptors stay in uniform
+        // registers.
+        const auto& b = shared.operands.split_b[__shfl_sync(~0u, buffer, 0)];
+        // Constant ids keep the block from reserving all 16 barriers.
+        second_group ? barrier_sync(kReady + 1, kReadyThreads)
+                     : barrier_sync(kReady, kReadyThreads);
+        barrier_arrive(kTaken, S::kThreads);
+        Fragments a;
+        read_fragments<decltype(along_k)::value>(shared.operands.a[stage], a);
+        census.add_step(a);
+        add_product(a, b, total.at);
+        stage = stage + 1 == S::kStages ? 0 : stage + 1;
+        buffer ^= 1;
+      }
+    };
+    args.a.along_k ? multiply_steps(std::true_type{}) : multiply_steps(std::false_type{});
+    Shrinkage of_rows[2];
+    census.finish(args.dense_row, of_rows);
+    restore(total, of_rows, shared.of_columns[buffer ^ 1]);
+    log_failures(total, shared.failures, round.slot());
+    store_tile(p, total);
+  }
+}
+
+template <class S>
+__global__ void __launch_bounds__(S::kThreads, S::kResident)
+    multiply(const __grid_constant__ Arguments args) {
+  Storage<S>& shared = dynamic_shared<Storage<S>>();
+  // The square tiles have the most results for a thread, and take registers from the loaders.
+  constexpr bool kTradesRegisters = S::kM == S::kN;
+  constexpr int kEvenShare = 65536 / (S::kThreads * S::kResident) / 8 * 8;
+  const auto needs_repair = [&](const Round<S>& round) {
+    barrier_sync(kBetweenRounds, S::kThreads);
+    return round.has_failures(shared.failures);
+  };
+  let_next_kernel_start();
+  const bool is_loader = __shfl_sync(~0u, threadIdx.x, 0) < kLoaders;
+  for (Round<S> round(blockIdx.x);; round = Round<S>(round.tile())) {
+    if (is_loader) {
+      if constexpr (kTradesRegisters) shrink_registers_to<88>();
+      run_loaders(shared, args, round);
+      if (!needs_repair(round)) return;
+      if constexpr (kTradesRegisters) grow_registers_to<kEvenShare>();
+    } else {
+      if constexpr (kTradesRegisters) grow_registers_to<S::kM == 128 ? 208 : 168>();
+      run_multipliers(shared, args, round);
+      if (!needs_repair(round)) return;
+      if constexpr (kTradesRegisters) shrink_registers_to<kEvenShare>();
+    }
+    // Here its code comes last. A short product is slower by a microsecond for each jump to code
+    // beyond the first 40 KB or so, which the GPU fetches ahead.
+    round.repair(shared, args.problem, args.scheduler);
+    if (round.tile() >= args.scheduler.tiles()) return;
+    barrier_sync(kBetweenRounds, S::kThreads);
+  }
+}
+
+}  // namespace
+}  // namespace tf32x3
+
+void launch_tf32x3(const Problem& p, const Context& context) {
+  using namespace tf32x3;
+  for_each_shape([&](auto shape) {
+    using S = decltype(shape);
+    if (!(context.tile == Tile{S::kM, S::kN, kStepK})) return;
+    const TileScheduler scheduler(p, context.tile, kBand);
+    const int blocks = at_most(scheduler.tiles(), context.device.sm_count * S::kResident);
+    // Streaming pays where a long-K matrix passes by a few rows, and loses a little elsewhere.
+    const bool streams = streams_a(p, context) && p.m > S::kM && p.k >= 8 * kStepK;
+    launch(multiply<S>, {blocks, dim3(S::kThreads), sizeof(Storage<S>)}, context,
+           {p, Layout(p.a, streams), Layout(p.b.transposed(), false), scheduler,
+            DenseRow(p, kSummation)});
+  });
+}
+
+}  // namespace sgemm

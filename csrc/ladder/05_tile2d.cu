@@ -1,0 +1,53 @@
+// Rung 5: a square of entries for each thread.
+//
+// In `tile1d`, every FMA still needs its own value of A from shared memory. Here a thread reads 8
+// values of A and 8 of B into registers, and gets 64 FMAs from those 16 reads.
+#include "ladder/tile_loader.cuh"
+#include "runtime/launch.cuh"
+#include "tile/epilogue.cuh"
+#include "tile/outer_product.cuh"
+#include "tile/tiling.cuh"
+
+namespace sgemm {
+namespace {
+
+constexpr int kTile = 128, kDepth = 8;
+constexpr int kSide = 8;  // each thread has kSide x kSide entries
+constexpr int kGrid = kTile / kSide, kThreads = kGrid * kGrid;
+
+using Loader = TileLoader<kDepth, kTile, kThreads>;
+
+__global__ void __launch_bounds__(kThreads, 2) tile2d(Problem problem) {
+  __shared__ __align__(16) float a[kTile][kDepth], b[kDepth][kTile];
+  const Problem p = tile_of<kTile, kTile>(problem, blockIdx.x);
+  Loader a_loader = Loader::of_a(p, a), b_loader = Loader::of_b(p, b);
+  const int row = threadIdx.x / kGrid * kSide, col = threadIdx.x % kGrid * kSide;
+
+  float sums[kSide][kSide] = {};
+  for (int64_t first_k = 0; first_k < p.k; first_k += kDepth) {
+    load_next_tiles(a_loader, b_loader);
+#pragma unroll
+    for (int k = 0; k < kDepth; ++k) {
+      float a_values[kSide], b_values[kSide];
+#pragma unroll
+      for (int i = 0; i < kSide; ++i) {
+        a_values[i] = a[row + i][k];
+        b_values[i] = b[k][col + i];
+      }
+      add_outer_product(sums, a_values, b_values);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kSide; ++i) {
+#pragma unroll
+    for (int j = 0; j < kSide; ++j) store_result(p, row + i, col + j, sums[i][j]);
+  }
+}
+
+}  // namespace
+
+void launch_tile2d(const Problem& p, const Context& context) {
+  launch(tile2d, {tile_count(p, kTile, kTile), kThreads}, context, p);
+}
+
+}  // namespace sgemm

@@ -1,0 +1,46 @@
+// The tile shapes of `pipelined`.
+#pragma once
+
+#include "core/kernel.h"
+
+namespace sgemm {
+
+struct PipelineShape {
+  Tile tile;
+  int rows, cols;  // entries for each thread
+  int stages;
+  int resident_blocks;
+
+  constexpr size_t shared_bytes() const {
+    const int pipeline = stages * tile.k * (tile.m + tile.n + 4);
+    const int slab = 4 * tile.m / rows * (tile.n + 4);
+    return sizeof(float) * (pipeline > slab ? pipeline : slab);
+  }
+};
+
+inline constexpr PipelineShape kPipelineShapes[] = {
+    {{128, 256, 16}, 16, 8, 3, 1},
+    {{64, 128, 16}, 8, 8, 3, 3},
+    {{64, 64, 16}, 8, 8, 3, 6},
+    {{32, 32, 16}, 4, 4, 4, 8},
+};
+
+// Only an operand whose runs lie across K is copied by fours, and then only if the other one's
+// layout has a kernel of its own.
+inline NarrowAccess pipelined_access(const Problem& p, const Variant&) {
+  const bool a_across = !p.a.is_row_major(), b_across = p.b.is_row_major();
+  const bool usual = (!a_across || p.a.has_aligned_runs(p.m, p.k)) &&
+                     (!b_across || p.b.has_aligned_runs(p.k, p.n));
+  return {!(usual && a_across), !(usual && b_across), !(p.d.has_aligned_rows() && p.n % 4 == 0)};
+}
+
+inline std::vector<Variant> pipelined_variants() {
+  std::vector<Variant> variants;
+  for (const PipelineShape& shape : kPipelineShapes) {
+    variants.push_back(
+        {shape.tile, {"pipelined", pipelined_access}, shape.resident_blocks, shape.shared_bytes()});
+  }
+  return variants;
+}
+
+}  // namespace sgemm

@@ -1,0 +1,167 @@
+#include "plan/cost_model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <string_view>
+#include <unordered_map>
+
+#include "core/reshape.h"
+
+namespace sgemm {
+namespace {
+
+constexpr double kMicrosecond = 1e-6;
+
+struct VariantWeights {
+  std::string_view family;
+  Tile tile;
+  double weights[kFirstOfFamily];
+};
+
+struct FamilyWeights {
+  std::string_view family;
+  double weights[kFirstShared - kFirstOfFamily];
+};
+
+// Defines kVariantWeights, kFamilyWeights and kSharedWeights. The first row of a table serves
+// whatever has not been fitted yet.
+#include "plan/cost_weights.inc"
+
+Amounts gather_weights(const Variant& variant) {
+  const std::string_view name = variant.cost.name;
+  const VariantWeights* own = kVariantWeights;
+  const FamilyWeights* family = kFamilyWeights;
+  for (const auto& row : kVariantWeights)
+    own = row.family == name && row.tile == variant.tile ? &row : own;
+  for (const auto& row : kFamilyWeights) family = row.family == name ? &row : family;
+  Amounts weights;
+  auto next = std::copy(std::begin(own->weights), std::end(own->weights), weights.begin());
+  next = std::copy(std::begin(family->weights), std::end(family->weights), next);
+  std::copy(std::begin(kSharedWeights), std::end(kSharedWeights), next);
+  return weights;
+}
+
+const Amounts& weights_of(const Variant& variant) {
+  static const auto by_variant = [] {
+    std::unordered_map<const Variant*, Amounts> found;
+    for (const Kernel& kernel : kernel_table()) {
+      for (const Variant& each : kernel.variants) found[&each] = gather_weights(each);
+    }
+    return found;
+  }();
+  return by_variant.at(&variant);
+}
+
+// How much of the tensor cores' peak mma.sync can reach. On a B200, whose float16 peak is 2,250
+// TFLOP/s, FlashAttention-2 gets 381 (github.com/Dao-AILab/flash-attention/issues/1589). It does
+// more than multiply, so the limit is taken as a quarter, which is an A100's rate per SM and clock.
+double mma_sync_share(int capability) {
+  if (capability == 90) return 0.6;        // the rest takes wgmma
+  if (capability / 10 == 10) return 0.25;  // the rest takes tcgen05
+  return 1;
+}
+
+// How many separate stretches of memory a tile touches, for each 32 floats that it takes.
+double runs_in_line(bool row_major, int64_t rows, int64_t cols, int tile_rows, int tile_cols) {
+  if (!row_major) std::swap(rows, cols), std::swap(tile_rows, tile_cols);
+  return 32.0 / (cols <= tile_cols ? cols * at_most(rows, tile_rows) : tile_cols);
+}
+
+}  // namespace
+
+double peak_flops(Arithmetic arithmetic, const Device& device) {
+  const double share = device.has_wgmma ? 1 : mma_sync_share(device.capability);
+  const double tf32x3 = device.fma_flops * device.tensor_ratio * share / 3;
+  return arithmetic == Arithmetic::kFloat32  ? device.fma_flops
+         : arithmetic == Arithmetic::kTf32x3 ? tf32x3
+                                             : 2 * tf32x3;
+}
+
+CostModel::CostModel(const Kernel& kernel, const Variant& variant, const Device& device)
+    : kernel_(kernel), variant_(variant), device_(device), weights_(weights_of(variant)) {
+  const auto [m, n, k, matrices] = variant.tile;
+  step_seconds_ =
+      2.0 * matrices * m * n * k * device.sm_count / peak_flops(kernel.arithmetic, device);
+}
+
+Amounts CostModel::amounts(const Problem& whole, const Problem& p) const {
+  const Tile& tile = variant_.tile;
+  const NarrowAccess narrow = variant_.cost.narrow_access(p, variant_);
+  Amounts x{};
+
+  // How the blocks fill the GPU.
+  const auto count = [](double size, double unit) { return std::ceil(size / unit); };
+  const double rows = count(p.m, tile.m), cols = count(p.n, tile.n);
+  const double blocks = count(p.batch, tile.matrices) * p.k_slices * rows * cols;
+  const double fit = std::floor(device_.shared_per_sm / (variant_.shared_bytes + 1024.0));
+  const double per_sm = count(blocks, device_.sm_count);
+  const double waves = count(per_sm, std::clamp<double>(fit, 1, variant_.resident_blocks));
+  const double depth = p.k_slices > 1 ? p.slice_k : p.k, steps = count(depth, tile.k);
+
+  // What a block moves, as the time for an SM's share of the memory's speed.
+  const double per_float = sizeof(float) / device_.bytes_per_second;
+  const double sm_float = per_float * device_.sm_count;
+  const double used_m = at_most(p.m, tile.m), used_n = at_most(p.n, tile.n);
+  const double used_float = at_most(p.batch, tile.matrices) * sm_float;
+  const double narrow_per_k = tile.matrices * (tile.m * narrow.a + tile.n * narrow.b) * sm_float;
+  const double stores = per_sm * used_m * used_n * used_float;
+
+  x[kLaunch] = kMicrosecond;
+  x[kNarrowStoreCode] = narrow.d * kMicrosecond;
+  x[kSteps] = per_sm * steps * step_seconds_;
+  x[kUnpaddedSteps] = per_sm * depth / tile.k * step_seconds_;
+  x[kTiles] = per_sm * tile.matrices * tile.m * tile.n * sm_float;
+  x[kNarrowLoads] = per_sm * steps * tile.k * narrow_per_k;
+  x[kNarrowStores] = narrow.d * stores;
+  x[kColumnStores] = !p.d.is_row_major() * stores;
+  x[kSerialSteps] = waves * steps * kMicrosecond;
+  x[kSerialLoads] = waves * depth * (used_m + used_n) * used_float;
+  x[kSerialNarrowLoads] = waves * depth * narrow_per_k;
+
+  // What the whole launch moves.
+  const double a = (p.a.batch_stride ? p.batch : 1) * per_float * p.m * p.k;
+  const double b = (p.b.batch_stride ? p.batch : 1) * per_float * p.n * p.k;
+  const double d = p.parts() * per_float * p.m * p.n;
+  x[kOperandBytes] = a + b;
+  x[kRereadBytes] = p.batch * per_float * p.k * (p.m * cols + p.n * rows);
+  x[kUnalignedBytes] = a * !p.a.has_aligned_runs(p.m, p.k) + b * !p.b.has_aligned_runs(p.k, p.n);
+  x[kUnalignedResultBytes] = d * !p.d.has_aligned_runs(p.m, p.n);
+  x[kOperandRuns] = a * runs_in_line(p.a.is_row_major(), p.m, p.k, tile.m, tile.k) +
+                    b * runs_in_line(p.b.is_row_major(), p.k, p.n, tile.k, tile.n);
+  x[kResultRuns] = d * runs_in_line(p.d.is_row_major(), p.m, p.n, tile.m, tile.n);
+  x[kReadsOfOneLine] = std::max(cols * !narrow.a, rows * !narrow.b) * kMicrosecond;
+
+  if (kernel_.workspace_bytes) {
+    x[kPreparedBytes] = a + b + kernel_.workspace_bytes(p) / device_.bytes_per_second;
+  }
+  if (p.k_slices > 1) {
+    x[kSumLaunch] = kMicrosecond;
+    x[kSummedBytes] = d + d / p.k_slices;
+    x[kSummedColumnBytes] = !whole.d.is_row_major() * d / p.k_slices;
+    x[kSerialSums] = kMicrosecond * p.k_slices / threads_for_each_sum(p.k_slices);
+  }
+  return x;
+}
+
+// Three limits overlap, and the worst of them counts most. benchmarks/planner/fit.py mirrors this.
+double CostModel::seconds(const Amounts& amounts) const {
+  const auto sum = [&](auto... which) { return ((weights_[which] * amounts[which]) + ...); };
+  const double throughput =
+      sum(kSteps, kUnpaddedSteps, kTiles, kNarrowLoads, kNarrowStores, kColumnStores);
+  const double latency = sum(kSerialSteps, kSerialLoads, kSerialNarrowLoads);
+  const double memory = sum(kOperandBytes, kRereadBytes, kUnalignedBytes, kUnalignedResultBytes,
+                            kOperandRuns, kResultRuns, kReadsOfOneLine);
+  return sum(kLaunch, kNarrowStoreCode, kPreparedBytes, kSumLaunch, kSummedBytes,
+             kSummedColumnBytes, kSerialSums) +
+         std::sqrt(throughput * throughput + latency * latency + memory * memory);
+}
+
+double CostModel::least_seconds(const Problem& p) const {
+  const auto tiles = [](double size, int tile) { return std::max(size / tile, 1.0); };
+  const auto [m, n, k, matrices] = variant_.tile;
+  const double steps = tiles(p.batch, matrices) * tiles(p.m, m) * tiles(p.n, n) * p.k / k;
+  return weights_[kLaunch] * kMicrosecond +
+         (weights_[kSteps] + weights_[kUnpaddedSteps]) * steps * step_seconds_ / device_.sm_count;
+}
+
+}  // namespace sgemm

@@ -1,0 +1,70 @@
+// Predicts how long one launch takes. It counts what the launch has to do, and weighs each amount
+// by a constant that benchmarks/planner has fitted to measured times.
+#pragma once
+
+#include <array>
+
+#include "plan/kernel_table.h"
+
+namespace sgemm {
+
+// Each is in seconds: a count of microseconds, or work at the device's peak rates, so that weights
+// fitted on one GPU carry to another. A step is one tile.k of a block's loop over K.
+enum Amount {
+  // These have a weight for each variant.
+  kLaunch,
+  kSteps,        // of all blocks on the busiest SM, padding included
+  kTiles,        // the results of those blocks, padding included
+  kSerialSteps,  // of one block from each wave
+  // These have one for each CostFamily.
+  kUnpaddedSteps,
+  kNarrowLoads,  // those that move single floats, on the busiest SM
+  kNarrowStores,
+  kColumnStores,  // into a D that is not row-major
+  kNarrowStoreCode,
+  kSerialLoads,
+  kSerialNarrowLoads,
+  kOperandBytes,
+  kRereadBytes,  // all that blocks load, mostly from L2
+  kUnalignedBytes,
+  kOperandRuns,  // stretches of memory: short ones waste most of a cache line
+  kResultRuns,
+  kReadsOfOneLine,  // every block may want the same few lines of L2, and must wait its turn
+  // These have one for all.
+  kPreparedBytes,  // that a pass of their own reads and writes first
+  kUnalignedResultBytes,
+  kSumLaunch,  // split-K's second kernel
+  kSummedBytes,
+  kSummedColumnBytes,
+  kSerialSums,
+  kAmountCount
+};
+constexpr int kFirstOfFamily = kUnpaddedSteps, kFirstShared = kPreparedBytes;
+
+using Amounts = std::array<double, kAmountCount>;
+
+// Float32 FLOP/s, if every product that the arithmetic needs ran at its peak.
+double peak_flops(Arithmetic arithmetic, const Device& device);
+
+// One variant's model, on one GPU.
+class CostModel {
+ public:
+  CostModel(const Kernel& kernel, const Variant& variant, const Device& device);
+
+  // `whole` is already transposed, and `slices` is what the kernel gets of it.
+  Amounts amounts(const Problem& whole, const Problem& slices) const;
+
+  double seconds(const Amounts& amounts) const;
+
+  // No slicing of the problem is faster than this, which takes far less to work out.
+  double least_seconds(const Problem& problem) const;
+
+ private:
+  const Kernel& kernel_;
+  const Variant& variant_;
+  const Device& device_;
+  const Amounts& weights_;
+  double step_seconds_;  // with an SM to itself, at the peak
+};
+
+}  // namespace sgemm

@@ -1,0 +1,48 @@
+// Costing a hundred plans takes about as long as a small product does, and programs repeat shapes.
+#include <memory>
+
+#include "plan/planner.h"
+
+namespace sgemm {
+namespace {
+
+// Everything that plan() looks at.
+using Key = std::array<uint64_t, 24>;
+
+Key key_of(const Problem& p, const Device& device, Choice choice) {
+  Key key;
+  auto next = key.begin();
+  const auto add = [&](auto... values) { ((*next++ = values), ...); };
+  const auto add_view = [&](const auto& view) {
+    add(reinterpret_cast<uintptr_t>(view.data) % 16, view.row_stride, view.col_stride,
+        view.batch_stride);
+  };
+  add(reinterpret_cast<uintptr_t>(&device), reinterpret_cast<uintptr_t>(choice.kernel),
+      static_cast<int>(choice.policy),
+      4 * (p.kept_b != nullptr) + 2 * (p.alpha == 0) + (p.beta == 0), p.batch, p.m, p.n, p.k);
+  add_view(p.a);
+  add_view(p.b);
+  add_view(p.c);
+  add_view(p.d);
+  return key;
+}
+
+struct Entry {
+  Key key{};  // no device is at address 0
+  Plan plan;
+};
+
+}  // namespace
+
+Plan remembered_plan(const Problem& problem, const Device& device, Choice choice) {
+  constexpr int kIndexBits = 9;
+  thread_local const auto entries = std::make_unique<Entry[]>(1 << kIndexBits);
+  const Key key = key_of(problem, device, choice);
+  uint64_t hash = 0;
+  for (const uint64_t word : key) hash = (hash ^ word) * 0x9E3779B97F4A7C15 + (hash >> 32);
+  Entry& entry = entries[hash >> (64 - kIndexBits)];
+  if (entry.key != key) entry = {key, plan(problem, device, choice)};
+  return entry.plan;
+}
+
+}  // namespace sgemm

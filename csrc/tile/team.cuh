@@ -1,0 +1,34 @@
+// The threads that work on one tile together: how they are numbered, and how they wait for each
+// other.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "ptx/named_barrier.cuh"
+
+namespace sgemm {
+
+struct WholeBlock {
+  static __device__ __forceinline__ unsigned thread() { return threadIdx.x; }
+  static __device__ __forceinline__ void sync() { __syncthreads(); }
+};
+
+// Four warps. A block may have three such teams, which take barriers 6 to 8.
+struct Warpgroup {
+  static constexpr int kThreads = 128;
+
+  // The shuffle tells the compiler that the warp agrees.
+  static __device__ __forceinline__ unsigned index() {
+    return __shfl_sync(~0u, threadIdx.x / kThreads, 0);
+  }
+  static __device__ __forceinline__ unsigned thread() { return threadIdx.x % kThreads; }
+  // Constant ids keep the block from reserving all 16 barriers.
+  static __device__ __forceinline__ void sync() {
+    const unsigned own = index();
+    own == 0   ? barrier_sync(6, kThreads)
+    : own == 1 ? barrier_sync(7, kThreads)
+               : barrier_sync(8, kThreads);
+  }
+};
+
+}  // namespace sgemm
