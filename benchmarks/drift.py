@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import torch_sgemm
+from torch_sgemm._accuracy import UNIT_ROUNDOFF
 from torch_sgemm._bias import PROMISED, Family, bias, changed, normal, sparse, uniform
 
 SIZE, STEPS = 1024, 1000
@@ -92,6 +93,12 @@ def main() -> str | None:
         ours = [bias(torch_sgemm.matmul(a, b, kernel=kernel), a, b) for kernel in kernels]
         print(f"{name:28}", *(f"{x:+10.2f}" for x in [bias(a @ b, a, b), *ours]), sep="")
         missed += [name] * any(abs(x) > family.limit for x in ours)
+
+    a, _ = PROMISED["normal"].operands(SIZE, 1, SIZE, "cuda")
+    grams = [a @ a.T, *(torch_sgemm.matmul(a, a.T, kernel=kernel) for kernel in kernels)]
+    exact = a.double().square().sum(1)
+    shrunk = ((gram.diagonal() / exact - 1).mean() / UNIT_ROUNDOFF for gram in grams)
+    print(f"{'diagonal of x @ x.T':28}", *(f"{x:+10.2f}" for x in shrunk), sep="")
 
     print(f"\n{'error against float64':28}{header}")
     for program, limit in PROGRAMS.items():

@@ -112,7 +112,7 @@ def in_turn(choose, first_turn=0):
 
 def worst_case_units(plan, k):
     """The manual's bound in u (|A||B|), with the roundings of the slices, alpha and beta."""
-    split = {"fp16x3": 65 + k / 50, "tf32x3": 50 + k / 32}
+    split = {"fp16x3": 64 + k / 50, "tf32x3": 42 + k / 32}
     tensor_cores = (
         split[plan.kernel] + plan.k_slices if KERNELS[plan.kernel].uses_tensor_cores else 0
     )

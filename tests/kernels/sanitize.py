@@ -14,12 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from cases import Case, Product
 from layouts import GUARD, memory_of
-from machines import Gpu, tile_of
+from machines import KERNELS, Gpu, tile_of
 from variants import MAJORS, TRANSPOSE_SHAPES, typical_case
 
 import torch_sgemm
 from torch_sgemm import _plans
 from torch_sgemm._accuracy import Reference
+from torch_sgemm._extension import _C
 
 PROCESSES = {"memcheck": 2, "initcheck": 3, "synccheck": 2, "racecheck": 7}  # that share the work
 
@@ -30,7 +31,7 @@ def to_gpu(view):
     return memory.as_strided(view.shape, view.stride(), view.storage_offset() - GUARD)
 
 
-def run_product(gpu, kernel, case, tile=None, sliced=False):
+def run_product(gpu, kernel, case, tile=None, sliced=False, facts=None):
     """Returns how many products ran: none if the variant does not take the case."""
     product = Product(gpu, case)
     a, b = to_gpu(product.a), to_gpu(product.b)
@@ -44,7 +45,9 @@ def run_product(gpu, kernel, case, tile=None, sliced=False):
     ]
     if not plans:
         return 0
-    _plans.run(problem, min(plans, key=lambda plan: plan.transposed))
+    plan = min(plans, key=lambda plan: plan.transposed)
+    workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
+    _C.execute(problem, plan, facts or gpu.facts, 0, workspace.data_ptr())
     reference = Reference(product.a, product.b, product.addend, case.alpha, case.beta)
     assert reference.worst(d.cpu()) <= 1, f"{kernel} {tile} is wrong on {case}"
     return 1
@@ -59,6 +62,10 @@ def run_variant(gpu, kernel, tile):
     for (a, b), family in zip(MAJORS[1:], ("few_dwarfed", "many_dwarfed", "nans"), strict=True):
         cases.append(short.but(a="aligned" + a, b="aligned" + b, family=family))
     count = sum(run_product(gpu, kernel, case, tile) for case in cases)
+    if KERNELS[kernel].uses_tensor_cores:  # one block meets failures in tile after tile
+        facts = {name: getattr(gpu.facts, name) for name in dir(gpu.facts) if name[0] != "_"}
+        case = Case(11 * tile[0], 40, 20, c="dense", beta=1, family="infinities")
+        count += run_product(gpu, kernel, case, tile, facts=_C.Device(**facts | {"sm_count": 1}))
     return count + run_product(gpu, kernel, typical, tile, sliced=True)
 
 

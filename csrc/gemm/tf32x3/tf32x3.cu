@@ -118,8 +118,8 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
       if (!needs_repair(round)) return;
       if constexpr (kTradesRegisters) shrink_registers_to<kEvenShare>();
     }
-    // Here its code comes last. A short product is slower by a microsecond for each jump to code
-    // beyond the first 40 KB or so, which the GPU fetches ahead.
+    // After both branches, so that its code comes last. Profiles suggest that the GPU fetches about
+    // 40 KB of a kernel ahead, and each jump beyond that costs a short product a microsecond.
     round.repair(shared, args.problem, args.scheduler);
     if (round.tile() >= args.scheduler.tiles()) return;
     barrier_sync(kBetweenRounds, S::kThreads);
