@@ -31,4 +31,11 @@ struct Warpgroup {
   }
 };
 
+// A barrier for the whole block, which two branches reach in different places, each with the two
+// ids the other way round. One barrier_sync for all threads would have to stand in one place.
+__device__ __forceinline__ void meet_other_branch(int own_id, int other_id, int threads) {
+  barrier_arrive(other_id, threads);
+  barrier_sync(own_id, threads);
+}
+
 }  // namespace sgemm

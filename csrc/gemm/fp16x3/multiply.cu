@@ -202,7 +202,7 @@ __device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p
     if (!schedule.goes_to_certifiers(tile)) {
       constexpr int kOwn = kGroups / kMultipliers;
       Certifier(p, w, schedule.corner(tile), shared.staged, kOwn * warp, kOwn * (warp + 1)).store();
-    } else if (lane == 0) {
+    } else {
       shared.tile_full.arrive();
     }
   }
@@ -217,8 +217,8 @@ __device__ __forceinline__ void run_certifier(Storage& shared, const Problem& p,
                         groups * (warp + 1) / kCertifiers);
     shared.tile_full.wait(parity);
     certifier.store();
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) shared.tile_free.arrive();
+    shared.tile_free.arrive();
+    __syncwarp();  // before the next tile's scales replace these
   }
 }
 
@@ -232,8 +232,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x == 0) {
     for (Barrier& barrier : shared.stage_full) barrier.init(1);
     for (Barrier& barrier : shared.stage_free) barrier.init(schedule.multipliers());
-    shared.tile_full.init(schedule.multipliers());
-    shared.tile_free.init(kCertifiers);
+    shared.tile_full.init(32 * schedule.multipliers());
+    shared.tile_free.init(32 * kCertifiers);
     shared.staged.any_failed = false;
     publish_barriers();
   }
@@ -241,9 +241,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   let_next_kernel_start();
   wait_for_previous_kernel();
 
-  constexpr int kAllStored = 1, kEvenShare = 168;  // registers
-  const auto needs_repair = [&] {
-    barrier_sync(kAllStored, kThreads);
+  constexpr int kMultipliersWait = 1, kOthersWait = 2;  // until all is stored
+  constexpr int kEvenShare = 168;                       // registers
+  const auto needs_repair = [&](int own_barrier, int other_barrier) {
+    meet_other_branch(own_barrier, other_barrier, kThreads);
     return __any_sync(~0u, shared.staged.any_failed);
   };
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -257,12 +258,12 @@ __global__ void __launch_bounds__(kThreads, 1)
       run_loader(shared, w, schedule);
     }
     __syncwarp();
-    if (!needs_repair()) return;
+    if (!needs_repair(kOthersWait, kMultipliersWait)) return;
     grow_registers_to<kEvenShare>();
   } else {
     grow_registers_to<216>();
     if (warp < schedule.multipliers()) run_multiplier(shared, p, w, schedule, warp);
-    if (!needs_repair()) return;
+    if (!needs_repair(kMultipliersWait, kOthersWait)) return;
     shrink_registers_to<kEvenShare>();
   }
   repair_failures(shared.repair, p, w, schedule);

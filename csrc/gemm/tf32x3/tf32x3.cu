@@ -26,15 +26,14 @@ constexpr int kBand = 8;
 //          use the tensor cores while the other adds up or stores;
 //   taken  every multiplier has begun the step, and so is done with the one before it.
 constexpr int kTaken = 1, kReady = 2, kReadyThreads = kLoaders + 128;
-// Loaders meet at the first to merge a census, and all threads at the second around a repair.
-constexpr int kCounted = 4, kBetweenRounds = 5;
+constexpr int kCounted = 4;  // where the loaders meet to merge a census
 
 template <class S>
 __device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments& args,
                                             Round<S>& round) {
   Loader<S> loader(args, round);
   ColumnCensus<S::kN> census;
-  int buffer = 0;
+  int buffer = 0, slot = 0;
   bool filled = false;
   for (int free_stage = 0;;) {
     loader.load_next(shared, free_stage);
@@ -50,7 +49,8 @@ __device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments&
     census.add_step(pieces);
     pieces.split_into(shared.operands.split_b[buffer]);
     if (loader.pop()) {
-      census.finish(args.dense_row, shared.partial_census, kCounted, shared.of_columns[buffer]);
+      census.finish(args.dense_row, shared.partial_census, kCounted, shared.of_columns[slot]);
+      slot = slot + 1 == FailureLog<S>::kSlots ? 0 : slot + 1;
     }
     buffer ^= 1;
     for (int group = 0; group < S::kM / 64; ++group) barrier_arrive(kReady + group, kReadyThreads);
@@ -87,7 +87,7 @@ __device__ __forceinline__ void run_multipliers(Storage<S>& shared, const Argume
     args.a.along_k ? multiply_steps(std::true_type{}) : multiply_steps(std::false_type{});
     Shrinkage of_rows[2];
     census.finish(args.dense_row, of_rows);
-    restore(total, of_rows, shared.of_columns[buffer ^ 1]);
+    restore(total, of_rows, shared.of_columns[round.slot()]);
     log_failures(total, shared.failures, round.slot());
     store_tile(p, total);
   }
@@ -100,29 +100,25 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
   // The square tiles have the most results for a thread, and take registers from the loaders.
   constexpr bool kTradesRegisters = S::kM == S::kN;
   constexpr int kEvenShare = 65536 / (S::kThreads * S::kResident) / 8 * 8;
-  const auto needs_repair = [&](const Round<S>& round) {
-    barrier_sync(kBetweenRounds, S::kThreads);
-    return round.has_failures(shared.failures);
-  };
   let_next_kernel_start();
   const bool is_loader = __shfl_sync(~0u, threadIdx.x, 0) < kLoaders;
   for (Round<S> round(blockIdx.x);; round = Round<S>(round.tile())) {
     if (is_loader) {
       if constexpr (kTradesRegisters) shrink_registers_to<88>();
       run_loaders(shared, args, round);
-      if (!needs_repair(round)) return;
       if constexpr (kTradesRegisters) grow_registers_to<kEvenShare>();
     } else {
       if constexpr (kTradesRegisters) grow_registers_to<S::kM == 128 ? 208 : 168>();
       run_multipliers(shared, args, round);
-      if (!needs_repair(round)) return;
       if constexpr (kTradesRegisters) shrink_registers_to<kEvenShare>();
     }
+    __syncthreads();
+    if (!round.has_failures(shared.failures)) return;
     // After both branches, so that its code comes last. Profiles suggest that the GPU fetches about
     // 40 KB of a kernel ahead, and each jump beyond that costs a short product a microsecond.
     round.repair(shared, args.problem, args.scheduler);
     if (round.tile() >= args.scheduler.tiles()) return;
-    barrier_sync(kBetweenRounds, S::kThreads);
+    __syncthreads();
   }
 }
 

@@ -52,8 +52,8 @@ struct Storage {
     SplitTile<S::kN> split_b[2];
     RawTile<S::kM> a[S::kStages];
     RawTile<S::kN> b[S::kStages];
-  } operands;                                  // a repair borrows this room
-  alignas(16) Shrinkage of_columns[2][S::kN];  // beside split_b, at a tile's last step
+  } operands;                                                      // a repair borrows this room
+  alignas(16) Shrinkage of_columns[FailureLog<S>::kSlots][S::kN];  // from a tile's last step on
   Census partial_census[kLoaders];
   FailureLog<S> failures;
 };
