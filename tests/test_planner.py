@@ -59,9 +59,9 @@ def shapes(count=60):
     [
         (HOPPER, "fp16x3"),
         (AMPERE, "tf32x3"),
-        (BLACKWELL, "pipelined"),  # mma.sync is too near the speed of FMA there
-        (GEFORCE, "pipelined"),
-        (TURING, "pipelined"),
+        (BLACKWELL, "large"),  # mma.sync is too near the speed of FMA there
+        (GEFORCE, "large"),
+        (TURING, "large"),
     ],
 )
 def test_a_large_product_gets_the_gpus_fastest_arithmetic(device, kernel):

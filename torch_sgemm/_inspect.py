@@ -52,18 +52,20 @@ def explain(a: Tensor, b: Tensor, *, kernel: str = "auto") -> Explanation:
         _C.intercept_problems(problems.append, lambda: matmul(a, b, kernel=kernel))
     if not a.is_cuda:
         return Explanation(None, "ATen", 0, f"Tensors on {a.device} are computed by ATen.")
-    return _explain_problems(problems, kernel, _plans.device_facts(a.device))
+    device = _plans.device_facts(a.device)
+    is_frozen = bool(problems) and _C.b_is_frozen(problems[0], device.index)
+    return _explain_problems(problems, kernel, device, is_frozen)
 
 
 def _explain_problems(
-    problems: list[_plans.Problem], kernel: str, device: _plans.Device
+    problems: list[_plans.Problem], kernel: str, device: _plans.Device, is_frozen: bool = False
 ) -> Explanation:
     if not problems or problems[0].k == 0:
         return Explanation(None, "no product", 0, "A size is 0, so nothing is multiplied.")
     problem = problems[0]
-    best = _C.plan(problem, device, kernel)
+    best = _C.plan(problem, device, kernel, b_is_prepared=is_frozen)
     fastest: dict[str, float] = {}
-    for plan in _plans.candidates(problem, kernel, device):
+    for plan in _C.candidates(problem, device, kernel, b_is_prepared=is_frozen):
         fastest.setdefault(plan.kernel.name, plan.seconds)
     times = ", ".join(f"{name} {seconds * 1e6:,.1f} us" for name, seconds in fastest.items())
     batch = f"{problem.batch} x " if problem.batch > 1 else ""
@@ -73,6 +75,8 @@ def _explain_problems(
     )
     if best.seconds > min(fastest.values()):
         reason += " That is with a handicap for tensor cores, which must win by a clear margin."
+    if best.uses_prepared_b:
+        reason += " B is frozen, so it is not split again."
     if len(problems) > 1:
         reason += f" It runs {len(problems)} times, since the batch has no single stride."
     return Explanation(best.kernel.name, _plans.describe(best), best.workspace_bytes, reason)

@@ -57,7 +57,7 @@ def run(problem: Problem, plan: Plan, workspace: Tensor | None = None) -> None:
 
 
 def describe(plan: Plan) -> str:
-    """For example: 'pipelined 128x128x8, transposed, 4 slices of K'."""
+    """For example: 'large 64x128x16, transposed, 4 slices of K'."""
     tile = "x".join(map(str, plan.variant.tile))
     parts = [f"{plan.kernel.name} {tile}"]
     if plan.variant.matrices > 1:

@@ -6,8 +6,6 @@ from torch import Tensor
 from . import _plans
 from ._extension import _C
 
-_TILE, _GROUPS_IN_TILE = 128, 32  # the workspace starts with a 16-bit count for each group
-
 
 def recomputed_share(a: Tensor, b: Tensor) -> float:
     """The share of a @ b, two CUDA matrices, that fp16x3 recomputes in float32 FMA."""
@@ -17,6 +15,5 @@ def recomputed_share(a: Tensor, b: Tensor) -> float:
         plan = _C.plan(problem, _plans.device_facts(), "fp16x3", workspace_cap=2**62)
         workspace = torch.zeros(plan.workspace_bytes, dtype=torch.uint8, device=a.device)
         _plans.run(problem, plan, workspace)
-    tiles = -(-result.shape[0] // _TILE) * -(-result.shape[1] // _TILE)
-    counts = workspace.view(torch.int16)[: plan.k_slices * tiles * _GROUPS_IN_TILE]
+    counts = workspace[_C.fp16x3_failure_counts(problem, plan)].view(torch.int16)
     return int(counts.sum()) / max(result.numel() * plan.k_slices, 1)

@@ -18,12 +18,21 @@ struct Tile {
   }
 };
 
+// Split-K: each product is cut into `count` parts of `length` k, of which the last may be shorter.
+// D then holds a matrix for each part.
+struct Slices {
+  int count;
+  int64_t length;
+};
+
 // Everything a launcher needs besides the problem. Launchers neither allocate nor synchronise.
 struct Context {
   const Device& device;
   void* stream;
-  Tile tile{};                // which of the kernel's variants to run
-  void* workspace = nullptr;  // 256-byte aligned, uninitialised
+  Tile tile{};  // which of the kernel's variants to run
+  Slices slices{};
+  void* workspace = nullptr;         // 256-byte aligned, uninitialised
+  const void* prepared_b = nullptr;  // B as the kernel prepared it earlier, to be used in its place
 };
 
 using Launcher = void(const Problem&, const Context&);
@@ -68,7 +77,8 @@ struct Kernel {
   std::vector<Variant> variants;
   // Every variant sums K in the same order, whatever the layout, as "invariant" needs.
   bool keeps_order = false;
-  size_t (*workspace_bytes)(const Problem&) = nullptr;
+  // For a kernel that prepares its operands in a pass of their own.
+  size_t (*workspace_bytes)(const Problem&, Slices, bool b_is_prepared) = nullptr;
 };
 
 }  // namespace sgemm

@@ -74,51 +74,22 @@ struct Problem {
   Input c;   // m x n
   Output d;  // m x n
 
-  // Split-K: each product is cut into k_slices parts of slice_k (the last may be shorter), and D
-  // holds a matrix for each part. A kernel that goes through parts() and part() supports it.
-  int k_slices = 1;
-  int64_t slice_k = 0;
-
-  // B as launch_fp16x3_keep() split it, or null. Any rewrite of B drops it.
-  const void* kept_b = nullptr;
-
-  SGEMM_HOST_DEVICE int64_t parts() const { return batch * k_slices; }
-
-  // One independent product, from entry (row, col) of its result onward.
-  SGEMM_HOST_DEVICE Problem part(unsigned index, int64_t row = 0, int64_t col = 0) const {
-    unsigned matrix = index;
-    int64_t first_k = 0, length = k;
-    if (k_slices > 1) {
-      matrix = index / k_slices;
-      first_k = index % k_slices * slice_k;
-      length = at_most(k - first_k, slice_k);
-    }
-    return {1,
-            m - row,
-            n - col,
-            length,
-            alpha,
-            beta,
-            a.from(matrix, row, first_k),
-            b.from(matrix, first_k, col),
-            c.from(matrix, row, col),
-            d.from(index, row, col)};
+  // What lies from this matrix, entry of the result and k onward.
+  SGEMM_HOST_DEVICE Problem from(int64_t matrix, int64_t row, int64_t col,
+                                 int64_t first_k = 0) const {
+    Problem p = *this;
+    p.batch -= matrix, p.m -= row, p.n -= col, p.k -= first_k;
+    p.a = a.from(matrix, row, first_k), p.b = b.from(matrix, first_k, col);
+    p.c = c.from(matrix, row, col), p.d = d.from(matrix, row, col);
+    return p;
   }
 
   // The same work, written as D' = alpha B' A' + beta C'.
   SGEMM_HOST_DEVICE Problem transposed() const {
-    return {batch,
-            n,
-            m,
-            k,
-            alpha,
-            beta,
-            b.transposed(),
-            a.transposed(),
-            c.transposed(),
-            d.transposed(),
-            k_slices,
-            slice_k};
+    Problem p = *this;
+    p.m = n, p.n = m;
+    p.a = b.transposed(), p.b = a.transposed(), p.c = c.transposed(), p.d = d.transposed();
+    return p;
   }
 };
 

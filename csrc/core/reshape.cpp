@@ -21,7 +21,6 @@ bool stacks_rows(const View<T>& view, int64_t rows) {
 Problem simplified(Problem p) {
   if (p.alpha == 0) p.k = 0;
   if (p.beta == 0) p.c = {};
-  if (p.batch > 1 && p.b.batch_stride != 0) p.kept_b = nullptr;
   if (p.batch > 1 && p.b.batch_stride == 0) {
     if (p.m == 1) {
       p.a.row_stride = p.a.batch_stride;
@@ -40,22 +39,18 @@ Problem simplified(Problem p) {
   return p;
 }
 
-Problem sliced(const Problem& problem, int k_slices, float* partials) {
-  const int64_t slice_k = round_up(ceil_div(problem.k, k_slices), 64);
-  if (slice_k >= problem.k) return problem;
-  Problem p = problem;
-  p.kept_b = nullptr;
-  p.slice_k = slice_k;
-  p.k_slices = static_cast<int>(ceil_div(p.k, slice_k));
-  p.alpha = 1;
-  p.beta = 0;
-  p.c = {};
-  p.d = {partials, p.n, 1, p.m * p.n};
-  return p;
+Slices slices_of(int64_t k, int wanted) {
+  const int64_t length = at_most(round_up(ceil_div(k, wanted), 64), k);
+  return {static_cast<int>(ceil_div(k, length)), length};
 }
 
-uint64_t partials_bytes(const Problem& p) {
-  return p.k_slices > 1 ? round_up(p.parts() * p.m * p.n * sizeof(float), 256) : 0;
+Problem into_partials(Problem p, Slices slices, float* partials) {
+  if (slices.count == 1) return p;
+  return {p.batch, p.m, p.n, p.k, 1, 0, p.a, p.b, {}, {partials, p.n, 1, p.m * p.n}};
+}
+
+uint64_t partials_bytes(const Problem& p, Slices slices) {
+  return slices.count > 1 ? round_up(p.batch * slices.count * p.m * p.n * sizeof(float), 256) : 0;
 }
 
 }  // namespace sgemm

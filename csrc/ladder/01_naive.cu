@@ -3,8 +3,8 @@
 // This removes the loop over entries, and nothing else. The 32 threads of a warp sit on 32
 // different rows, so each of their loads from a row-major A touches 32 separate cache lines.
 #include "ladder/dot_product.cuh"
+#include "ladder/tiling.cuh"
 #include "runtime/launch.cuh"
-#include "tile/tiling.cuh"
 
 namespace sgemm {
 namespace {

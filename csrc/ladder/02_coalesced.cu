@@ -3,8 +3,8 @@
 // In `naive`, one load by a warp touches 32 cache lines. Here the warp reads one value of A, and
 // 32 consecutive values of a row-major B, which the hardware coalesces into a single access.
 #include "ladder/dot_product.cuh"
+#include "ladder/tiling.cuh"
 #include "runtime/launch.cuh"
-#include "tile/tiling.cuh"
 
 namespace sgemm {
 namespace {

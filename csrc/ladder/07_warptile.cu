@@ -3,11 +3,10 @@
 // Shared memory serves a warp at a time, and threads that read the same address share one access.
 // In `vectorized` a warp is a strip of 2 x 16 threads, which share little of B. Here it is 4 x 8
 // threads on a 32 x 64 tile, and gets the same values in two thirds of the time.
-#include "ladder/tile_loader.cuh"
+#include "ladder/tiling.cuh"
 #include "ladder/vector_tile.cuh"
 #include "runtime/launch.cuh"
 #include "tile/outer_product.cuh"
-#include "tile/tiling.cuh"
 
 namespace sgemm {
 namespace {
@@ -18,19 +17,43 @@ constexpr int kRows = kWarpM / 4, kCols = kWarpN / 8;  // a thread's, in 4 x 4 s
 constexpr int kRowSpacing = 4 * 4, kColSpacing = 8 * 4;
 constexpr int kThreads = 32 * (kTile / kWarpM) * (kTile / kWarpN);
 
-using Loader = VectorLoader<kDepth, kTile, kThreads>;
+// With 4 floats of padding, a warp that writes runs along k touches each bank once.
+using SharedTile = float[kDepth][kTile + 4];
+using Run = RunOfFour<kDepth, kTile>;
+static_assert(kDepth * kTile == 4 * kThreads);
+
+__device__ __forceinline__ float4 load(Run& run) {
+  const float4 four = run.is_vector() ? four_at(run.first()) : run.read_singly();
+  run.move_to_next_tile();
+  return four;
+}
+
+__device__ __forceinline__ void put(SharedTile& tile, const Run& run, float4 four) {
+  const int k = run.k, col = run.col;
+  if (run.along_k) {
+    tile[k][col] = four.x, tile[k + 1][col] = four.y;
+    tile[k + 2][col] = four.z, tile[k + 3][col] = four.w;
+  } else {
+    four_at(tile[k][col]) = four;
+  }
+}
 
 __global__ void __launch_bounds__(kThreads, 2) warptile(Problem problem) {
-  __shared__ __align__(16) Loader::Tile a, b;
+  __shared__ __align__(16) SharedTile a, b;
   const Problem p = tile_of<kTile, kTile>(problem, blockIdx.x);
-  Loader a_loader(p.a.transposed(), p.k, p.m, a), b_loader(p.b, p.k, p.n, b);
+  Run a_run(p.a.transposed(), p.k, p.m), b_run(p.b, p.k, p.n);
   const int warp = threadIdx.x / 32;
   const int row = warp / (kTile / kWarpN) * kWarpM + 4 * row_in_warp();
   const int col = warp % (kTile / kWarpN) * kWarpN + 4 * col_in_warp();
 
   float sums[kRows][kCols] = {};
   for (int64_t first_k = 0; first_k < p.k; first_k += kDepth) {
-    load_next_tiles(a_loader, b_loader);
+    const float4 a_four = load(a_run), b_four = load(b_run);
+    __syncthreads();  // everyone is done with the old tiles
+    put(a, a_run, a_four);
+    put(b, b_run, b_four);
+    __syncthreads();  // the tiles are complete
+
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {
       float a_values[kRows], b_values[kCols];
@@ -39,7 +62,7 @@ __global__ void __launch_bounds__(kThreads, 2) warptile(Problem problem) {
       add_outer_product(sums, a_values, b_values);
     }
   }
-  store_squares<kTile, kRowSpacing, kColSpacing>(p, row, col, sums);
+  store_squares<kTile, kTile, kRowSpacing, kColSpacing>(p, row, col, sums);
 }
 
 }  // namespace

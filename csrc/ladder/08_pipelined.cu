@@ -1,61 +1,133 @@
-// Rung 8: copy the next tiles while multiplying this one.
+// Rung 8: copy the next tiles while multiplying these.
 //
 // In `warptile`, a block stops to load, and its FMA units idle unless another block has work.
-// Here asynchronous copies fill one stage of shared memory while the FMAs read another, so a single
-// large block can keep an SM busy. The loop itself is in tile/pipelined_tile.cuh.
-#include "ladder/08_pipelined.h"
-
-#include <iterator>
-
+// Here shared memory has two buffers: asynchronous copies fill one while the FMAs read the other.
+// So one large block can keep an SM busy, and each of its threads has room for 16 x 8 entries.
+#include "ladder/loads.cuh"
+#include "ladder/tiling.cuh"
+#include "ladder/vector_tile.cuh"
+#include "ptx/async_copy.cuh"
 #include "runtime/launch.cuh"
-#include "tile/pipelined_tile.cuh"
-#include "tile/tiling.cuh"
+#include "tile/outer_product.cuh"
 
 namespace sgemm {
 namespace {
 
-constexpr int kBand = 8;  // tile rows that run together, and so share their operands in L2
+constexpr int kDepth = 16, kBand = 8;
+constexpr int kRowSpacing = 4 * 4, kColSpacing = 8 * 4;  // of a thread's squares, as in `warptile`
 
-template <int kIndex>
+template <int kWidth>
+using SharedTile = float[kDepth][kWidth + 4];
+
+template <int kTileM, int kTileN, int kWarpRows>
 struct Shape {
-  static constexpr PipelineShape kShape = kPipelineShapes[kIndex];
-  static constexpr int kM = kShape.tile.m, kN = kShape.tile.n, kResident = kShape.resident_blocks;
-  using Block = PipelinedTile<kM, kN, kShape.tile.k, kShape.rows, kShape.cols, kShape.stages>;
-  static_assert(sizeof(typename Block::Shared) == kShape.shared_bytes());
+  static constexpr int kM = kTileM, kN = kTileN;                // the block's tile
+  static constexpr int kWarpM = kWarpRows, kWarpN = 64;         // a warp's
+  static constexpr int kRows = kWarpM / 4, kCols = kWarpN / 8;  // a thread's
+  static constexpr int kThreads = 32 * (kM / kWarpM) * (kN / kWarpN);
+
+  struct alignas(16) Buffer {
+    SharedTile<kM> a;
+    SharedTile<kN> b;
+  };
 };
 
-template <class S, Copy kCopyA, Copy kCopyB>
-__global__ void __launch_bounds__(S::Block::kThreads, S::kResident) pipelined(Problem problem) {
-  const Problem p = tile_of<S::kM, S::kN, kBand>(problem, blockIdx.x);
-  typename S::Block block(dynamic_shared<typename S::Block::Shared>());
-  block.template multiply<kCopyA, kCopyB>(p);
-  block.store(p);
-}
+// Copies tile after tile of an operand, seen as k x width, kFloats (1 or 4) at a time. Beyond the
+// last k it writes zeros. Beyond the last column it repeats that one, whose sums nobody stores.
+template <int kWidth, int kFloats, int kThreads>
+class Copier {
+  static constexpr int kDown = 8, kAcross = kThreads / kDown;  // the threads form a grid
+  static constexpr int kSpacing = kAcross * kFloats, kCopies = kWidth / kSpacing;
 
-// NN, NT, TN and TT each have a kernel of their own, and a fifth takes everything else.
-template <class S>
-auto kernel_for(const Problem& p) {
-  constexpr Copy kVectors = Copy::kVectors, kAlongK = Copy::kAlongK;
-  const Copy a = fastest_copy(p.a.transposed(), p.m), b = fastest_copy(p.b, p.n);
-  if (a == kAlongK && b == kVectors) return pipelined<S, kAlongK, kVectors>;
-  if (a == kAlongK && b == kAlongK) return pipelined<S, kAlongK, kAlongK>;
-  if (a == kVectors && b == kVectors) return pipelined<S, kVectors, kVectors>;
-  if (a == kVectors && b == kAlongK) return pipelined<S, kVectors, kAlongK>;
-  return pipelined<S, Copy::kAnyStrides, Copy::kAnyStrides>;
-}
-
-template <int kIndex = 0>
-void launch_shape(const Problem& p, const Context& context) {
-  using S = Shape<kIndex>;
-  if constexpr (kIndex + 1 < std::size(kPipelineShapes)) {
-    if (!(context.tile == S::kShape.tile)) return launch_shape<kIndex + 1>(p, context);
+ public:
+  __device__ __forceinline__ Copier(Input operand, int64_t depth, int width) {
+    const auto [k, across] = load_place<kDown, kAcross>(kFloats == 1 && !operand.is_row_major());
+    k_ = k, col_ = across * kFloats, k_left_ = depth - k, k_stride_ = operand.row_stride;
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      from_[i] = &operand(k, min(col_ + i * kSpacing, width - kFloats));
+    }
   }
-  const Grid grid{tile_count(p, S::kM, S::kN), S::Block::kThreads, S::kShape.shared_bytes()};
-  launch(kernel_for<S>(p), grid, context, p);
+
+  __device__ __forceinline__ void start_next(SharedTile<kWidth>& tile) {
+#pragma unroll
+    for (int k = 0; k < kDepth; k += kDown, k_left_ -= kDown) {
+#pragma unroll
+      for (int i = 0; i < kCopies; from_[i++] += kDown * k_stride_) {
+        copy_async<kFloats>(&tile[k_ + k][col_ + i * kSpacing], from_[i],
+                            k_left_ > 0 ? kFloats : 0);
+      }
+    }
+  }
+
+ private:
+  int k_, col_;  // of this thread's first copy, in a tile
+  int64_t k_left_, k_stride_;
+  const float* from_[kCopies];
+};
+
+__device__ __forceinline__ void finish_copies() {
+  commit_copies();
+  wait_for_copies<0>();  // this thread's own
+  __syncthreads();       // everyone's; and everyone is done with the other buffer
+}
+
+template <class S, int kFloatsOfA, int kFloatsOfB>
+__global__ void __launch_bounds__(S::kThreads) pipelined(Problem problem) {
+  auto& buffers = dynamic_shared<typename S::Buffer[2]>();
+  const Problem p = tile_of<S::kM, S::kN, kBand>(problem, blockIdx.x);
+  Copier<S::kM, kFloatsOfA, S::kThreads> a_copier(p.a.transposed(), p.k, p.m);
+  Copier<S::kN, kFloatsOfB, S::kThreads> b_copier(p.b, p.k, p.n);
+  const int warp = threadIdx.x / 32;
+  const int row = warp / (S::kN / S::kWarpN) * S::kWarpM + 4 * row_in_warp();
+  const int col = warp % (S::kN / S::kWarpN) * S::kWarpN + 4 * col_in_warp();
+
+  int now = 0;  // the buffer that the FMAs read
+  a_copier.start_next(buffers[now].a);
+  b_copier.start_next(buffers[now].b);
+  finish_copies();
+
+  // Registers are double-buffered too: the values for one k are read during the FMAs of the last.
+  float sums[S::kRows][S::kCols] = {}, a_values[2][S::kRows], b_values[2][S::kCols];
+  const auto read_values = [&](int k) {
+    read_runs<kRowSpacing>(a_values[k % 2], &buffers[now].a[k][row]);
+    read_runs<kColSpacing>(b_values[k % 2], &buffers[now].b[k][col]);
+  };
+  read_values(0);
+  for (int64_t first_k = 0; first_k < p.k; first_k += kDepth) {
+#pragma unroll
+    for (int k = 0; k < kDepth; ++k) {
+      if (k == kDepth - 1) {  // the rest of this buffer is in registers
+        finish_copies();
+        now ^= 1;
+      }
+      read_values((k + 1) % kDepth);
+      // Copies share a queue with the reads, which would starve behind all of them at once.
+      if (k == 1) a_copier.start_next(buffers[now ^ 1].a);
+      if (k == 5) b_copier.start_next(buffers[now ^ 1].b);
+      add_outer_product(sums, a_values[k % 2], b_values[k % 2]);
+    }
+  }
+  store_squares<S::kM, S::kN, kRowSpacing, kColSpacing>(p, row, col, sums);
+}
+
+// A copy of 16 bytes cannot transpose, so it takes an operand that is contiguous across k.
+template <class S>
+void launch_shape(const Problem& p, const Context& context) {
+  const bool a_in_fours = p.a.transposed().has_aligned_rows() && p.m % 4 == 0;
+  const bool b_in_fours = p.b.has_aligned_rows() && p.n % 4 == 0;
+  const auto kernel = a_in_fours ? (b_in_fours ? pipelined<S, 4, 4> : pipelined<S, 4, 1>)
+                                 : (b_in_fours ? pipelined<S, 1, 4> : pipelined<S, 1, 1>);
+  launch(kernel, {tile_count(p, S::kM, S::kN), S::kThreads, 2 * sizeof(typename S::Buffer)},
+         context, p);
 }
 
 }  // namespace
 
-void launch_pipelined(const Problem& p, const Context& context) { launch_shape(p, context); }
+// The planner picks the small tile for products with too few large ones to fill the GPU.
+void launch_pipelined(const Problem& p, const Context& context) {
+  if (context.tile.m == 64) return launch_shape<Shape<64, 64, 32>>(p, context);
+  launch_shape<Shape<128, 256, 64>>(p, context);
+}
 
 }  // namespace sgemm

@@ -84,7 +84,8 @@ CostModel::CostModel(const Kernel& kernel, const Variant& variant, const Device&
       2.0 * matrices * m * n * k * device.sm_count / peak_flops(kernel.arithmetic, device);
 }
 
-Amounts CostModel::amounts(const Problem& whole, const Problem& p) const {
+Amounts CostModel::amounts(const Problem& whole, Slices slices, bool b_is_prepared) const {
+  const Problem p = into_partials(whole, slices, nullptr);
   const Tile& tile = variant_.tile;
   const NarrowAccess narrow = variant_.cost.narrow_access(p, variant_);
   Amounts x{};
@@ -92,11 +93,11 @@ Amounts CostModel::amounts(const Problem& whole, const Problem& p) const {
   // How the blocks fill the GPU.
   const auto count = [](double size, double unit) { return std::ceil(size / unit); };
   const double rows = count(p.m, tile.m), cols = count(p.n, tile.n);
-  const double blocks = count(p.batch, tile.matrices) * p.k_slices * rows * cols;
+  const double blocks = count(p.batch, tile.matrices) * slices.count * rows * cols;
   const double fit = std::floor(device_.shared_per_sm / (variant_.shared_bytes + 1024.0));
   const double per_sm = count(blocks, device_.sm_count);
   const double waves = count(per_sm, std::clamp<double>(fit, 1, variant_.resident_blocks));
-  const double depth = p.k_slices > 1 ? p.slice_k : p.k, steps = count(depth, tile.k);
+  const double depth = slices.length, steps = count(depth, tile.k);
 
   // What a block moves, as the time for an SM's share of the memory's speed.
   const double per_float = sizeof(float) / device_.bytes_per_second;
@@ -121,7 +122,7 @@ Amounts CostModel::amounts(const Problem& whole, const Problem& p) const {
   // What the whole launch moves.
   const double a = (p.a.batch_stride ? p.batch : 1) * per_float * p.m * p.k;
   const double b = (p.b.batch_stride ? p.batch : 1) * per_float * p.n * p.k;
-  const double d = p.parts() * per_float * p.m * p.n;
+  const double d = p.batch * slices.count * per_float * p.m * p.n;
   x[kOperandBytes] = a + b;
   x[kRereadBytes] = p.batch * per_float * p.k * (p.m * cols + p.n * rows);
   x[kUnalignedBytes] = a * !p.a.has_aligned_runs(p.m, p.k) + b * !p.b.has_aligned_runs(p.k, p.n);
@@ -132,13 +133,14 @@ Amounts CostModel::amounts(const Problem& whole, const Problem& p) const {
   x[kReadsOfOneLine] = std::max(cols * !narrow.a, rows * !narrow.b) * kMicrosecond;
 
   if (kernel_.workspace_bytes) {
-    x[kPreparedBytes] = a + b + kernel_.workspace_bytes(p) / device_.bytes_per_second;
+    x[kPreparedBytes] =
+        a + b + kernel_.workspace_bytes(p, slices, b_is_prepared) / device_.bytes_per_second;
   }
-  if (p.k_slices > 1) {
+  if (slices.count > 1) {
     x[kSumLaunch] = kMicrosecond;
-    x[kSummedBytes] = d + d / p.k_slices;
-    x[kSummedColumnBytes] = !whole.d.is_row_major() * d / p.k_slices;
-    x[kSerialSums] = kMicrosecond * p.k_slices / threads_for_each_sum(p.k_slices);
+    x[kSummedBytes] = d + d / slices.count;
+    x[kSummedColumnBytes] = !whole.d.is_row_major() * d / slices.count;
+    x[kSerialSums] = kMicrosecond * slices.count / threads_for_each_sum(slices.count);
   }
   return x;
 }

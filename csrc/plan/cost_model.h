@@ -51,8 +51,8 @@ class CostModel {
  public:
   CostModel(const Kernel& kernel, const Variant& variant, const Device& device);
 
-  // `whole` is already transposed, and `slices` is what the kernel gets of it.
-  Amounts amounts(const Problem& whole, const Problem& slices) const;
+  // `whole` is already transposed, if the plan says so.
+  Amounts amounts(const Problem& whole, Slices slices, bool b_is_prepared) const;
 
   double seconds(const Amounts& amounts) const;
 

@@ -7,16 +7,11 @@ namespace sgemm {
 namespace {
 
 Problem panel_at(const Problem& whole, const Panel& first, const Panel& size) {
-  Problem p = whole;
-  p.batch = at_most(whole.batch - first.batch, size.batch);
-  p.m = at_most(whole.m - first.m, size.m);
-  p.n = at_most(whole.n - first.n, size.n);
-  p.k = at_most(whole.k - first.k, size.k);
-  p.a = whole.a.from(first.batch, first.m, first.k);
-  p.b = whole.b.from(first.batch, first.k, first.n);
-  p.c = whole.c.from(first.batch, first.m, first.n);
-  p.d = whole.d.from(first.batch, first.m, first.n);
-  if (p.n < whole.n || p.k < whole.k) p.kept_b = nullptr;
+  Problem p = whole.from(first.batch, first.m, first.n, first.k);
+  p.batch = at_most(p.batch, size.batch);
+  p.m = at_most(p.m, size.m);
+  p.n = at_most(p.n, size.n);
+  p.k = at_most(p.k, size.k);
   if (first.k > 0) {  // add to what the earlier panels left
     p.beta = 1;
     p.c = {p.d.data, p.d.row_stride, p.d.col_stride, p.d.batch_stride};
@@ -25,21 +20,22 @@ Problem panel_at(const Problem& whole, const Panel& first, const Panel& size) {
 }
 
 void run_panel(const Problem& panel, const Plan& plan, Context context) {
-  const Problem slices = sliced(panel, plan.k_slices, static_cast<float*>(context.workspace));
-  context.workspace = static_cast<char*>(context.workspace) + partials_bytes(slices);
-  plan.kernel->launch(slices, context);
-  if (slices.k_slices > 1) launch_sum_slices(panel, slices.d.data, slices.k_slices, context);
+  const Slices slices = context.slices = slices_of(panel.k, plan.k_slices);
+  float* const partials = static_cast<float*>(context.workspace);
+  context.workspace = static_cast<char*>(context.workspace) + partials_bytes(panel, slices);
+  plan.kernel->launch(into_partials(panel, slices, partials), context);
+  if (slices.count > 1) launch_sum_slices(panel, partials, slices.count, context);
 }
 
 }  // namespace
 
-void execute(const Problem& problem, const Plan& plan, const Device& device, void* stream,
-             void* workspace) {
+void execute(const Problem& problem, const Plan& plan, Context context) {
   Problem p = simplified(problem);
   if (p.batch == 0 || p.m == 0 || p.n == 0) return;
-  const Context context{device, stream, plan.variant->tile, workspace};
   if (p.k == 0) return launch_sum_slices(p, nullptr, 0, context);
   if (plan.transposed) p = p.transposed();
+  context.tile = plan.variant->tile;
+  if (!plan.uses_prepared_b) context.prepared_b = nullptr;
 
   const Panel& size = plan.panel;
   for (int64_t matrix = 0; matrix < p.batch; matrix += size.batch) {

@@ -5,8 +5,8 @@
 
 namespace sgemm {
 
-// `workspace` holds plan.workspace_bytes. Any size may be 0. When alpha is 0, A and B are not read.
-void execute(const Problem& problem, const Plan& plan, const Device& device, void* stream,
-             void* workspace);
+// The context brings plan.workspace_bytes of workspace, and the prepared B if the request had one.
+// Any size may be 0. When alpha is 0, A and B are not read.
+void execute(const Problem& problem, const Plan& plan, Context context);
 
 }  // namespace sgemm

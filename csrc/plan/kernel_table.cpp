@@ -1,18 +1,18 @@
 #include "plan/kernel_table.h"
 
 #include "gemm/fma/gemv.h"
+#include "gemm/fma/large.h"
 #include "gemm/fma/small.h"
 #include "gemm/fma/thin.h"
 #include "gemm/fma/tiny.h"
 #include "gemm/fp16x3/fp16x3.h"
 #include "gemm/tf32x3/tf32x3.h"
-#include "ladder/08_pipelined.h"
 
 namespace sgemm {
 
 Launcher launch_naive, launch_coalesced, launch_smem, launch_tile1d, launch_tile2d,
-    launch_vectorized, launch_warptile, launch_pipelined, launch_gemv, launch_thin, launch_tiny,
-    launch_small, launch_tf32x3, launch_fp16x3;
+    launch_vectorized, launch_warptile, launch_pipelined, launch_large, launch_gemv, launch_thin,
+    launch_tiny, launch_small, launch_tf32x3, launch_fp16x3;
 
 #ifdef SGEMM_WITHOUT_CUDA
 #define SGEMM_LAUNCHER(name) nullptr
@@ -38,7 +38,10 @@ const std::vector<Kernel>& kernel_table() {
       {"warptile", "block, warp and thread tiles",
        Arithmetic::kFloat32, Role::kTeaching, SGEMM_LAUNCHER(warptile), {{{128, 128, 8}}}},
       {"pipelined", "asynchronous copies that overlap the arithmetic",
-       Arithmetic::kFloat32, Role::kTuned, SGEMM_LAUNCHER(pipelined), pipelined_variants(), /*keeps_order=*/true},
+       Arithmetic::kFloat32, Role::kTeaching, SGEMM_LAUNCHER(pipelined),
+       {{{128, 256, 16}, {"large"}, 1, 50176}, {{64, 64, 16}, {"large"}, 6}}},
+      {"large", "the ladder's top rung, tuned for every size and layout",
+       Arithmetic::kFloat32, Role::kTuned, SGEMM_LAUNCHER(large), large_variants(), /*keeps_order=*/true},
       {"gemv", "streams the matrix once past a few rows or columns",
        Arithmetic::kFloat32, Role::kTuned, SGEMM_LAUNCHER(gemv), gemv_variants()},
       {"thin", "streams the rows of a tall product with tiny K and N",

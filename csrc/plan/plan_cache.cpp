@@ -7,9 +7,10 @@ namespace sgemm {
 namespace {
 
 // Everything that plan() looks at.
-using Key = std::array<uint64_t, 24>;
+using Key = std::array<uint64_t, 25>;
 
-Key key_of(const Problem& p, const Device& device, Choice choice) {
+Key key_of(const Request& request, const Device& device) {
+  const auto& [p, choice, workspace_cap, b_is_prepared] = request;
   Key key;
   auto next = key.begin();
   const auto add = [&](auto... values) { ((*next++ = values), ...); };
@@ -18,8 +19,8 @@ Key key_of(const Problem& p, const Device& device, Choice choice) {
         view.batch_stride);
   };
   add(reinterpret_cast<uintptr_t>(&device), reinterpret_cast<uintptr_t>(choice.kernel),
-      static_cast<int>(choice.policy),
-      4 * (p.kept_b != nullptr) + 2 * (p.alpha == 0) + (p.beta == 0), p.batch, p.m, p.n, p.k);
+      static_cast<int>(choice.policy), workspace_cap,
+      4 * b_is_prepared + 2 * (p.alpha == 0) + (p.beta == 0), p.batch, p.m, p.n, p.k);
   add_view(p.a);
   add_view(p.b);
   add_view(p.c);
@@ -34,14 +35,14 @@ struct Entry {
 
 }  // namespace
 
-Plan remembered_plan(const Problem& problem, const Device& device, Choice choice) {
+Plan remembered_plan(const Request& request, const Device& device) {
   constexpr int kIndexBits = 9;
   thread_local const auto entries = std::make_unique<Entry[]>(1 << kIndexBits);
-  const Key key = key_of(problem, device, choice);
+  const Key key = key_of(request, device);
   uint64_t hash = 0;
   for (const uint64_t word : key) hash = (hash ^ word) * 0x9E3779B97F4A7C15 + (hash >> 32);
   Entry& entry = entries[hash >> (64 - kIndexBits)];
-  if (entry.key != key) entry = {key, plan(problem, device, choice)};
+  if (entry.key != key) entry = {key, plan(request, device)};
   return entry.plan;
 }
 

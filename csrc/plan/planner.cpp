@@ -21,32 +21,6 @@ int64_t count_tiles(const Problem& p, const Tile& tile) {
   return p.batch * ceil_div(p.m, tile.m) * ceil_div(p.n, tile.n);
 }
 
-// The largest panel that one launch can index and whose workspace fits the cap.
-std::optional<Problem> fitting_panel(Problem p, const Kernel& kernel, const Tile& tile,
-                                     size_t workspace_cap) {
-  const auto halve = [](int64_t& size, int64_t unit) { size = round_up(ceil_div(size, 2), unit); };
-  while (true) {
-    const bool indexable = std::max({p.m, p.n, count_tiles(p, tile)}) <= kMostPerLaunch;
-    if (indexable && (!kernel.workspace_bytes || kernel.workspace_bytes(p) <= workspace_cap)) {
-      return p;
-    }
-    // Cutting K splits no operand twice but rewrites D, so it pays only where K is the longest.
-    if (p.batch > 1) {
-      halve(p.batch, 1);
-    } else if (indexable && p.k > std::max<int64_t>({p.m, p.n, 64})) {
-      halve(p.k, 64);
-      p.kept_b = nullptr;
-    } else if (p.m > tile.m && (p.m >= p.n || p.n <= tile.n)) {
-      halve(p.m, tile.m);
-    } else if (p.n > tile.n) {
-      halve(p.n, tile.n);
-      p.kept_b = nullptr;
-    } else {
-      return std::nullopt;
-    }
-  }
-}
-
 // Calls visit(k_slices) for 1, and for the counts that just fill one, two or more waves of blocks.
 template <class Visit>
 void for_each_slicing(const Problem& p, const Variant& variant, const Device& device, Visit visit) {
@@ -102,13 +76,14 @@ bool competes(const Kernel& kernel, const Device& device, Choice choice) {
 
 // Passes every legal plan to visit(), but for some that cannot take less than `seconds_to_beat`.
 struct Search {
+  const Request& request;
   const Device& device;
-  size_t workspace_cap;
   std::function<void(const Plan&)> visit;
   double seconds_to_beat = INFINITY;
 
-  void run(const Problem& problem, Choice choice) const {
-    Problem p = simplified(problem);
+  void run() const {
+    const Choice choice = request.choice;
+    Problem p = simplified(request.problem);
     if (p.batch == 0 || p.m == 0 || p.n == 0 || p.k == 0) p.batch = p.m = p.n = p.k = 1;
     const Problem transposed = p.transposed();
     // The kernels for large products come last, and are the likeliest to rule others out.
@@ -127,23 +102,21 @@ struct Search {
 
   // `plan` has only its kernel, variant and orientation so far.
   void offer(Plan plan, const Problem& whole, const CostModel& model, bool may_slice) const {
-    const Kernel& kernel = *plan.kernel;
     const Variant& variant = *plan.variant;
     if (model.least_seconds(whole) > seconds_to_beat || (variant.takes && !variant.takes(whole)))
       return;
-    const std::optional<Problem> panel = fitting_panel(whole, kernel, variant.tile, workspace_cap);
+    const std::optional<Problem> panel = fitting_panel(plan, whole);
     if (!panel) return;
     plan.panel = {panel->batch, panel->m, panel->n, panel->k};
     const double launches = 1.0 * ceil_div(whole.batch, panel->batch) *
                             ceil_div(whole.m, panel->m) * ceil_div(whole.n, panel->n) *
                             ceil_div(whole.k, panel->k);
     const auto offer_slices = [&](int k_slices) {
-      const Problem p = sliced(*panel, k_slices, nullptr);
-      plan.workspace_bytes =
-          partials_bytes(p) + (kernel.workspace_bytes ? kernel.workspace_bytes(p) : 0);
-      if (plan.workspace_bytes > workspace_cap) return;
+      const Slices slices = slices_of(panel->k, k_slices);
+      settle_workspace(plan, whole, *panel, slices);
+      if (plan.workspace_bytes > request.workspace_cap) return;
       plan.k_slices = k_slices;
-      plan.amounts = model.amounts(*panel, p);
+      plan.amounts = model.amounts(*panel, slices, plan.uses_prepared_b);
       plan.seconds = launches * model.seconds(plan.amounts);
       visit(plan);
     };
@@ -151,6 +124,42 @@ struct Search {
       for_each_slicing(*panel, variant, device, offer_slices);
     } else {
       offer_slices(1);
+    }
+  }
+
+  // A prepared B is of use only as it is: whole, not transposed, and shared by the batch.
+  void settle_workspace(Plan& plan, const Problem& whole, const Problem& panel,
+                        Slices slices) const {
+    const auto own_bytes = plan.kernel->workspace_bytes;
+    plan.uses_prepared_b = request.b_is_prepared && own_bytes && !plan.transposed &&
+                           whole.b.batch_stride == 0 && panel.n == whole.n &&
+                           slices.length == whole.k;
+    plan.workspace_bytes = partials_bytes(panel, slices) +
+                           (own_bytes ? own_bytes(panel, slices, plan.uses_prepared_b) : 0);
+  }
+
+  // The largest panel that one launch can index and whose workspace fits the cap.
+  std::optional<Problem> fitting_panel(Plan& plan, const Problem& whole) const {
+    const Tile& tile = plan.variant->tile;
+    const auto halve = [](int64_t& size, int64_t unit) {
+      size = round_up(ceil_div(size, 2), unit);
+    };
+    for (Problem p = whole;;) {
+      const bool indexable = std::max({p.m, p.n, count_tiles(p, tile)}) <= kMostPerLaunch;
+      if (indexable) settle_workspace(plan, whole, p, {1, p.k});
+      if (indexable && plan.workspace_bytes <= request.workspace_cap) return p;
+      // Cutting K splits no operand twice but rewrites D, so it pays only where K is the longest.
+      if (p.batch > 1) {
+        halve(p.batch, 1);
+      } else if (indexable && p.k > std::max<int64_t>({p.m, p.n, 64})) {
+        halve(p.k, 64);
+      } else if (p.m > tile.m && (p.m >= p.n || p.n <= tile.n)) {
+        halve(p.m, tile.m);
+      } else if (p.n > tile.n) {
+        halve(p.n, tile.n);
+      } else {
+        return std::nullopt;
+      }
     }
   }
 };
@@ -172,25 +181,24 @@ std::string choice_names() {
   return names.substr(0, names.size() - 2);
 }
 
-std::vector<Plan> candidates(const Problem& problem, const Device& device, Choice choice,
-                             size_t workspace_cap) {
+std::vector<Plan> candidates(const Request& request, const Device& device) {
   std::vector<Plan> plans;
-  Search{device, workspace_cap, [&](const Plan& plan) { plans.push_back(plan); }}.run(problem,
-                                                                                      choice);
+  Search{request, device, [&](const Plan& plan) { plans.push_back(plan); }}.run();
   std::stable_sort(plans.begin(), plans.end(), is_better);
   return plans;
 }
 
-Plan plan(const Problem& problem, const Device& device, Choice choice, size_t workspace_cap) {
+Plan plan(const Request& request, const Device& device) {
   std::optional<Plan> best;
-  Search search{device, workspace_cap};
+  Search search{request, device};
   search.visit = [&](const Plan& plan) {
     if (best && !is_better(plan, *best)) return;
     best = plan;
     search.seconds_to_beat = handicapped_seconds(plan);
   };
-  search.run(problem, choice);
+  search.run();
   if (best) return *best;
+  const Choice choice = request.choice;
   const Kernel& kernel = choice.kernel ? *choice.kernel : kernel_table().front();
   std::string reason = why_unusable(kernel, device);
   if (reason.empty()) reason = "it needs more shared memory or workspace than there is";

@@ -25,32 +25,39 @@ std::optional<Choice> parse_choice(std::string_view name);
 // Every name that parse_choice takes, for error messages.
 std::string choice_names();
 
+// What a caller wants. Only the alignment of the problem's pointers is looked at.
+struct Request {
+  Problem problem;
+  Choice choice;
+  size_t workspace_cap = kWorkspaceCap;  // under a policy, 0 gives a plan that needs none
+  bool b_is_prepared = false;            // the caller has its first matrix split already
+};
+
 // The sizes that one launch covers.
 struct Panel {
   int64_t batch, m, n, k;
 };
 
+// How to meet a request.
 struct Plan {
   const Kernel* kernel;
   const Variant* variant;
   bool transposed;
   int k_slices;
   Panel panel;
+  bool uses_prepared_b;
   size_t workspace_bytes;
   Amounts amounts;  // of one panel
   double seconds;   // predicted
 };
 
-// Every legal plan, the best first. Only the alignment of the problem's pointers is looked at.
-std::vector<Plan> candidates(const Problem& problem, const Device& device, Choice choice,
-                             size_t workspace_cap = kWorkspaceCap);
+// Every legal plan, the best first.
+std::vector<Plan> candidates(const Request& request, const Device& device);
 
-// The first candidate; throws std::runtime_error with the reason if there is none. Under a policy,
-// a cap of 0 gives a plan that needs no workspace.
-Plan plan(const Problem& problem, const Device& device, Choice choice,
-          size_t workspace_cap = kWorkspaceCap);
+// The first candidate; throws std::runtime_error with the reason if there is none.
+Plan plan(const Request& request, const Device& device);
 
-// plan(), remembered for this thread's recent problems. `device` must never change or move.
-Plan remembered_plan(const Problem& problem, const Device& device, Choice choice);
+// plan(), remembered for this thread's recent requests. `device` must never change or move.
+Plan remembered_plan(const Request& request, const Device& device);
 
 }  // namespace sgemm

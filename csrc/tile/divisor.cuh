@@ -17,6 +17,8 @@ class Divisor {
         shift_(31 + ceil_log2(value)),
         reciprocal_(ceil_div(uint64_t{1} << shift_, value)) {}
 
+  SGEMM_HOST_DEVICE unsigned value() const { return value_; }
+
   // Leaves the quotient in `number`, and returns the remainder.
   __device__ unsigned divide(unsigned& number) const {
     const unsigned whole = number;

@@ -40,7 +40,7 @@ class PipelinedTile {
         row_(4 * (Team::thread() / 32 / (kGridN / 8) * 4 + row_in_warp())),
         col_(4 * (Team::thread() / 32 % (kGridN / 8) * 8 + col_in_warp())) {}
 
-  // `tile` comes from tile_of<kM, kN>().
+  // `tile` has at most kM x kN entries.
   template <Copy kCopyA = Copy::kAnyStrides, Copy kCopyB = Copy::kAnyStrides>
   __device__ __forceinline__ void multiply(const Problem& tile) {
     int64_t steps = ceil_div(tile.k, kDepth);

@@ -55,8 +55,7 @@ struct DenseRow {
   unsigned k, counted;
   float followers;  // of an instruction, on average
 
-  DenseRow(const Problem& p, Summation sums)
-      : k(at_most(p.k_slices > 1 ? p.slice_k : p.k, 1u << 30)) {
+  DenseRow(int64_t length, Summation sums) : k(at_most(length, 1u << 30)) {
     const unsigned instructions = ceil_div(k, sums.instruction_k);
     counted = k / sums.among * sums.counted + at_most(k % sums.among, sums.counted);
     followers = 1.f * count_followers(0, instructions - 1) / instructions;

@@ -21,8 +21,9 @@ namespace sgemm {
 namespace {
 
 struct Frozen {
-  Problem shape;  // only its b, n and k
-  c10::DataPtr kept;
+  Input b;
+  int64_t k, n;
+  c10::DataPtr prepared;
   const volatile int* changed;
 };
 
@@ -48,18 +49,18 @@ struct Registry {
 bool freeze(const at::Tensor& b) {
   TORCH_CHECK(b.dim() == 2 && b.scalar_type() == at::kFloat,
               "sgemm._freeze takes a float32 matrix");
-  Problem shape{1, 0, b.size(1), b.size(0)};
-  shape.b = {b.const_data_ptr<float>(), b.stride(0), b.stride(1), 0};
-  const size_t bytes = fp16x3_kept_bytes(shape);
+  const Input view{b.const_data_ptr<float>(), b.stride(0), b.stride(1), 0};
+  const int64_t k = b.size(0), n = b.size(1);
+  const size_t bytes = fp16x3_prepared_bytes(view, k, n);
   bool kept = false;
   with_gpu_context(b.device(), [&](const Context& context) {
     if (bytes == 0 || !why_unusable(*find_kernel("fp16x3"), context.device).empty()) return;
     c10::DataPtr memory = c10::GetAllocator(c10::kCUDA)->allocate(bytes);
     const std::lock_guard<std::mutex> lock(registry.mutex);
     int* changed = registry.new_flag();
-    launch_fp16x3_keep(shape, memory.get(), changed, context);
+    launch_fp16x3_prepare(view, k, n, memory.get(), changed, context);
     c10::cuda::getCurrentCUDAStream().synchronize();  // so that any stream may use it
-    registry.by_address[shape.b.data].reset(new Frozen{shape, std::move(memory), changed});
+    registry.by_address[view.data].reset(new Frozen{view, k, n, std::move(memory), changed});
     kept = true;
   });
   return kept;
@@ -72,14 +73,14 @@ void unfreeze(int64_t address) {
 
 }  // namespace
 
-std::shared_ptr<const void> find_frozen(const Problem& p, c10::Device device) {
+std::shared_ptr<const void> find_frozen(const Problem& p, int device_index) {
   std::unique_lock<std::mutex> lock(registry.mutex);
   const auto found = registry.by_address.find(p.b.data);
   if (found == registry.by_address.end()) return nullptr;
   const std::shared_ptr<Frozen> frozen = found->second;
-  const Problem& shape = frozen->shape;
-  const bool same_view = p.n == shape.n && p.k == shape.k && p.b.row_stride == shape.b.row_stride &&
-                         p.b.col_stride == shape.b.col_stride;
+  const bool same_view = p.n == frozen->n && p.k == frozen->k &&
+                         p.b.row_stride == frozen->b.row_stride &&
+                         p.b.col_stride == frozen->b.col_stride;
   // A graph could outlive the entry.
   if (!same_view ||
       c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None) {
@@ -93,9 +94,9 @@ std::shared_ptr<const void> find_frozen(const Problem& p, c10::Device device) {
         "its new values; call freeze() again to regain the speed");
     return nullptr;
   }
-  c10::cuda::CUDACachingAllocator::recordStream(frozen->kept,
-                                                c10::cuda::getCurrentCUDAStream(device.index()));
-  return {frozen, frozen->kept.get()};
+  c10::cuda::CUDACachingAllocator::recordStream(frozen->prepared,
+                                                c10::cuda::getCurrentCUDAStream(device_index));
+  return {frozen, frozen->prepared.get()};
 }
 
 TORCH_LIBRARY_FRAGMENT(sgemm, library) {

@@ -78,21 +78,23 @@ std::optional<GpuMemory> gpu_memory(c10::Device device, bool ask_driver) {
 }
 
 void run_on_gpu(Problem problem, Choice choice, c10::Device device) {
-  with_gpu_context(device, [&](const Context& context) {
-    const std::shared_ptr<const void> frozen = find_frozen(problem, device);
-    problem.kept_b = frozen.get();
-    Plan chosen = remembered_plan(problem, context.device, choice);
+  with_gpu_context(device, [&](Context context) {
+    const std::shared_ptr<const void> frozen = find_frozen(problem, device.index());
+    Request request{problem, choice, kWorkspaceCap, frozen != nullptr};
+    Plan chosen = remembered_plan(request, context.device);
     // Freed on return, which is safe: the allocator reuses a block only in its stream's order.
     c10::DataPtr workspace;
     if (chosen.workspace_bytes > 0) {
       if (chosen.workspace_bytes > scratch_left()) {
-        chosen = plan(problem, context.device, choice, scratch_left());
+        request.workspace_cap = scratch_left();
+        chosen = remembered_plan(request, context.device);
       }
       const auto allocate = [&] {
         workspace = c10::GetAllocator(c10::kCUDA)->allocate(chosen.workspace_bytes);
       };
       if (!try_allocating(chosen.workspace_bytes, device, allocate)) {
-        const std::vector<Plan> frugal = candidates(problem, context.device, choice, 0);
+        request.workspace_cap = 0;
+        const std::vector<Plan> frugal = candidates(request, context.device);
         if (frugal.empty()) {
           allocate();  // if there is no room, this raises torch's error
         } else {
@@ -100,7 +102,9 @@ void run_on_gpu(Problem problem, Choice choice, c10::Device device) {
         }
       }
     }
-    execute(problem, chosen, context.device, context.stream, workspace.get());
+    context.workspace = workspace.get();
+    context.prepared_b = frozen.get();
+    execute(problem, chosen, context);
   });
 }
 

@@ -4,8 +4,11 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "core/reshape.h"
+#include "gemm/fp16x3/fp16x3.h"
 #include "plan/execute.h"
 #include "runtime/runtime.h"
+#include "torch/frozen.h"
 #include "torch/hooks.h"
 
 namespace sgemm {
@@ -116,6 +119,7 @@ void bind_planner(py::module_& module) {
                                const auto [batch, m, n, k] = plan.panel;
                                return py::make_tuple(batch, m, n, k);
                              })
+      .def_readonly("uses_prepared_b", &Plan::uses_prepared_b)
       .def_readonly("workspace_bytes", &Plan::workspace_bytes)
       .def_readonly("amounts", &Plan::amounts)
       .def_readonly("seconds", &Plan::seconds);
@@ -125,8 +129,11 @@ void bind_planner(py::module_& module) {
     module.def(
         name,
         [function](const Problem& problem, const Device& device, const std::string& kernel,
-                   size_t cap) { return function(problem, device, to_choice(kernel), cap); },
-        "problem"_a, "device"_a, "kernel"_a = "auto", "workspace_cap"_a = kWorkspaceCap);
+                   size_t cap, bool b_is_prepared) {
+          return function({problem, to_choice(kernel), cap, b_is_prepared}, device);
+        },
+        "problem"_a, "device"_a, "kernel"_a = "auto", "workspace_cap"_a = kWorkspaceCap,
+        "b_is_prepared"_a = false);
   };
   bind("candidates", &candidates);
   bind("plan", &plan);
@@ -174,10 +181,23 @@ void bind_runtime(py::module_& module) {
       "execute",
       [](const Problem& problem, const Plan& plan, const Device& device, uintptr_t stream,
          uintptr_t workspace) {
-        execute(problem, plan, device, reinterpret_cast<void*>(stream),
-                reinterpret_cast<void*>(workspace));
+        if (plan.uses_prepared_b) throw py::value_error("this plan needs a prepared B");
+        Context context{device, reinterpret_cast<void*>(stream)};
+        context.workspace = reinterpret_cast<void*>(workspace);
+        execute(problem, plan, context);
       },
       "problem"_a, "plan"_a, "device"_a, "stream"_a, "workspace"_a);
+  module.def("b_is_frozen", [](const Problem& problem, int device_index) {
+    return find_frozen(problem, device_index) != nullptr;
+  });
+  // The bytes of the workspace in which a plan of one panel leaves its 16-bit counts of failures.
+  module.def("fp16x3_failure_counts", [](const Problem& problem, const Plan& plan) {
+    const Problem p = plan.transposed ? simplified(problem).transposed() : simplified(problem);
+    const Slices slices = slices_of(p.k, plan.k_slices);
+    const auto w = fp16x3::lay_out_workspace(p, slices, {nullptr, partials_bytes(p, slices)});
+    const auto offset = [](uint16_t* count) { return reinterpret_cast<intptr_t>(count); };
+    return py::slice(offset(w.failure_counts), offset(w.failure_counts + w.groups), 1);
+  });
 }
 #endif
 

@@ -84,10 +84,10 @@ void product() {
   const Problem problem{d.batch, d.rows,    d.cols,    a.cols, alpha,
                         beta,    a.input(), b.input(), c_view, d.output()};
 
-  const std::vector<Plan> plans = candidates(problem, device, *choice, workspace_cap);
+  const std::vector<Plan> plans = candidates({problem, *choice, size_t(workspace_cap)}, device);
   if (number < 0) return list_plans(plans);
   const Allocation workspace(plans.at(number).workspace_bytes);
-  execute(problem, plans[number], device, nullptr, workspace.data());
+  execute(problem, plans[number], {device, nullptr, {}, {}, workspace.data()});
   d.send();
 }
 
@@ -95,11 +95,11 @@ void product() {
 void split() {
   const int64_t k_slices = read_integer(), wants_b = read_integer();
   const Operand a, b, answer;
-  const Problem whole{a.batch, a.rows, b.cols, a.cols, 1, 0, a.input(), b.input()};
-  const Problem p = sliced(whole, k_slices, nullptr);
-  const Allocation memory(fp16x3_workspace_bytes(p));
-  const fp16x3::Workspace w = fp16x3::lay_out_workspace(p, memory.data());
-  fp16x3::launch_split(p, w, {emulated_device(), nullptr});
+  const Problem p{a.batch, a.rows, b.cols, a.cols, 1, 0, a.input(), b.input()};
+  const Slices slices = slices_of(p.k, k_slices);
+  const Allocation memory(fp16x3_workspace_bytes(p, slices, false));
+  const fp16x3::Workspace w = fp16x3::lay_out_workspace(p, slices, {memory.data()});
+  fp16x3::launch_split(p, w, {emulated_device(), nullptr, {}, slices});
 
   const fp16x3::SplitOperand& operand = wants_b ? w.b : w.a;
   const int depth = w.steps * fp16x3::kStepK;

@@ -11,6 +11,7 @@ from variants import edge_cases
 
 SMEM = "ladder/03_smem.cu"
 PIPELINED = "ladder/08_pipelined.cu"
+LARGE = "gemm/fma/large.cu"
 SPLIT = "gemm/fp16x3/split.cu"
 WRONG = "of the bound"
 STRAY = "AddressSanitizer"
@@ -20,18 +21,12 @@ MUTANTS = {
     "barrier_before_overwriting": ("smem", SMEM, SMEM, r"__syncthreads\(\);", "", WRONG),
     "barrier_before_reading": ("smem", SMEM, SMEM, r"(?s)(.*)__syncthreads\(\);", r"\1", WRONG),
     "barrier_becomes_a_warps": ("smem", SMEM, SMEM, "__syncthreads", "__syncwarp", WRONG),
-    "bound_of_a_load": (
-        "smem",
-        SMEM,
-        "ladder/tile_loader.cuh",
-        r" && col < width_left_",
-        "",
-        STRAY,
-    ),
+    "bound_of_a_load": ("smem", SMEM, "ladder/loads.cuh", r" && col < cols", "", STRAY),
     "bound_of_a_store": ("smem", SMEM, "tile/epilogue.cuh", r"row >= p.m \|\| ", "", STRAY),
-    "wait_for_copies": (
-        "pipelined",
-        PIPELINED,
+    "wait_for_a_buffer": ("pipelined", PIPELINED, PIPELINED, "copies<0>", "copies<1>", WRONG),
+    "wait_for_a_stage": (
+        "large",
+        LARGE,
         "tile/pipelined_tile.cuh",
         "kStages - 2>",
         "kStages - 1>",

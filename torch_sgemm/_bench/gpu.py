@@ -35,7 +35,7 @@ class Gpu:
         """Spells out "all" and "ladder", and refuses a kernel that cannot run here."""
         table = {kernel.name: kernel for kernel in _C.kernel_table()}
         usable = self.usable_kernels()
-        ladder = [name for name in usable if not table[name].is_tuned or name == "pipelined"]
+        ladder = [name for name in usable if not table[name].is_tuned]
         groups = {"all": [*usable, "auto"], "ladder": ladder}
         for name in names:
             if name in table and name not in usable:

@@ -11,27 +11,15 @@ namespace {
 
 constexpr int kWarp = 32, kThreads = 256, kSeveralRowsThreads = 128;
 
-// The block's rows of A and columns of B, as a problem of their own.
-template <int kRows, int kCols>
-__device__ __forceinline__ Problem block_problem(Problem p, const BlockMap& blocks) {
-  const Corner corner = blocks.corner<kRows, kCols>(p);
-  p.m -= corner.row;
-  p.n -= corner.col;
-  p.k = corner.k_count;
-  p.a = p.a.from(corner.matrix, corner.row, corner.k);
-  p.b = p.b.from(corner.matrix, corner.k, corner.col);
-  p.c = p.c.from(corner.part, corner.row, corner.col);
-  p.d = p.d.from(corner.part, corner.row, corner.col);
-  return p;
-}
+using Scheduler = TileScheduler<1>;
 
 // Neighbouring threads run down a column of B.
 template <int kCols, int kDepth, int kWidth>
 __global__ void __launch_bounds__(kThreads, 4)
-    gemv_down_columns(Problem whole, BlockMap blocks, bool streams) {
+    gemv_down_columns(Problem whole, Scheduler scheduler, bool streams) {
   constexpr int kLanes = kThreads / kCols, kStep = kLanes * kWidth,
                 kLoads = at_most(kDepth / kStep, 8);
-  const Problem p = block_problem<1, kCols>(whole, blocks);
+  const Problem p = scheduler.corner(blockIdx.x).of(whole);
   const CachePolicy policy(streams);
   const int lane = threadIdx.x % kLanes, col = threadIdx.x / kLanes;
   const int64_t a_stride = kWidth > 1 ? 1 : p.a.col_stride;
@@ -84,10 +72,10 @@ __device__ __forceinline__ float sum_across_warp(float (&values)[kWarp]) {
 // Past the edge, the last row or column is read again, and its sums are dropped.
 template <int kRows, int kCols, int kDepth>
 __global__ void __launch_bounds__(kSeveralRowsThreads, 4)
-    gemv_several_rows(Problem whole, BlockMap blocks, bool streams) {
+    gemv_several_rows(Problem whole, Scheduler scheduler, bool streams) {
   constexpr int kStep = kSeveralRowsThreads * 4, kLoads = kDepth / kStep;
   static_assert(kRows * kCols == kWarp);
-  const Problem p = block_problem<kRows, kCols>(whole, blocks);
+  const Problem p = scheduler.corner(blockIdx.x).of(whole);
   const CachePolicy policy(streams);
   const int last_row = at_most(p.m, kRows) - 1, last_col = at_most(p.n, kCols) - 1;
 
@@ -133,10 +121,10 @@ __global__ void __launch_bounds__(kSeveralRowsThreads, 4)
 // Neighbouring threads run along a row of B, and groups of them take turns with the rows.
 template <int kCols, int kDepth, int kWidth>
 __global__ void __launch_bounds__(kThreads, along_rows_resident(kCols))
-    gemv_along_rows(Problem whole, BlockMap blocks, bool streams) {
+    gemv_along_rows(Problem whole, Scheduler scheduler, bool streams) {
   constexpr int kLanes = kCols / kWidth, kGroups = kThreads / kLanes;
   constexpr int kLoads = at_most(kDepth / kGroups, 16);
-  const Problem p = block_problem<1, kCols>(whole, blocks);
+  const Problem p = scheduler.corner(blockIdx.x).of(whole);
   const CachePolicy policy(streams);
   const int col = threadIdx.x % kLanes * kWidth, group = threadIdx.x / kLanes;
 
@@ -167,7 +155,7 @@ __global__ void __launch_bounds__(kThreads, along_rows_resident(kCols))
   store_result(p, 0, threadIdx.x, sum);
 }
 
-using Gemv = void (*)(Problem, BlockMap, bool);
+using Gemv = void (*)(Problem, Scheduler, bool);
 
 template <const Tile& kTile>
 Gemv down_columns(const Problem& p) {
@@ -186,7 +174,8 @@ Gemv along_rows(const Problem& p) {
 void launch_gemv(const Problem& p, const Context& context) {
   const Tile& tile = context.tile;
   const auto run = [&](Gemv kernel, int threads = kThreads) {
-    launch(kernel, {BlockMap::blocks(p, tile), dim3(threads)}, context, p, BlockMap(p, tile),
+    const Scheduler scheduler(p, context);
+    launch(kernel, {scheduler.tiles(), dim3(threads)}, context, p, scheduler,
            streams_b(p, context));
   };
   if (tile == kDownTwoColumns) return run(down_columns<kDownTwoColumns>(p));

@@ -14,6 +14,7 @@
 #include "runtime/launch.cuh"
 #include "tile/epilogue.cuh"
 #include "tile/streaming.h"
+#include "tile/tile_scheduler.cuh"
 
 namespace sgemm {
 
@@ -65,19 +66,19 @@ __device__ __forceinline__ void add_product(float (&sums)[4][4], const float (&x
 template <int kM, int kN, int kK, int kMatrices, int kThreads>
 struct StagedRoutes {
   StagedRoutes(const Problem& p, const Context& context)
-      : blocks(p, context.tile),
+      : scheduler(p, context),
         a(p.a, p.m, p.k),
         b(p.b, p.k, p.n),
         d(p.d, p.m, p.n),
         a_streams(streams_a(p, context)),
         b_streams(streams_b(p, context)) {
     Output slice = p.d;
-    slice.batch_stride *= p.k_slices;
+    slice.batch_stride *= context.slices.count;
     a_pass = a.pass_stride(p.a), b_pass = b.pass_stride(p.b);
     c_pass = d.pass_stride(p.c), d_pass = d.pass_stride(slice);
   }
 
-  BlockMap blocks;
+  TileScheduler<1, kMatrices> scheduler;
   TileWalk<kMatrices, kM, kK, kThreads> a;
   TileWalk<kMatrices, kK, kN, kThreads> b;
   TileWalk<kMatrices, kM, kN, kThreads> d;
@@ -104,9 +105,10 @@ __device__ __forceinline__ void load_tile(float* tile, const Walk& walk, Place s
 // Adds up kShares tiles that lie kFloats apart, in order, and writes the results.
 template <int kShares, int kFloats, class Routes>
 __device__ __forceinline__ void store_tile(const float* tiles, const Problem& p,
-                                           const Routes& routes, const Corner& corner, Place size) {
+                                           const Routes& routes, const TileCorner& corner,
+                                           Place size) {
   const Place at = routes.d.place(routes.d.first_entry());
-  const unsigned part = corner.part + at.matrix * p.k_slices;
+  const unsigned part = corner.part + at.matrix * routes.scheduler.slices();
   const unsigned row = corner.row + at.row, col = corner.col + at.col;
   with_constant(p.beta != 0, [&](auto has_addend) {
     float* to = p.d.from(part, row, col).data;
@@ -146,16 +148,16 @@ __global__ void __launch_bounds__(kThreads, kResident)
   constexpr int kFloatsOfSums = kMatrices * padded_floats(kM, kN);
   float* const shared = &dynamic_shared<float>();
 
-  const Corner corner = routes.blocks.template corner<kM, kN, kMatrices>(p);
+  const TileCorner corner = routes.scheduler.corner(blockIdx.x);
   const Place size{min(static_cast<int>(p.batch - corner.matrix), kMatrices),
                    min(static_cast<int>(p.m - corner.row), kM),
                    min(static_cast<int>(p.n - corner.col), kN)};
   const Place in_a = routes.a.place(routes.a.first_entry());
   const Place in_b = routes.b.place(routes.b.first_entry());
   const float* a =
-      p.a.from(corner.matrix + in_a.matrix, corner.row + in_a.row, corner.k + in_a.col).data;
+      p.a.from(corner.matrix + in_a.matrix, corner.row + in_a.row, corner.first_k + in_a.col).data;
   const float* b =
-      p.b.from(corner.matrix + in_b.matrix, corner.k + in_b.row, corner.col + in_b.col).data;
+      p.b.from(corner.matrix + in_b.matrix, corner.first_k + in_b.row, corner.col + in_b.col).data;
 
   const int owner = threadIdx.x % kOwners, share = threadIdx.x % kThreads / kOwners;
   const Place mine{owner / (kM * kN / 16), owner / (kN / 4) % (kM / 4) * 4, owner % (kN / 4) * 4};
@@ -228,10 +230,10 @@ void launch_staged(const Problem& p, const Context& context) {
   if constexpr (kIndex + 1 < std::size(kShapes)) {
     if (!(context.tile == kTile)) return launch_staged<kShapes, kIndex + 1>(p, context);
   }
+  const StagedRoutes<kTile.m, kTile.n, kTile.k, kTile.matrices, kShape.threads> routes(p, context);
   launch(staged_product<kTile.m, kTile.n, kTile.k, kTile.matrices, kShape.threads, kShape.stages,
                         kShape.resident_blocks, kShape.may_stream>,
-         {BlockMap::blocks(p, kTile), kShape.threads, kShape.shared_bytes(p.k)}, context, p,
-         StagedRoutes<kTile.m, kTile.n, kTile.k, kTile.matrices, kShape.threads>(p, context));
+         {routes.scheduler.tiles(), kShape.threads, kShape.shared_bytes(p.k)}, context, p, routes);
 }
 
 }  // namespace sgemm

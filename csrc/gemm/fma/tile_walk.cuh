@@ -7,8 +7,8 @@
 
 #include <type_traits>
 
-#include "gemm/fma/block_map.cuh"
 #include "gemm/fma/staged_shape.h"
+#include "tile/divisor.cuh"
 
 namespace sgemm {
 

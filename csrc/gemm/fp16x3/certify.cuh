@@ -45,7 +45,7 @@ class Certifier {
   // Fetches the scales. The staged values need not be there yet.
   __device__ __forceinline__ Certifier(const Problem& whole, const Workspace& w, TileCorner at,
                                        StagedTile& staged, int first_group, int end_group)
-      : p_(whole.part(at.part, at.row, at.col)),
+      : p_(at.of(whole)),
         w_(w),
         staged_(staged),
         first_group_(first_group),

@@ -5,6 +5,8 @@
 // docs/accuracy.md has the proof. This header lays out the workspace that the two share.
 #pragma once
 
+#include <optional>
+
 #include "core/kernel.h"
 #include "tile/shrinkage.h"
 
@@ -66,7 +68,8 @@ struct FailureMask {
 struct Workspace {
   SplitOperand a, b;
   int steps;
-  uint16_t* failure_counts;  // for each group; first in memory, where Python's check reads them
+  int64_t groups;
+  uint16_t* failure_counts;  // for each group
   FailureMask* masks;        // written only for groups that have failures
   size_t bytes;
 
@@ -88,48 +91,49 @@ struct Arena {
   }
 };
 
-inline int64_t count_steps(const Problem& p) {
-  return round_up(p.k_slices > 1 ? p.slice_k : p.k, kChunkK) / kStepK;
-}
+inline int64_t count_steps(Slices slices) { return round_up(slices.length, kChunkK) / kStepK; }
 
-inline SplitOperand lay_out_operand(const Problem& p, const Input& from, int64_t rows,
-                                    int first_high, Arena& arena) {
-  const int64_t parts = from.batch_stride == 0 ? p.k_slices : p.parts(),
-                tiles = ceil_div(rows, kTile);
-  return {arena.take<Slab>(parts * tiles * count_steps(p)),
+inline SplitOperand lay_out_operand(int64_t matrices, int64_t rows, Slices slices, int first_high,
+                                    Arena& arena) {
+  const int64_t parts = matrices * slices.count, tiles = ceil_div(rows, kTile);
+  return {arena.take<Slab>(parts * tiles * count_steps(slices)),
           arena.take<Scale>(parts * tiles * kTile), static_cast<unsigned>(parts),
           static_cast<unsigned>(tiles), first_high};
 }
 
-inline Workspace lay_out_workspace(const Problem& p, void* memory) {
-  Arena arena{memory}, kept{p.kept_b};
-  const int64_t groups = p.parts() * ceil_div(p.m, kTile) * ceil_div(p.n, kTile) * kGroups;
+// B lies in `prepared_b` if that is given, and otherwise in `arena` with the rest.
+inline Workspace lay_out_workspace(const Problem& p, Slices slices, Arena arena,
+                                   std::optional<Arena> prepared_b = {}) {
   Workspace w;
-  w.steps = static_cast<int>(count_steps(p));
-  w.failure_counts = arena.take<uint16_t>(groups);
-  w.masks = arena.take<FailureMask>(groups);
-  w.a = lay_out_operand(p, p.a, p.m, 0, arena);
-  w.b = lay_out_operand(p, p.b, p.n, Slab::kPieces, p.kept_b ? kept : arena);
+  w.steps = static_cast<int>(count_steps(slices));
+  w.groups = p.batch * slices.count * ceil_div(p.m, kTile) * ceil_div(p.n, kTile) * kGroups;
+  w.failure_counts = arena.take<uint16_t>(w.groups);
+  w.masks = arena.take<FailureMask>(w.groups);
+  w.a = lay_out_operand(p.a.batch_stride ? p.batch : 1, p.m, slices, 0, arena);
+  w.b = lay_out_operand(p.b.batch_stride ? p.batch : 1, p.n, slices, Slab::kPieces,
+                        prepared_b ? *prepared_b : arena);
   w.bytes = arena.bytes;
   return w;
 }
 
 using Pass = void(const Problem&, const Workspace&, const Context&);
-Pass launch_check_kept, launch_split, launch_multiply;
+Pass launch_check_prepared, launch_split, launch_multiply;
 
 }  // namespace fp16x3
 
-inline size_t fp16x3_workspace_bytes(const Problem& p) {
-  return fp16x3::lay_out_workspace(p, nullptr).bytes;
+inline size_t fp16x3_workspace_bytes(const Problem& p, Slices slices, bool b_is_prepared) {
+  const auto prepared_b = b_is_prepared ? std::optional(fp16x3::Arena{}) : std::nullopt;
+  return fp16x3::lay_out_workspace(p, slices, {}, prepared_b).bytes;
 }
 
-// A B that many products share can be split once. These two read only b, n and k.
-// The memory that takes; 0 unless B is dense, 16-byte aligned and a multiple of 4 floats.
-size_t fp16x3_kept_bytes(const Problem& p);
+// A B of k x n that many products share can be split once. This is the memory that takes, or 0
+// unless B is dense, 16-byte aligned and a multiple of 4 floats.
+size_t fp16x3_prepared_bytes(Input b, int64_t k, int64_t n);
 
-// Fills `memory` for Problem::kept_b. A later product that finds B changed still gives the right
-// result, slowly, and sets `*changed`, which may be pinned host memory.
-void launch_fp16x3_keep(const Problem& p, void* memory, int* changed, const Context& context);
+// Fills `memory` for Context::prepared_b. A later product that finds B changed still gives the
+// right result, slowly, and sets `*changed`, which may be pinned host memory.
+void launch_fp16x3_prepare(Input b, int64_t k, int64_t n, void* memory, int* changed,
+                           Context context);
 
 inline std::vector<Variant> fp16x3_variants() {
   using namespace fp16x3;

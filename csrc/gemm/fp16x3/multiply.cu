@@ -33,7 +33,7 @@ struct Storage {
 };
 
 // A tile has kTile rows, or half as many: that idles four multipliers, but makes twice the tiles.
-struct Schedule : TileScheduler {
+struct Schedule : TileScheduler<16> {
   using TileScheduler::TileScheduler;
 
   __device__ int multipliers() const { return tile_rows() / 16; }
@@ -273,8 +273,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void launch_multiply(const Problem& p, const Workspace& w, const Context& context) {
-  constexpr unsigned kBand = 16;
-  const Schedule schedule(p, context.tile, kBand);
+  const Schedule schedule(p, context);
   Grid grid{at_most(schedule.tiles(), context.device.sm_count), dim3(kThreads), sizeof(Storage)};
   grid.starts_early = true;
   launch(multiply, grid, context, p, w, schedule);

@@ -308,14 +308,15 @@ void launch_split(const Problem& p, const Workspace& w, const Context& context) 
   };
   const Arguments arguments{{{p.a, p.m, w.a}, {p.b.transposed(), p.n, w.b}},
                             p.k,
-                            p.k_slices > 1 ? p.slice_k : p.k,
-                            static_cast<unsigned>(p.k_slices),
+                            context.slices.length,
+                            static_cast<unsigned>(context.slices.count),
                             strips(w.a),
                             w.steps,
                             strip_rows,
                             cluster_blocks,
-                            DenseRow(p, kSummation)};
-  const int64_t blocks = int64_t{strips(w.a) + (p.kept_b ? 0 : strips(w.b))} * cluster_blocks;
+                            DenseRow(context.slices.length, kSummation)};
+  const int64_t blocks =
+      int64_t{strips(w.a) + (context.prepared_b ? 0 : strips(w.b))} * cluster_blocks;
   launch(split, {blocks, dim3(threads), sizeof(Storage), cluster_blocks}, context, arguments);
 }
 

@@ -75,7 +75,7 @@ __device__ __forceinline__ void copy_step(RawTile<kRows>& to, Input from, Layout
 struct Arguments {
   Problem problem;
   Layout a, b;
-  TileScheduler scheduler;
+  Scheduler scheduler;
   DenseRow dense_row;
 };
 

@@ -13,6 +13,8 @@
 
 namespace sgemm::tf32x3 {
 
+using Scheduler = TileScheduler<8>;
+
 // Every thread keeps its own, and all come to the same end.
 template <class S>
 class Round {
@@ -38,7 +40,7 @@ class Round {
 
   // All threads call it, once all have ended the round.
   __device__ __forceinline__ void repair(Storage<S>& shared, const Problem& whole,
-                                         const TileScheduler& scheduler) const {
+                                         const Scheduler& scheduler) const {
     using GroupRepair = Repair<32 * Log::kWords>;
     using Room = typename GroupRepair::Storage;
     constexpr int kGroups = S::kThreads / Warpgroup::kThreads,
@@ -53,7 +55,7 @@ class Round {
       if (!any_failed(log, slot)) continue;
       const int first_row = patch % kPatches * GroupRepair::kRows;
       const Problem tile = scheduler.problem(whole, tile_ - age * gridDim.x);
-      repair.run(tile.part(0, first_row), [&](int row, int word) {
+      repair.run(tile.from(0, first_row, 0), [&](int row, int word) {
         row += first_row;
         return log.warp_failed[slot][row / 16] ? log.masks[slot][row][word] : 0;
       });

@@ -19,8 +19,6 @@ namespace sgemm {
 namespace tf32x3 {
 namespace {
 
-constexpr int kBand = 8;
-
 // Loaders and multipliers hand each step over with two barriers:
 //   ready  the step's A has landed and its B is split. Each warpgroup has its own, so that one can
 //          use the tensor cores while the other adds up or stores;
@@ -130,13 +128,13 @@ void launch_tf32x3(const Problem& p, const Context& context) {
   for_each_shape([&](auto shape) {
     using S = decltype(shape);
     if (!(context.tile == Tile{S::kM, S::kN, kStepK})) return;
-    const TileScheduler scheduler(p, context.tile, kBand);
+    const Scheduler scheduler(p, context);
     const int blocks = at_most(scheduler.tiles(), context.device.sm_count * S::kResident);
     // Streaming pays where a long-K matrix passes by a few rows, and loses a little elsewhere.
     const bool streams = streams_a(p, context) && p.m > S::kM && p.k >= 8 * kStepK;
     launch(multiply<S>, {blocks, dim3(S::kThreads), sizeof(Storage<S>)}, context,
            {p, Layout(p.a, streams), Layout(p.b.transposed(), false), scheduler,
-            DenseRow(p, kSummation)});
+            DenseRow(context.slices.length, kSummation)});
   });
 }
 

@@ -13,6 +13,8 @@ namespace {
 using emulator::Factor;
 constexpr int kInstructionK = 16, kSmallestExponent = -14;
 
+using Scheduler = TileScheduler<2>;  // so that small products have several bands
+
 struct Storage {
   TileRepair::Storage repair[kRepairGroups];
   StagedTile staged;
@@ -52,7 +54,7 @@ float scaled_product(const Row& a, const Row& b) {
   return joined(total, cross, a.shrinkage, b.shrinkage);
 }
 
-__global__ void multiply(Problem p, Workspace w, TileScheduler scheduler) {
+__global__ void multiply(Problem p, Workspace w, Scheduler scheduler) {
   Storage& shared = dynamic_shared<Storage>();
   if (threadIdx.x == 0) shared.staged.any_failed = false;
   for (unsigned index = blockIdx.x; index < scheduler.tiles(); index += gridDim.x) {
@@ -80,7 +82,7 @@ __global__ void multiply(Problem p, Workspace w, TileScheduler scheduler) {
 }  // namespace
 
 void launch_multiply(const Problem& p, const Workspace& w, const Context& context) {
-  const TileScheduler scheduler(p, context.tile, /*band=*/2);
+  const Scheduler scheduler(p, context);
   launch(multiply,
          {at_most(scheduler.tiles(), context.device.sm_count), kRepairGroups * Warpgroup::kThreads,
           sizeof(Storage)},

@@ -1,11 +1,11 @@
-// The tile shapes of `pipelined`.
+// The tile shapes of `large`.
 #pragma once
 
 #include "core/kernel.h"
 
 namespace sgemm {
 
-struct PipelineShape {
+struct LargeShape {
   Tile tile;
   int rows, cols;  // entries for each thread
   int stages;
@@ -18,7 +18,7 @@ struct PipelineShape {
   }
 };
 
-inline constexpr PipelineShape kPipelineShapes[] = {
+inline constexpr LargeShape kLargeShapes[] = {
     {{128, 256, 16}, 16, 8, 3, 1},
     {{64, 128, 16}, 8, 8, 3, 3},
     {{64, 64, 16}, 8, 8, 3, 6},
@@ -27,18 +27,18 @@ inline constexpr PipelineShape kPipelineShapes[] = {
 
 // Only an operand whose runs lie across K is copied by fours, and then only if the other one's
 // layout has a kernel of its own.
-inline NarrowAccess pipelined_access(const Problem& p, const Variant&) {
+inline NarrowAccess large_access(const Problem& p, const Variant&) {
   const bool a_across = !p.a.is_row_major(), b_across = p.b.is_row_major();
   const bool usual = (!a_across || p.a.has_aligned_runs(p.m, p.k)) &&
                      (!b_across || p.b.has_aligned_runs(p.k, p.n));
   return {!(usual && a_across), !(usual && b_across), !(p.d.has_aligned_rows() && p.n % 4 == 0)};
 }
 
-inline std::vector<Variant> pipelined_variants() {
+inline std::vector<Variant> large_variants() {
   std::vector<Variant> variants;
-  for (const PipelineShape& shape : kPipelineShapes) {
+  for (const LargeShape& shape : kLargeShapes) {
     variants.push_back(
-        {shape.tile, {"pipelined", pipelined_access}, shape.resident_blocks, shape.shared_bytes()});
+        {shape.tile, {"large", large_access}, shape.resident_blocks, shape.shared_bytes()});
   }
   return variants;
 }

@@ -20,21 +20,17 @@ struct alignas(16) FourFloats {
   uint64_t pairs[2];
 };
 
-struct Kept {
+struct Prepared {
   SplitOperand b;
   int** changed;  // where to tell the host
   uint64_t* hashes;
   size_t bytes;
 };
 
-Problem only_b(const Problem& p) {
-  return {1, 0, p.n, p.k, 1, 0, {}, {p.b.data, p.b.row_stride, p.b.col_stride, 0}, {}, {}};
-}
-
-Kept lay_out_kept(const Problem& p, const void* memory) {
+Prepared lay_out_prepared(int64_t k, int64_t n, const void* memory) {
   Arena arena{memory};
-  return {lay_out_operand(only_b(p), only_b(p).b, p.n, Slab::kPieces, arena), arena.take<int*>(1),
-          arena.take<uint64_t>(ceil_div(p.n * p.k, kWarpFloats)), arena.bytes};
+  return {lay_out_operand(1, n, {1, k}, Slab::kPieces, arena), arena.take<int*>(1),
+          arena.take<uint64_t>(ceil_div(n * k, kWarpFloats)), arena.bytes};
 }
 
 // One to one, so a single changed pair always changes the sum.
@@ -47,7 +43,7 @@ __device__ __forceinline__ uint64_t scramble(uint64_t x) {
 
 // Records the hashes if `changed` is given, and otherwise compares them.
 __global__ void __launch_bounds__(kThreads)
-    hash_b(const FourFloats* b, int64_t count, Kept kept, int* changed) {
+    hash_b(const FourFloats* b, int64_t count, Prepared prepared, int* changed) {
   constexpr uint64_t kGolden = 0x9E3779B97F4A7C15;
   const int lane = threadIdx.x % 32;
   const int64_t warp = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32, first = warp * 32 * kLoads;
@@ -65,46 +61,52 @@ __global__ void __launch_bounds__(kThreads)
   hash = sum_over_warp(hash);
 
   if (changed) {
-    if (lane == 0) kept.hashes[warp] = hash;
-    if (lane == 0 && warp == 0) *kept.changed = changed;
-  } else if (hash != kept.hashes[warp]) {
+    if (lane == 0) prepared.hashes[warp] = hash;
+    if (lane == 0 && warp == 0) *prepared.changed = changed;
+  } else if (hash != prepared.hashes[warp]) {
     // The first warp to get here does the marking; the multiply waits for all of this kernel.
-    const int64_t columns = int64_t{kept.b.tiles} * kTile;
-    const float last_floor = kept.b.scales[columns - 1].floor;
+    const int64_t columns = int64_t{prepared.b.tiles} * kTile;
+    const float last_floor = prepared.b.scales[columns - 1].floor;
     if (__any_sync(~0u, last_floor != last_floor)) return;
-    for (int64_t col = lane; col < columns - 1; col += 32) kept.b.scales[col].floor = NAN;
+    for (int64_t col = lane; col < columns - 1; col += 32) prepared.b.scales[col].floor = NAN;
     __threadfence();
     __syncwarp();
-    if (lane == 0) kept.b.scales[columns - 1].floor = NAN, ** kept.changed = 1;
+    if (lane == 0) {
+      prepared.b.scales[columns - 1].floor = NAN;
+      **prepared.changed = 1;
+    }
   }
 }
 
 void launch_hash(const Problem& p, const void* memory, int* changed, const Context& context) {
   launch(hash_b, {ceil_div(p.n * p.k, kWarps * kWarpFloats), dim3(kThreads)}, context,
-         reinterpret_cast<const FourFloats*>(p.b.data), p.n * p.k / 4, lay_out_kept(p, memory),
-         changed);
+         reinterpret_cast<const FourFloats*>(p.b.data), p.n * p.k / 4,
+         lay_out_prepared(p.k, p.n, memory), changed);
 }
 
 }  // namespace
 
-void launch_check_kept(const Problem& p, const Workspace&, const Context& context) {
-  launch_hash(p, p.kept_b, nullptr, context);
+void launch_check_prepared(const Problem& p, const Workspace&, const Context& context) {
+  launch_hash(p, context.prepared_b, nullptr, context);
 }
 
 }  // namespace fp16x3
 
-size_t fp16x3_kept_bytes(const Problem& p) {
-  const bool dense = (p.b.col_stride == 1 && p.b.row_stride == p.n) ||
-                     (p.b.row_stride == 1 && p.b.col_stride == p.k);
-  const bool in_fours = reinterpret_cast<uintptr_t>(p.b.data) % 16 == 0 && p.n * p.k % 4 == 0;
-  const bool indexable = p.n > 0 && p.k > 0 && p.n <= 1 << 30 && p.k <= 1 << 30;
-  return dense && in_fours && indexable ? fp16x3::lay_out_kept(p, nullptr).bytes : 0;
+size_t fp16x3_prepared_bytes(Input b, int64_t k, int64_t n) {
+  const bool dense =
+      (b.col_stride == 1 && b.row_stride == n) || (b.row_stride == 1 && b.col_stride == k);
+  const bool in_fours = reinterpret_cast<uintptr_t>(b.data) % 16 == 0 && n * k % 4 == 0;
+  const bool indexable = n > 0 && k > 0 && n <= 1 << 30 && k <= 1 << 30;
+  return dense && in_fours && indexable ? fp16x3::lay_out_prepared(k, n, nullptr).bytes : 0;
 }
 
-void launch_fp16x3_keep(const Problem& p, void* memory, int* changed, const Context& context) {
-  const Problem alone = fp16x3::only_b(p);
-  fp16x3::launch_split(alone, fp16x3::lay_out_workspace(alone, memory), context);
-  fp16x3::launch_hash(p, memory, changed, context);
+void launch_fp16x3_prepare(Input b, int64_t k, int64_t n, void* memory, int* changed,
+                           Context context) {
+  const Problem only_b{1, 0, n, k, 1, 0, {}, b};
+  context.slices = {1, k};
+  const auto workspace = fp16x3::lay_out_workspace(only_b, context.slices, {}, {{memory}});
+  fp16x3::launch_split(only_b, workspace, context);
+  fp16x3::launch_hash(only_b, memory, changed, context);
 }
 
 }  // namespace sgemm
