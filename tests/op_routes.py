@@ -9,6 +9,7 @@ import textwrap
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from torch_sgemm._extension import _C
 
@@ -43,6 +44,9 @@ def _array(view, batch, rows, cols):
     return np.ndarray(shape, np.float32, memory, strides=strides)
 
 
+ACTIVATIONS = {"none": lambda x: x, "relu": F.relu, "gelu": lambda x: F.gelu(x, approximate="tanh")}
+
+
 def compute(p):
     """What a kernel would do with the Problem, on its raw addresses."""
     result = np.zeros((p.batch, p.m, p.n))
@@ -52,7 +56,9 @@ def compute(p):
             result += p.alpha * np.einsum("bmk,bkn->bmn", a, b, dtype=np.float64)
         if p.beta != 0:
             result += p.beta * _array(p.c, p.batch, p.m, p.n).astype(np.float64)
-        _array(p.d, p.batch, p.m, p.n)[...] = result
+        _array(p.d, p.batch, p.m, p.n)[...] = ACTIVATIONS[p.activation.name](
+            torch.tensor(result)
+        ).numpy()
 
 
 def problems_of(work, **options):

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from op_routes import (
+    ACTIVATIONS,
     DTYPES,
     assert_near,
     invented_hopper,
@@ -62,6 +63,35 @@ def test_every_form_is_taken(device, dtype, name, shapes):
             results += [getattr(addend, name + "_")(*tensors[1:], **scalars), addend]
     assert (counts.taken, counts.passed_on) == (3 if scalars else 2, 0)
     assert_near(results, [function(*map(precise, tensors), **scalars)] * len(results))
+
+
+@on_our_routes
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+@pytest.mark.parametrize("kernel", ["auto", "smem"])
+@pytest.mark.parametrize("addend", [(), (3,), (4, 1), (4, 3)])
+def test_a_product_with_an_activation_is_taken(device, activation, kernel, addend):
+    tensors = randn(device, addend, (4, 5), (5, 3))
+    options = {"alpha": 2, "beta": -0.5}
+    out = torch.empty(3, 4, device=device).T
+    with enable(kernel) as counts:
+        result = torch._addmm_activation(*tensors, **options, use_gelu=activation == "gelu")
+        torch._addmm_activation(*tensors, **options, use_gelu=activation == "gelu", out=out)
+    assert counts.report() == "_addmm_activation: 2 taken, 0 left to torch"
+    exact = ACTIVATIONS[activation](torch.addmm(*map(precise, tensors), **options))
+    assert_near([result, out], [exact, exact])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_an_encoder_layer_in_evaluation_gives_torchs_result(activation):
+    """torch's fused GELU is the tanh approximation on CUDA, and this notices if that changes."""
+    layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, activation=activation, batch_first=True)
+    layer, x = layer.cuda().eval(), torch.randn(16, 200, 256, device="cuda")
+    with torch.no_grad():
+        with enable() as counts:
+            result = layer(x)
+        assert_near(result, layer(x))
+    assert "_addmm_activation: 1 taken" in counts.report() and counts.passed_on == 0
 
 
 @on_our_routes

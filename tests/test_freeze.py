@@ -47,8 +47,10 @@ def test_the_kept_split_serves_until_unfreeze(layer, x):
     with torch_sgemm.enable("fp16x3"):
         assert uses_kept_split(lambda: torch.nn.functional.linear(x, layer.weight))
     assert not uses_kept_split(lambda: torch_sgemm.linear(x, layer.weight[:7], kernel="fp16x3"))
+    assert "B is frozen" in torch_sgemm.explain(x, layer.weight.T, kernel="fp16x3").reason
     torch_sgemm.unfreeze(layer)
     assert not uses_kept_split(lambda: layer(x))
+    assert "B is frozen" not in torch_sgemm.explain(x, layer.weight.T, kernel="fp16x3").reason
 
 
 def fused_adam(layer):

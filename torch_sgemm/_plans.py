@@ -22,9 +22,15 @@ def device_facts(device: torch.device | int | None = None) -> Device:
 
 
 def problem(
-    a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, alpha: float = 1, beta: float = 0
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    c: Tensor | None = None,
+    alpha: float = 1,
+    beta: float = 0,
+    activation: str = "none",
 ) -> Problem:
-    """d = alpha a b + beta c, for matrices or batches of them. It holds only their addresses."""
+    """d = activation(alpha a b + beta c), for matrices or batches. It holds only addresses."""
     batch, m, n = d.shape if d.dim() == 3 else (1, *d.shape)
     k = a.shape[-1]
 
@@ -33,9 +39,9 @@ def problem(
         return x.data_ptr(), row_stride, col_stride, batch_stride
 
     addend = {} if c is None else {"c": view(c, m, n), "beta": beta}
-    return _C.Problem(
-        batch, m, n, k, view(a, m, k), view(b, k, n), view(d, m, n), alpha=alpha, **addend
-    )
+    views = view(a, m, k), view(b, k, n), view(d, m, n)
+    last = getattr(_C.Activation, activation)
+    return _C.Problem(batch, m, n, k, *views, alpha=alpha, activation=last, **addend)
 
 
 def candidates(

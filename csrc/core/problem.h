@@ -1,4 +1,4 @@
-// What every kernel computes: D = alpha A B + beta C, for a batch of strided matrices.
+// What every kernel computes: D = activation(alpha A B + beta C), for a batch of strided matrices.
 #pragma once
 
 #include <cstdint>
@@ -61,10 +61,14 @@ struct View {
 using Input = View<const float>;
 using Output = View<float>;
 
+// GELU is the tanh approximation, as in torch's own fused product on CUDA.
+enum class Activation { kNone, kRelu, kGelu };
+
 // The contract between execute() and a kernel:
 // - batch, m, n and k are at least 1; m, n and the number of tiles fit an int, while k may not;
 // - C is not read when beta is 0, and is then null with zero strides;
 // - D overlaps neither itself, A nor B, but may be the very same view as C;
+// - a teaching kernel is never asked for an activation;
 // - the kernel writes every entry of D, and reads nothing outside the views.
 struct Problem {
   int64_t batch, m, n, k;
@@ -73,6 +77,7 @@ struct Problem {
   Input b;   // k x n
   Input c;   // m x n
   Output d;  // m x n
+  Activation activation = Activation::kNone;
 
   // What lies from this matrix, entry of the result and k onward.
   SGEMM_HOST_DEVICE Problem from(int64_t matrix, int64_t row, int64_t col,

@@ -35,10 +35,7 @@ __global__ void __launch_bounds__(kThreads)
       for (unsigned y = 1; y < blockDim.y; ++y) sum += shares[y * blockDim.x + threadIdx.x];
     }
     if (entry < entries) {
-      Problem one = p;
-      one.c = p.c.from(matrix, 0, 0);
-      one.d = p.d.from(matrix, 0, 0);
-      store_result(one, inside / p.n, inside % p.n, sum);
+      store_result<Activate>(p.from(matrix, 0, 0), inside / p.n, inside % p.n, sum);
     }
   }
 }

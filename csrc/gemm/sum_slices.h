@@ -4,8 +4,8 @@
 
 namespace sgemm {
 
-// D = alpha (the sum of the slices) + beta C. `partials` is contiguous: batch x k_slices x m x n.
-// With no slices, D = beta C.
+// Finishes the problem with the sum of the slices as its product, which is 0 if there are none.
+// `partials` is contiguous: batch x k_slices x m x n.
 void launch_sum_slices(const Problem& problem, const float* partials, int k_slices,
                        const Context& context);
 

@@ -65,7 +65,8 @@ __device__ __forceinline__ void store_squares(const Problem& p, int row, int col
       const float* run = &sums[i][j];
       if (vectors) {
         const float4 addends = p.beta == 0 ? float4{} : four_at(p.c(r, c));
-        four_at(p.d(r, c)) = blend(p, make_float4(run[0], run[1], run[2], run[3]), addends);
+        four_at(p.d(r, c)) =
+            finish<Identity>(p, make_float4(run[0], run[1], run[2], run[3]), addends);
       } else {
 #pragma unroll
         for (int step = 0; step < 4; ++step) store_result(p, r, c + step, run[step]);

@@ -6,20 +6,30 @@
 namespace sgemm {
 namespace {
 
+Problem with_d_as_addend(Problem p) {
+  p.beta = 1;
+  p.c = {p.d.data, p.d.row_stride, p.d.col_stride, p.d.batch_stride};
+  return p;
+}
+
 Problem panel_at(const Problem& whole, const Panel& first, const Panel& size) {
   Problem p = whole.from(first.batch, first.m, first.n, first.k);
   p.batch = at_most(p.batch, size.batch);
   p.m = at_most(p.m, size.m);
   p.n = at_most(p.n, size.n);
   p.k = at_most(p.k, size.k);
-  if (first.k > 0) {  // add to what the earlier panels left
-    p.beta = 1;
-    p.c = {p.d.data, p.d.row_stride, p.d.col_stride, p.d.batch_stride};
-  }
-  return p;
+  // Each panel of K adds to what the earlier ones left, and only the last sees the whole sum.
+  if (first.k + p.k < whole.k) p.activation = Activation::kNone;
+  return first.k > 0 ? with_d_as_addend(p) : p;
 }
 
 void run_panel(const Problem& panel, const Plan& plan, Context context) {
+  if (plan.kernel->role == Role::kTeaching && panel.activation != Activation::kNone) {
+    Problem plain = panel;
+    plain.activation = Activation::kNone;
+    run_panel(plain, plan, context);
+    return launch_sum_slices(with_d_as_addend(panel), nullptr, 0, context);
+  }
   const Slices slices = context.slices = slices_of(panel.k, plan.k_slices);
   float* const partials = static_cast<float*>(context.workspace);
   context.workspace = static_cast<char*>(context.workspace) + partials_bytes(panel, slices);

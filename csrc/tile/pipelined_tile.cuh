@@ -87,16 +87,18 @@ class PipelinedTile {
     wait_for_copies<0>();
   }
 
-  // D = alpha (the sums) + beta C.
+  // D = functor(alpha (the sums) + beta C).
+  template <class Functor>
   __device__ __forceinline__ void store(const Problem& tile) {
     const bool vectors = takes_vector_stores(tile);
     for_each_slab([&](int first_row) {
-      vectors ? store_slab<float4>(tile, first_row) : store_slab<float>(tile, first_row);
+      vectors ? store_slab<Functor, float4>(tile, first_row)
+              : store_slab<Functor, float>(tile, first_row);
     });
   }
 
   // The same for only some entries: chosen(row, col) has a bit for each of four columns.
-  template <class Chosen>
+  template <class Functor, class Chosen>
   __device__ __forceinline__ void store_chosen(const Problem& tile, Chosen chosen) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
@@ -109,7 +111,8 @@ class PipelinedTile {
         }
       }
     }
-    for_each_slab([&](int first_row) { store_slab<float, /*kLeavesOut=*/true>(tile, first_row); });
+    for_each_slab(
+        [&](int first_row) { store_slab<Functor, float, /*kLeavesOut=*/true>(tile, first_row); });
   }
 
  private:
@@ -176,11 +179,11 @@ class PipelinedTile {
   }
 
   // Run is float or float4.
-  template <class Run, bool kLeavesOut = false>
+  template <class Functor, class Run, bool kLeavesOut = false>
   __device__ __forceinline__ void store_slab(const Problem& tile, int first_row) {
     constexpr int kRun = sizeof(Run) / sizeof(float);
-    constexpr int kAtOnce =
-        kLeavesOut ? 8 : 4;  // C may be D, so the compiler would not start its reads early
+    // C may be D, so the compiler would not start its reads early by itself.
+    constexpr int kAtOnce = kLeavesOut ? 8 : 4;
     const Walk walk = walk_of<kRun>(tile, first_row);
     const auto step_in = [&](auto view) {
       return walk.row_step * view.row_stride + walk.col_step * view.col_stride;
@@ -204,8 +207,8 @@ class PipelinedTile {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i, place += slab_step) {
         left_out[i] = kLeavesOut && __float_as_uint(slab.data[place]) == kLeftOut;
-        values[i] =
-            blend(tile, unswapped(reinterpret_cast<const Run&>(slab.data[place])), values[i]);
+        values[i] = finish<Functor>(tile, unswapped(reinterpret_cast<const Run&>(slab.data[place])),
+                                    values[i]);
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i, d += d_step) {

@@ -57,7 +57,7 @@ class Repair {
 
   // `patch` starts at the patch's corner, and may reach past it or be empty. failures(row, word)
   // has a bit for each of 32 columns. Other results are stored already, perhaps over their addends.
-  template <class Failures>
+  template <class Functor, class Failures>
   __device__ __forceinline__ void run(Problem patch, Failures failures) {
     patch.m = at_most(patch.m, kRows);
     patch.n = at_most(patch.n, kCols);
@@ -81,31 +81,31 @@ class Repair {
 #pragma unroll
         for (int i = 0; i < kLaneWords; ++i) shared_.failed[32 * i + threadIdx.x % 32] = words[i];
       }
-      run_whole<kCols>(patch);
+      run_whole<Functor, kCols>(patch);
     } else if (count > 0) {
-      run_singly(patch, word_at);
+      run_singly<Functor>(patch, word_at);
     }
   }
 
  private:
   // With the narrowest block that covers the patch.
-  template <int kWidth>
+  template <class Functor, int kWidth>
   __device__ __forceinline__ void run_whole(const Problem& patch) {
     if constexpr (kWidth > 32) {
-      if (patch.n <= kWidth / 2) return run_whole<kWidth / 2>(patch);
+      if (patch.n <= kWidth / 2) return run_whole<Functor, kWidth / 2>(patch);
     }
     using Shared = typename Block<kWidth>::Shared;
     static_assert(Block<kWidth>::kThreads == Warpgroup::kThreads &&
                   sizeof(Shared) <= sizeof(shared_.block));
     Block<kWidth> block(reinterpret_cast<Shared&>(shared_.block));
     block.multiply(patch);
-    block.store_chosen(patch, [&](int row, int col) {
+    block.template store_chosen<Functor>(patch, [&](int row, int col) {
       return shared_.failed[row * kWords + col / 32] >> col % 32;
     });
   }
 
   // Every warp walks all the failures, and takes those whose turn is its own.
-  template <class Words>
+  template <class Functor, class Words>
   __device__ __forceinline__ void run_singly(const Problem& patch, Words word_at) {
     const int lane = threadIdx.x % 32;
 #pragma unroll 1
@@ -117,7 +117,7 @@ class Repair {
           if (turn_++ % kWarps != 0) continue;
           const int row = index / kWords, col = index % kWords * 32 + __ffs(word) - 1;
           const float product = dot_by_warp(patch, row, col);
-          if (lane == 0) store_result(patch, row, col, product);
+          if (lane == 0) store_result<Functor>(patch, row, col, product);
           __syncwarp();
         }
       }

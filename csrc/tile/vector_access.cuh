@@ -31,9 +31,11 @@ __device__ __forceinline__ bool takes_vector_stores(const Problem& p) {
   return p.n % 4 == 0 && p.d.has_aligned_rows() && (p.beta == 0 || p.c.has_aligned_rows());
 }
 
-__device__ __forceinline__ float4 blend(const Problem& p, float4 products, float4 addends) {
-  return make_float4(blend(p, products.x, addends.x), blend(p, products.y, addends.y),
-                     blend(p, products.z, addends.z), blend(p, products.w, addends.w));
+template <class Functor>
+__device__ __forceinline__ float4 finish(const Problem& p, float4 products, float4 addends) {
+  return make_float4(
+      finish<Functor>(p, products.x, addends.x), finish<Functor>(p, products.y, addends.y),
+      finish<Functor>(p, products.z, addends.z), finish<Functor>(p, products.w, addends.w));
 }
 
 }  // namespace sgemm

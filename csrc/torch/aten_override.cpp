@@ -24,13 +24,25 @@ namespace {
 
 using c10::DispatchKey;
 
-struct Target {
-  const char* form;
-  bool adds;  // its arguments are (c, a, b, beta, alpha) and not (a, b)
+// An op's arguments, before any out_dtype or out.
+enum class Takes {
+  kFactors,     // a, b
+  kAddend,      // c, a, b, beta, alpha
+  kActivation,  // c, a, b, beta, alpha, use_gelu
 };
 
-constexpr Target kTargets[] = {{"mm", false},   {"bmm", false},    {"mv", false},
-                               {"addmm", true}, {"baddbmm", true}, {"addmv", true}};
+struct Target {
+  const char *op, *form;
+  Takes takes;
+};
+
+constexpr Target kTargets[] = {{"mm", "mm", Takes::kFactors},
+                               {"bmm", "bmm", Takes::kFactors},
+                               {"mv", "mv", Takes::kFactors},
+                               {"addmm", "addmm", Takes::kAddend},
+                               {"baddbmm", "baddbmm", Takes::kAddend},
+                               {"addmv", "addmv", Takes::kAddend},
+                               {"_addmm_activation", "addmm", Takes::kActivation}};
 
 enum class Writes { kNewTensor, kOut, kSelf };
 
@@ -133,8 +145,9 @@ class Override final : public c10::OperatorKernel {
  public:
   Override(const Target& target, const Overload& overload)
       : form_(find_form(target.form)),
-        tally_(tally_of(target.form)),
-        adds_(target.adds),
+        tally_(tally_of(target.op)),
+        adds_(target.takes != Takes::kFactors),
+        activates_(target.takes == Takes::kActivation),
         overload_(overload) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
@@ -160,7 +173,7 @@ class Override final : public c10::OperatorKernel {
   Outcome try_ours(torch::jit::Stack& stack, Choice choice) const {
     const Writes writes = overload_.writes;
     const size_t tensors = adds_ ? 3 : 2, first_scalar = tensors + overload_.has_out_dtype;
-    const size_t size = first_scalar + (adds_ ? 2 : 0) + (writes == Writes::kOut);
+    const size_t size = first_scalar + (adds_ ? 2 : 0) + activates_ + (writes == Writes::kOut);
     const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack, size);
     for (const c10::IValue& argument : arguments) {
       if (!argument.isTensor()) continue;
@@ -176,12 +189,19 @@ class Override final : public c10::OperatorKernel {
       return Outcome::kDtype;
     }
 
+    Product product = adds_ ? Product{tensor(1), tensor(2), tensor(0), scalar(1), scalar(0)}
+                            : Product{tensor(0), tensor(1)};
+    if (activates_) {
+      if (product.a.is_complex()) return Outcome::kUnusual;
+      const bool use_gelu = arguments[first_scalar + 2].toBool();
+      product.activation = use_gelu ? Activation::kGelu : Activation::kRelu;
+    }
+
     Tensor result;
     if (writes != Writes::kNewTensor) result = tensor(writes == Writes::kOut ? size - 1 : 0);
     std::optional<Call> call;
     try {
-      call.emplace(form_, adds_ ? Product{tensor(1), tensor(2), tensor(0), scalar(1), scalar(0)}
-                                : Product{tensor(0), tensor(1)});
+      call.emplace(form_, std::move(product));
       if (result.defined()) check_alike(form_.name, tensor(0), result);
     } catch (const c10::Error&) {
       return Outcome::kUnusual;  // torch refuses it in its own words
@@ -199,7 +219,7 @@ class Override final : public c10::OperatorKernel {
 
   const Form& form_;
   Tally& tally_;
-  bool adds_;
+  bool adds_, activates_;
   Overload overload_;
 };
 
@@ -210,7 +230,7 @@ void register_overrides() {
                                      __FILE__, __LINE__);
   for (const Target& target : kTargets) {
     for (const Overload& overload : kOverloads) {
-      const std::string name = std::string("aten::") + target.form + overload.suffix;
+      const std::string name = std::string("aten::") + target.op + overload.suffix;
       if (!c10::Dispatcher::singleton().findSchema(torch::jit::parseName(name))) continue;
       library->impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(
                                       std::make_unique<Override>(target, overload)));

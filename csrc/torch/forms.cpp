@@ -117,7 +117,7 @@ void check_alike(std::string_view op, const Tensor& x, const Tensor& y) {
 }
 
 Call::Call(const Form& form, Product operands) : form_(form), product_(std::move(operands)) {
-  auto& [a, b, c, alpha, beta] = product_;
+  auto& [a, b, c, alpha, beta, activation] = product_;
   check_operand(form.name, a);
   check_alike(form.name, a, b);
   sizes_ = result_sizes(form, a, b);

@@ -31,7 +31,8 @@ Problem first_problem(const Product& p, const Tensor& d) {
           input(p.a),
           input(p.b),
           p.c.defined() ? input(p.c) : Input{},
-          matrix_at(d.mutable_data_ptr<float>(), d)};
+          matrix_at(d.mutable_data_ptr<float>(), d),
+          p.activation};
 }
 
 // Neighbours become one axis where every tensor's strides allow it.

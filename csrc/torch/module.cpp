@@ -82,10 +82,14 @@ void bind_kernel_table(py::module_& module) {
 }
 
 void bind_planner(py::module_& module) {
+  py::enum_<Activation>(module, "Activation")
+      .value("none", Activation::kNone)
+      .value("relu", Activation::kRelu)
+      .value("gelu", Activation::kGelu);
   py::class_<Problem>(module, "Problem")
       .def(py::init([](int64_t batch, int64_t m, int64_t n, int64_t k, const ViewTuple& a,
                        const ViewTuple& b, const ViewTuple& d, const ViewTuple& c, float alpha,
-                       float beta) {
+                       float beta, Activation activation) {
              return Problem{batch,
                             m,
                             n,
@@ -95,16 +99,18 @@ void bind_planner(py::module_& module) {
                             to_view<const float>(a),
                             to_view<const float>(b),
                             to_view<const float>(c),
-                            to_view<float>(d)};
+                            to_view<float>(d),
+                            activation};
            }),
            "batch"_a, "m"_a, "n"_a, "k"_a, "a"_a, "b"_a, "d"_a, "c"_a = ViewTuple{}, "alpha"_a = 1,
-           "beta"_a = 0)
+           "beta"_a = 0, "activation"_a = Activation::kNone)
       .def_readonly("batch", &Problem::batch)
       .def_readonly("m", &Problem::m)
       .def_readonly("n", &Problem::n)
       .def_readonly("k", &Problem::k)
       .def_readonly("alpha", &Problem::alpha)
       .def_readonly("beta", &Problem::beta)
+      .def_readonly("activation", &Problem::activation)
       .def_property_readonly("a", &view_of<&Problem::a>)
       .def_property_readonly("b", &view_of<&Problem::b>)
       .def_property_readonly("c", &view_of<&Problem::c>)

@@ -143,7 +143,7 @@ bool multiply_packed(const Product& product, const Tensor& d, const Copies& copi
     };
     const auto& [of_a, of_b, of_c, of_d] = copies.sizes;
     part = {{input(product.a, of_a), input(product.b, of_b), input(product.c, of_c), product.alpha,
-             product.beta},
+             product.beta, product.activation},
             of_d.empty() ? d : empty_packed(d, of_d)};
   };
   if (!try_allocating(copies.bytes, d.device(), pack)) return false;

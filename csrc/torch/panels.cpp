@@ -24,6 +24,8 @@ Part slice(Part part, int64_t dim, int64_t begin, int64_t end) {
   } else if (begin > 0) {  // add to what the first half left
     p.c = part.d;
     p.beta = 1;
+  } else {
+    p.activation = Activation::kNone;
   }
   return part;
 }

@@ -1,4 +1,4 @@
-// D = alpha A B + beta C, on tensors.
+// D = activation(alpha A B + beta C), on tensors.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -14,6 +14,7 @@ using at::Tensor;
 struct Product {
   Tensor a, b, c;
   Scalar alpha = 1, beta = 1;
+  Activation activation = Activation::kNone;  // only for real tensors that run our kernels
 };
 
 inline bool equals(const Scalar& scalar, int value) {

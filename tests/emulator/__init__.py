@@ -60,15 +60,19 @@ class Emulator:
         """The tiles of each kernel that the emulated GPU can run, by name."""
         return {name: [tuple(tile) for tile in tiles] for name, tiles in self._ask(b"kernels\n")}
 
-    def plans(self, kernel, a, b, d, c=None, alpha=1, beta=0, workspace_cap=1 << 30):
-        """Every way to compute d = alpha a b + beta c with a kernel or policy, the chosen first.
+    def plans(
+        self, kernel, a, b, d, c=None, alpha=1, beta=0, workspace_cap=1 << 30, activation="none"
+    ):
+        """Every way to compute d = activation(alpha a b + beta c), the chosen one first.
 
         Operands are matrices, or batches of one size. `c` has the shape of `d`, and may be `d`.
         """
 
         def request(number):
             addend = 0 if c is None else 2 if c is d else 1
-            numbers = struct.pack("4q2d", number, workspace_cap, self.sm_count, addend, alpha, beta)
+            last = ["none", "relu", "gelu"].index(activation)
+            integers = number, workspace_cap, self.sm_count, addend, last
+            numbers = struct.pack("5q2d", *integers, alpha, beta)
             operands = (a, b, d, c) if addend == 1 else (a, b, d)
             return f"product\n{kernel}\n".encode() + numbers + _encode(*operands)
 

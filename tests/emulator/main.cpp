@@ -76,13 +76,14 @@ void product() {
   const int64_t number = read_integer(), workspace_cap = read_integer();
   const Device device = emulated_device(read_integer());
   const int64_t addend = read_integer();
+  const auto activation = static_cast<Activation>(read_integer());
   const float alpha = read_real(), beta = read_real();
   const Operand a, b, d;
   std::optional<Operand> c;
   if (addend == kOwnAddend) c.emplace();
   const Input c_view = c ? c->input() : addend == kAddendIsOutput ? d.input() : Input{};
-  const Problem problem{d.batch, d.rows,    d.cols,    a.cols, alpha,
-                        beta,    a.input(), b.input(), c_view, d.output()};
+  const Problem problem{d.batch,   d.rows,    d.cols, a.cols,     alpha,     beta,
+                        a.input(), b.input(), c_view, d.output(), activation};
 
   const std::vector<Plan> plans = candidates({problem, *choice, size_t(workspace_cap)}, device);
   if (number < 0) return list_plans(plans);

@@ -16,7 +16,7 @@ IN_PLACE = "in_place"  # as the layout of C: it is D itself
 
 @dataclass(frozen=True)
 class Case:
-    """D = alpha A B + beta C. `a` to `d` name layouts."""
+    """D = activation(alpha A B + beta C). `a` to `d` name layouts."""
 
     m: int
     n: int
@@ -28,6 +28,7 @@ class Case:
     d: str = "dense"
     alpha: float = 1
     beta: float = 0
+    activation: str = "none"
     family: str = "normal"
     seed: int = 0
     exponents: tuple = ()  # for A and B: the range of powers of two that scale each entry
@@ -71,7 +72,15 @@ class Product:
         case = self.case
         c = self.d if case.c == IN_PLACE else self.addend
         return self.machine.plans(
-            kernel, self.a, self.b, self.d, c, case.alpha, case.beta, case.workspace_cap
+            kernel,
+            self.a,
+            self.b,
+            self.d,
+            c,
+            case.alpha,
+            case.beta,
+            case.workspace_cap,
+            case.activation,
         )
 
     def run(self, plan):

@@ -49,8 +49,19 @@ class Gpu:
             if not kernel.why_unusable(self.facts)
         }
 
-    def plans(self, kernel, a, b, d, c=None, alpha=1, beta=0, workspace_cap=_C.WORKSPACE_CAP):
-        problem = _plans.problem(a, b, d, c, alpha, beta)
+    def plans(
+        self,
+        kernel,
+        a,
+        b,
+        d,
+        c=None,
+        alpha=1,
+        beta=0,
+        workspace_cap=_C.WORKSPACE_CAP,
+        activation="none",
+    ):
+        problem = _plans.problem(a, b, d, c, alpha, beta, activation)
         return [
             Plan(
                 plan.kernel.name,

@@ -37,7 +37,7 @@ def run_product(gpu, kernel, case, tile=None, sliced=False, facts=None):
     a, b = to_gpu(product.a), to_gpu(product.b)
     c = to_gpu(product.addend) if case.c else None
     d = torch.empty(product.d.shape, device="cuda")
-    problem = _plans.problem(a, b, d, c, case.alpha, case.beta)
+    problem = _plans.problem(a, b, d, c, case.alpha, case.beta, case.activation)
     plans = [
         plan
         for plan in _plans.candidates(problem, kernel)
@@ -49,6 +49,8 @@ def run_product(gpu, kernel, case, tile=None, sliced=False, facts=None):
     workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
     _C.execute(problem, plan, facts or gpu.facts, 0, workspace.data_ptr())
     reference = Reference(product.a, product.b, product.addend, case.alpha, case.beta)
+    if case.activation == "relu":  # which moves no two numbers further apart
+        reference.exact.relu_()
     assert reference.worst(d.cpu()) <= 1, f"{kernel} {tile} is wrong on {case}"
     return 1
 
@@ -58,7 +60,8 @@ def run_variant(gpu, kernel, tile):
     if tile[3] == 1:
         typical = typical.but(batch=1)
     short = typical.but(k=min(typical.k, 4 * tile[2] + 5))
-    cases = [short, short.but(a="odd_offset", b="dense", c="same_rows", beta=1)]
+    biased = short.but(a="odd_offset", b="dense", c="same_rows", beta=1)
+    cases = [short, biased, biased.but(activation="relu")]
     for (a, b), family in zip(MAJORS[1:], ("few_dwarfed", "many_dwarfed", "nans"), strict=True):
         cases.append(short.but(a="aligned" + a, b="aligned" + b, family=family))
     count = sum(run_product(gpu, kernel, case, tile) for case in cases)

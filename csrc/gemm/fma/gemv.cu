@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     __syncthreads();
     for (int warp = 1; warp < kLanes / kWarp; ++warp) sum += warp_sums[col][warp];
   }
-  if (lane == 0) store_result(p, 0, col, sum);
+  if (lane == 0) store_result<Activate>(p, 0, col, sum);
 }
 
 // Returns to lane i the warp's total of values[i]. At each step a lane hands half of its values to
@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(kSeveralRowsThreads, 4)
   float sum = 0;
   for (int first = 0; first < kSeveralRowsThreads; first += kWarp)
     sum += warp_sums[first + threadIdx.x];
-  store_result(p, threadIdx.x / kCols, threadIdx.x % kCols, sum);
+  store_result<Activate>(p, threadIdx.x / kCols, threadIdx.x % kCols, sum);
 }
 
 // Neighbouring threads run along a row of B, and groups of them take turns with the rows.
@@ -152,7 +152,7 @@ __global__ void __launch_bounds__(kThreads, along_rows_resident(kCols))
   if (threadIdx.x >= kCols) return;
   float sum = 0;
   for (const auto& row : group_sums) sum += row[threadIdx.x / kWidth].at[threadIdx.x % kWidth];
-  store_result(p, 0, threadIdx.x, sum);
+  store_result<Activate>(p, 0, threadIdx.x, sum);
 }
 
 using Gemv = void (*)(Problem, Scheduler, bool);

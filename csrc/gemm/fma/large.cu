@@ -21,25 +21,31 @@ struct Shape {
   static_assert(sizeof(typename Block::Shared) == kShape.shared_bytes());
 };
 
-template <class S, Copy kCopyA, Copy kCopyB>
+template <class S, Copy kCopyA, Copy kCopyB, class Functor = Identity>
 __global__ void __launch_bounds__(S::Block::kThreads, S::kResident)
     large(Problem problem, Scheduler scheduler) {
   const Problem p = scheduler.problem(problem, blockIdx.x);
   typename S::Block block(dynamic_shared<typename S::Block::Shared>());
   block.template multiply<kCopyA, kCopyB>(p);
-  block.store(p);
+  block.template store<Functor>(p);
 }
 
-// NN, NT, TN and TT each have a kernel of their own, and a fifth takes everything else.
+// NN, NT, TN and TT each have a kernel of their own, and a fifth takes everything else. An
+// activation mostly follows a linear layer, which is NT.
 template <class S>
 auto kernel_for(const Problem& p) {
-  constexpr Copy kVectors = Copy::kVectors, kAlongK = Copy::kAlongK;
+  constexpr Copy kVectors = Copy::kVectors, kAlongK = Copy::kAlongK,
+                 kAnyStrides = Copy::kAnyStrides;
   const Copy a = fastest_copy(p.a.transposed(), p.m), b = fastest_copy(p.b, p.n);
+  if (p.activation != Activation::kNone) {
+    return a == kAlongK && b == kAlongK ? large<S, kAlongK, kAlongK, Activate>
+                                        : large<S, kAnyStrides, kAnyStrides, Activate>;
+  }
   if (a == kAlongK && b == kVectors) return large<S, kAlongK, kVectors>;
   if (a == kAlongK && b == kAlongK) return large<S, kAlongK, kAlongK>;
   if (a == kVectors && b == kVectors) return large<S, kVectors, kVectors>;
   if (a == kVectors && b == kAlongK) return large<S, kVectors, kAlongK>;
-  return large<S, Copy::kAnyStrides, Copy::kAnyStrides>;
+  return large<S, kAnyStrides, kAnyStrides>;
 }
 
 template <int kIndex = 0>

@@ -103,7 +103,7 @@ __device__ __forceinline__ void load_tile(float* tile, const Walk& walk, Place s
 }
 
 // Adds up kShares tiles that lie kFloats apart, in order, and writes the results.
-template <int kShares, int kFloats, class Routes>
+template <class Functor, int kShares, int kFloats, class Routes>
 __device__ __forceinline__ void store_tile(const float* tiles, const Problem& p,
                                            const Routes& routes, const TileCorner& corner,
                                            Place size) {
@@ -123,8 +123,8 @@ __device__ __forceinline__ void store_tile(const float* tiles, const Problem& p,
         for (int i = 0; i < kWidth; ++i) sum.at[i] += more.at[i];
       }
       for (int i = 0; i < kWidth; ++i) {
-        sum.at[i] = blend(p, sum.at[i],
-                          decltype(has_addend)::value && inside ? addend[i * neighbour] : 0.f);
+        sum.at[i] = finish<Functor>(
+            p, sum.at[i], decltype(has_addend)::value && inside ? addend[i * neighbour] : 0.f);
       }
       if (inside) run_at<kWidth>(to) = sum;
       to += routes.d_pass;
@@ -134,7 +134,7 @@ __device__ __forceinline__ void store_tile(const float* tiles, const Problem& p,
 }
 
 template <int kM, int kN, int kK, int kMatrices, int kThreads, int kStages, int kResident,
-          bool kMayStream>
+          bool kMayStream, class Functor>
 __global__ void __launch_bounds__(kThreads, kResident)
     staged_product(Problem p, StagedRoutes<kM, kN, kK, kMatrices, kThreads> routes) {
   // A thread sums kRepeats 4x4 blocks, kSpacing rows apart; or kShares threads sum the same one.
@@ -219,21 +219,24 @@ __global__ void __launch_bounds__(kThreads, kResident)
     }
   });
   __syncthreads();
-  store_tile<kShares, kFloatsOfSums>(shared, p, routes, corner, size);
+  store_tile<Functor, kShares, kFloatsOfSums>(shared, p, routes, corner, size);
 }
 
 // Launches the one of kShapes that has the context's tile.
 template <const auto& kShapes, size_t kIndex = 0>
 void launch_staged(const Problem& p, const Context& context) {
-  constexpr StagedShape kShape = kShapes[kIndex];
-  constexpr Tile kTile = kShape.tile;
+  static constexpr StagedShape kShape = kShapes[kIndex];
+  static constexpr Tile kTile = kShape.tile;
   if constexpr (kIndex + 1 < std::size(kShapes)) {
     if (!(context.tile == kTile)) return launch_staged<kShapes, kIndex + 1>(p, context);
   }
   const StagedRoutes<kTile.m, kTile.n, kTile.k, kTile.matrices, kShape.threads> routes(p, context);
-  launch(staged_product<kTile.m, kTile.n, kTile.k, kTile.matrices, kShape.threads, kShape.stages,
-                        kShape.resident_blocks, kShape.may_stream>,
-         {routes.scheduler.tiles(), kShape.threads, kShape.shared_bytes(p.k)}, context, p, routes);
+  with_functor(p, [&](auto functor) {
+    launch(staged_product<kTile.m, kTile.n, kTile.k, kTile.matrices, kShape.threads, kShape.stages,
+                          kShape.resident_blocks, kShape.may_stream, decltype(functor)>,
+           {routes.scheduler.tiles(), kShape.threads, kShape.shared_bytes(p.k)}, context, p,
+           routes);
+  });
 }
 
 }  // namespace sgemm

@@ -40,6 +40,7 @@ __device__ __forceinline__ float unscaled(float scaled, const Scale& row, const 
   return scaled * (row.first * col.first) * (row.second * col.second);
 }
 
+template <class Functor>
 class Certifier {
  public:
   // Fetches the scales. The staged values need not be there yet.
@@ -104,7 +105,7 @@ class Certifier {
       for (int j = 0; j < kColumns; ++j) {
         const float scaled = (&staged_.at(i, lane()))[first_row * kTile + 32 * j];
         passed &= is_certified(scaled, row, col_scales_[j]);
-        results[i][j] = blend(p_, unscaled(scaled, row, col_scales_[j]), results[i][j]);
+        results[i][j] = finish<Functor>(p_, unscaled(scaled, row, col_scales_[j]), results[i][j]);
       }
     }
     if (!__all_sync(~0u, passed)) return false;
@@ -146,7 +147,8 @@ class Certifier {
     for_each_entry(group, p_.d, [&](int i, int j, float* to, bool inside) {
       if (j == 0) row = staged_.row_scales[group * kGroupRows + i];
       const float scaled = (&staged_.at(i, lane()))[group * kGroupRows * kTile + 32 * j];
-      const float result = blend(p_, unscaled(scaled, row, col_scales_[j]), addends[i][j]);
+      const float result =
+          finish<Functor>(p_, unscaled(scaled, row, col_scales_[j]), addends[i][j]);
       const bool passed = is_certified(scaled, row, col_scales_[j]);
       if (inside & passed) *to = result;
       const unsigned word = __ballot_sync(~0u, inside & !passed);

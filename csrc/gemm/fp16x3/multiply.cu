@@ -181,6 +181,7 @@ __device__ __forceinline__ void multiply_tile(Storage& shared, RingCursor& ring,
   pin_registers(total);  // or this would wait until the certifiers are done
 }
 
+template <class Functor>
 __device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p,
                                                const Workspace& w, const Schedule& schedule,
                                                int warp) {
@@ -201,20 +202,22 @@ __device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p
     __syncwarp();
     if (!schedule.goes_to_certifiers(tile)) {
       constexpr int kOwn = kGroups / kMultipliers;
-      Certifier(p, w, schedule.corner(tile), shared.staged, kOwn * warp, kOwn * (warp + 1)).store();
+      Certifier<Functor>(p, w, schedule.corner(tile), shared.staged, kOwn * warp, kOwn * (warp + 1))
+          .store();
     } else {
       shared.tile_full.arrive();
     }
   }
 }
 
+template <class Functor>
 __device__ __forceinline__ void run_certifier(Storage& shared, const Problem& p, const Workspace& w,
                                               const Schedule& schedule, int warp) {
   const int groups = schedule.tile_rows() / kGroupRows;
   for (unsigned tile = blockIdx.x, parity = 0; schedule.goes_to_certifiers(tile);
        tile += gridDim.x, parity ^= 1) {
-    Certifier certifier(p, w, schedule.corner(tile), shared.staged, groups * warp / kCertifiers,
-                        groups * (warp + 1) / kCertifiers);
+    Certifier<Functor> certifier(p, w, schedule.corner(tile), shared.staged,
+                                 groups * warp / kCertifiers, groups * (warp + 1) / kCertifiers);
     shared.tile_full.wait(parity);
     certifier.store();
     shared.tile_free.arrive();
@@ -224,6 +227,7 @@ __device__ __forceinline__ void run_certifier(Storage& shared, const Problem& p,
 
 #endif  // sm_90a
 
+template <class Functor>
 __global__ void __launch_bounds__(kThreads, 1)
     multiply(const __grid_constant__ Problem p, const __grid_constant__ Workspace w,
              const __grid_constant__ Schedule schedule) {
@@ -253,7 +257,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp >= kMultipliers) {
     shrink_registers_to<72>();
     if (warp < kMultipliers + kCertifiers) {
-      run_certifier(shared, p, w, schedule, warp - kMultipliers);
+      run_certifier<Functor>(shared, p, w, schedule, warp - kMultipliers);
     } else if (threadIdx.x % 32 == 0) {
       run_loader(shared, w, schedule);
     }
@@ -262,11 +266,11 @@ __global__ void __launch_bounds__(kThreads, 1)
     grow_registers_to<kEvenShare>();
   } else {
     grow_registers_to<216>();
-    if (warp < schedule.multipliers()) run_multiplier(shared, p, w, schedule, warp);
+    if (warp < schedule.multipliers()) run_multiplier<Functor>(shared, p, w, schedule, warp);
     if (!needs_repair(kMultipliersWait, kOthersWait)) return;
     shrink_registers_to<kEvenShare>();
   }
-  repair_failures(shared.repair, p, w, schedule);
+  repair_failures<Functor>(shared.repair, p, w, schedule);
 #endif
 }
 
@@ -276,7 +280,8 @@ void launch_multiply(const Problem& p, const Workspace& w, const Context& contex
   const Schedule schedule(p, context);
   Grid grid{at_most(schedule.tiles(), context.device.sm_count), dim3(kThreads), sizeof(Storage)};
   grid.starts_early = true;
-  launch(multiply, grid, context, p, w, schedule);
+  with_functor(
+      p, [&](auto functor) { launch(multiply<decltype(functor)>, grid, context, p, w, schedule); });
 }
 
 }  // namespace sgemm::fp16x3

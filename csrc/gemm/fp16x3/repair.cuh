@@ -10,7 +10,7 @@ using TileRepair = Repair<kTile>;
 constexpr int kRepairGroups = 3;  // all the warpgroups of a block
 
 // Of all the block's tiles.
-template <class Scheduler>
+template <class Functor, class Scheduler>
 __device__ __forceinline__ void repair_failures(TileRepair::Storage (&rooms)[kRepairGroups],
                                                 const Problem& p, const Workspace& w,
                                                 const Scheduler& scheduler) {
@@ -27,7 +27,7 @@ __device__ __forceinline__ void repair_failures(TileRepair::Storage (&rooms)[kRe
     Problem patch = at.of(p);
     if (!is_tall) patch.n = at_most(patch.n, kTile / 2);
     const int64_t first_group = w.group_index(at.part, at.row, at.col / kTile);
-    repair.run(patch, [&](int row, int word) {
+    repair.run<Functor>(patch, [&](int row, int word) {
       const int64_t group = first_group + row / kGroupRows;
       return w.failure_counts[group] ? w.masks[group].bits[row % kGroupRows][first_word + word] : 0;
     });

@@ -77,18 +77,18 @@ __device__ __forceinline__ void log_failures(Results<S::kN / 8>& results, Failur
 }
 
 // The repair overwrites what failed. If D is C, it must still find the addend there.
-template <int kGroups>
+template <class Functor, int kGroups>
 __device__ __forceinline__ void store_tile(const Problem& p, Results<kGroups>& results) {
   const int rows = p.m - first_row(), cols = p.n - results.first_col();
   const Input c = p.c.from(0, first_row(), results.first_col());
   const Output d = p.d.from(0, first_row(), results.first_col());
   // All addends are read before any store, or each load would wait for the store before it.
   if (p.beta == 0) {
-    results.for_each([&](float& x, int, int) { x = blend(p, x, 0); });
+    results.for_each([&](float& x, int, int) { x = finish<Functor>(p, x, 0); });
   } else {
     results.for_each_in(c, [&](float& x, int i, int j, const float* addend) {
       const float value = i < rows && j < cols ? *addend : 0;
-      x = x * 0 != 0 ? value : blend(p, x, value);
+      x = x * 0 != 0 ? value : finish<Functor>(p, x, value);
     });
   }
   if (p.d.has_aligned_rows() && p.n % 4 == 0) {

@@ -39,6 +39,7 @@ class Round {
   }
 
   // All threads call it, once all have ended the round.
+  template <class Functor>
   __device__ __forceinline__ void repair(Storage<S>& shared, const Problem& whole,
                                          const Scheduler& scheduler) const {
     using GroupRepair = Repair<32 * Log::kWords>;
@@ -55,7 +56,7 @@ class Round {
       if (!any_failed(log, slot)) continue;
       const int first_row = patch % kPatches * GroupRepair::kRows;
       const Problem tile = scheduler.problem(whole, tile_ - age * gridDim.x);
-      repair.run(tile.from(0, first_row, 0), [&](int row, int word) {
+      repair.template run<Functor>(tile.from(0, first_row, 0), [&](int row, int word) {
         row += first_row;
         return log.warp_failed[slot][row / 16] ? log.masks[slot][row][word] : 0;
       });

@@ -55,7 +55,7 @@ __device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments&
   }
 }
 
-template <class S>
+template <class Functor, class S>
 __device__ __forceinline__ void run_multipliers(Storage<S>& shared, const Arguments& args,
                                                 Round<S>& round) {
   const bool second_group = S::kM > 64 && __any_sync(~0u, threadIdx.x >= kReadyThreads);
@@ -87,11 +87,11 @@ __device__ __forceinline__ void run_multipliers(Storage<S>& shared, const Argume
     census.finish(args.dense_row, of_rows);
     restore(total, of_rows, shared.of_columns[round.slot()]);
     log_failures(total, shared.failures, round.slot());
-    store_tile(p, total);
+    store_tile<Functor>(p, total);
   }
 }
 
-template <class S>
+template <class S, class Functor>
 __global__ void __launch_bounds__(S::kThreads, S::kResident)
     multiply(const __grid_constant__ Arguments args) {
   Storage<S>& shared = dynamic_shared<Storage<S>>();
@@ -107,14 +107,14 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
       if constexpr (kTradesRegisters) grow_registers_to<kEvenShare>();
     } else {
       if constexpr (kTradesRegisters) grow_registers_to<S::kM == 128 ? 208 : 168>();
-      run_multipliers(shared, args, round);
+      run_multipliers<Functor>(shared, args, round);
       if constexpr (kTradesRegisters) shrink_registers_to<kEvenShare>();
     }
     __syncthreads();
     if (!round.has_failures(shared.failures)) return;
     // After both branches, so that its code comes last. Profiles suggest that the GPU fetches about
     // 40 KB of a kernel ahead, and each jump beyond that costs a short product a microsecond.
-    round.repair(shared, args.problem, args.scheduler);
+    round.template repair<Functor>(shared, args.problem, args.scheduler);
     if (round.tile() >= args.scheduler.tiles()) return;
     __syncthreads();
   }
@@ -132,9 +132,12 @@ void launch_tf32x3(const Problem& p, const Context& context) {
     const int blocks = at_most(scheduler.tiles(), context.device.sm_count * S::kResident);
     // Streaming pays where a long-K matrix passes by a few rows, and loses a little elsewhere.
     const bool streams = streams_a(p, context) && p.m > S::kM && p.k >= 8 * kStepK;
-    launch(multiply<S>, {blocks, dim3(S::kThreads), sizeof(Storage<S>)}, context,
-           {p, Layout(p.a, streams), Layout(p.b.transposed(), false), scheduler,
-            DenseRow(context.slices.length, kSummation)});
+    with_functor(p, [&](auto functor) {
+      launch(multiply<S, decltype(functor)>, {blocks, dim3(S::kThreads), sizeof(Storage<S>)},
+             context,
+             {p, Layout(p.a, streams), Layout(p.b.transposed(), false), scheduler,
+              DenseRow(context.slices.length, kSummation)});
+    });
   });
 }
 

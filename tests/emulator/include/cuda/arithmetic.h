@@ -37,4 +37,5 @@ inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
 
 inline float __saturatef(float x) { return x > 0 ? fminf(x, 1) : 0; }
+#define __expf expf  // glibc declares that name itself
 inline float __fdividef(float a, float b) { return a / b; }

@@ -72,11 +72,12 @@ __global__ void multiply(Problem p, Workspace w, Scheduler scheduler) {
     constexpr int kGroupsForWarp = 4;
     const int first_group = threadIdx.x / warpSize * kGroupsForWarp;
     if (first_group * kGroupRows < scheduler.tile_rows()) {
-      Certifier(p, w, at, shared.staged, first_group, first_group + kGroupsForWarp).store();
+      Certifier<Activate>(p, w, at, shared.staged, first_group, first_group + kGroupsForWarp)
+          .store();
     }
     __syncthreads();
   }
-  if (shared.staged.any_failed) repair_failures(shared.repair, p, w, scheduler);
+  if (shared.staged.any_failed) repair_failures<Activate>(shared.repair, p, w, scheduler);
 }
 
 }  // namespace
