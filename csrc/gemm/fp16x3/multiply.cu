@@ -5,12 +5,12 @@
 // At the end, all of them recompute whatever was not certified.
 #include "gemm/fp16x3/certify.cuh"
 #include "gemm/fp16x3/repair.cuh"
-#include "ptx/barrier.cuh"
 #include "ptx/grid_dependency.cuh"
 #include "ptx/named_barrier.cuh"
 #include "ptx/registers.cuh"
 #include "ptx/wgmma.cuh"
 #include "runtime/launch.cuh"
+#include "tile/stage_ring.cuh"
 
 namespace sgemm::fp16x3 {
 namespace {
@@ -19,6 +19,8 @@ constexpr int kStages = 5;
 constexpr int kCertifiers = 3, kMultipliers = 8, kThreads = 32 * (1 + kCertifiers + kMultipliers);
 static_assert(kChunkK == 2 * kStepK && kTile == 16 * kMultipliers &&
               kThreads == kRepairGroups * Warpgroup::kThreads);
+
+using Ring = StageRing<kStages>;
 
 struct Storage {
   struct Stage {
@@ -29,7 +31,8 @@ struct Storage {
     TileRepair::Storage repair[kRepairGroups];
   };
   StagedTile staged;
-  Barrier stage_full[kStages], stage_free[kStages], tile_full, tile_free;
+  Ring ring;
+  Barrier tile_full, tile_free;
 };
 
 // A tile has kTile rows, or half as many: that idles four multipliers, but makes twice the tiles.
@@ -44,27 +47,17 @@ struct Schedule : TileScheduler<16> {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-struct RingCursor {
-  unsigned stage = 0, parity = 0;
-
-  __device__ void advance() {
-    if (++stage == kStages) stage = 0, parity ^= 1;
-  }
-};
-
 __device__ __forceinline__ void run_loader(Storage& shared, const Workspace& w,
                                            const Schedule& schedule) {
   const unsigned a_bytes = schedule.tile_rows() * (sizeof(Slab) / kTile);
-  RingCursor ring;
+  Ring::Cursor cursor;
   for (unsigned tile = blockIdx.x; tile < schedule.tiles(); tile += gridDim.x) {
     const TileCorner at = schedule.corner(tile);
     Slab* a = w.a.slabs + w.a.tile_index(at.part, at.row / kTile) * w.steps;
     const Slab* b = w.b.slabs + w.b.tile_index(at.part, at.col / kTile) * w.steps;
-    for (int step = 0; step < w.steps; ++step, ring.advance()) {
-      Storage::Stage& stage = shared.stages[ring.stage];
-      Barrier& full = shared.stage_full[ring.stage];
-      shared.stage_free[ring.stage].wait(ring.parity ^ 1);
-      full.arrive_and_expect(a_bytes + sizeof(Slab));
+    for (int step = 0; step < w.steps; ++step, cursor.advance()) {
+      Storage::Stage& stage = shared.stages[cursor.stage];
+      Barrier& full = shared.ring.begin_filling(cursor, a_bytes + sizeof(Slab));
       bulk_copy(&stage.a, &a[step].at(at.row % kTile, 0), a_bytes, full);
       bulk_copy(&stage.b, b + step, sizeof(Slab), full);
     }
@@ -132,34 +125,31 @@ class TileShrinkage {
 
 // Tensor cores truncate as they add. So high x high restarts with each chunk and joins a rounded
 // total, while the cross products, 2^11 times smaller, can run over all of K.
-__device__ __forceinline__ void multiply_tile(Storage& shared, RingCursor& ring, int steps,
+__device__ __forceinline__ void multiply_tile(Storage& shared, Ring::Cursor& cursor, int steps,
                                               int first_row, const TileShrinkage& shrinkage,
                                               Accumulator& total) {
   const Operand a(&shared.stages[0].a.at(first_row, 0)), b(&shared.stages[0].b);
   const auto next_stage = [&] {
     // The shuffle tells the compiler that the warp agrees, so descriptors stay in uniform
     // registers.
-    const unsigned offset = __shfl_sync(~0u, ring.stage, 0) * sizeof(Storage::Stage);
-    shared.stage_full[ring.stage].wait(ring.parity);
-    ring.advance();
+    const unsigned offset = __shfl_sync(~0u, cursor.stage, 0) * sizeof(Storage::Stage);
+    shared.ring.wait_until_full(cursor);
+    cursor.advance();
     return StageProducts{a.after(offset), b.after(offset)};
-  };
-  const auto release = [&](unsigned stage) {
-    if (threadIdx.x % 32 == 0) shared.stage_free[stage].arrive();
   };
 
   Accumulator chunk, cross;
   unsigned second_stage = 0;
   for (int step = 0; step < steps; step += 2) {
-    const unsigned first_stage = ring.stage;
+    const unsigned first_stage = cursor.stage;
     const StageProducts first = next_stage();
     wgmma_fence();
     first.high(chunk, false);
     first.cross(cross, step > 0);
     wgmma_commit();
     wgmma_wait<1>();
-    if (step > 0) release(second_stage);
-    second_stage = ring.stage;
+    if (step > 0) shared.ring.release(second_stage);
+    second_stage = cursor.stage;
     const StageProducts second = next_stage();
     wgmma_fence();
     second.high(chunk, true);
@@ -167,15 +157,15 @@ __device__ __forceinline__ void multiply_tile(Storage& shared, RingCursor& ring,
     second.cross(cross, true);
     wgmma_commit();
     wgmma_wait<2>();
-    release(first_stage);
+    shared.ring.release(first_stage);
     wgmma_wait<1>();
     pin_registers(chunk);
-    for_each_result(
-        [&](int i, int j) { total[i][j] += chunk[i][j]; });  // beside the cross products
+    // This runs beside the cross products.
+    for_each_result([&](int i, int j) { total[i][j] += chunk[i][j]; });
     pin_registers(total);
   }
   wgmma_wait<0>();
-  release(second_stage);
+  shared.ring.release(second_stage);
   pin_registers(cross);
   shrinkage.join(total, cross);
   pin_registers(total);  // or this would wait until the certifiers are done
@@ -186,12 +176,12 @@ __device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p
                                                const Workspace& w, const Schedule& schedule,
                                                int warp) {
   const int lane = threadIdx.x % 32;
-  RingCursor ring;
+  Ring::Cursor cursor;
   for (unsigned tile = blockIdx.x, parity = 0; tile < schedule.tiles();
        tile += gridDim.x, parity ^= 1) {
     Accumulator total = {};
     const TileShrinkage shrinkage(w, schedule.corner(tile), warp);
-    multiply_tile(shared, ring, w.steps, warp / 4 * 64, shrinkage, total);
+    multiply_tile(shared, cursor, w.steps, warp / 4 * 64, shrinkage, total);
     shared.tile_free.wait(parity ^ 1);
 #pragma unroll
     for (int i = 0; i < kTile / 8; ++i) {
@@ -234,8 +224,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   Storage& shared = dynamic_shared<Storage>();
   if (threadIdx.x == 0) {
-    for (Barrier& barrier : shared.stage_full) barrier.init(1);
-    for (Barrier& barrier : shared.stage_free) barrier.init(schedule.multipliers());
+    shared.ring.init(schedule.multipliers());
     shared.tile_full.init(32 * schedule.multipliers());
     shared.tile_free.init(32 * kCertifiers);
     shared.staged.any_failed = false;
