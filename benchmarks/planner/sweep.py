@@ -97,10 +97,13 @@ def measure(shape: Shape) -> tuple[dict[str, float], dict[str, float]]:
                 calls[name]()
             return stopwatch.sample(calls[name])[0]
 
-        readings = [[sample(name) for name in names] for _ in range(rounds)]
+        readings: dict[str, list[Callable[[], float]]] = {name: [] for name in names}
+        for turn in range(rounds):
+            # In another order each time, so that no plan always follows the same one.
+            for name in random.Random(turn).sample(names, len(names)):
+                readings[name].append(sample(name))
         torch.cuda.synchronize()
-        columns = zip(names, zip(*readings, strict=True), strict=True)
-        return {name: statistics.median(read() for read in column) for name, column in columns}
+        return {name: statistics.median(read() for read in readings[name]) for name in names}
 
     for call in calls.values():  # a kernel's first launch loads it
         call()

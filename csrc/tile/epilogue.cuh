@@ -14,10 +14,11 @@ struct Identity {
 // Applies the problem's activation. NaN stays NaN.
 struct Activate {
   __device__ __forceinline__ float operator()(const Problem& p, float x) const {
-    if (p.activation != Activation::kGelu)
-      return p.activation == Activation::kRelu && x < 0 ? 0 : x;
     // x (1 + tanh z) / 2 is x / (1 + exp(-2 z)), with z = sqrt(2 / pi) (x + 0.044715 x^3).
-    return __fdividef(x, 1 + __expf(x * fmaf(x * x, -0.07135481627f, -1.595769122f)));
+    const float gelu = __fdividef(x, 1 + __expf(x * fmaf(x * x, -0.07135481627f, -1.595769122f)));
+    // Selected without a branch, so that the latencies of a thread's results overlap.
+    const float other = (p.activation == Activation::kRelu) & (x < 0) ? 0 : x;
+    return p.activation == Activation::kGelu ? gelu : other;
   }
 };
 
