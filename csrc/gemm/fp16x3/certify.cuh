@@ -5,6 +5,7 @@
 #include "gemm/fp16x3/fp16x3.h"
 #include "tile/epilogue.cuh"
 #include "tile/shrinkage.cuh"
+#include "tile/split.cuh"
 #include "tile/tile_scheduler.cuh"
 #include "tile/warp_sum.cuh"
 

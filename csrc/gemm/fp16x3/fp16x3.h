@@ -13,10 +13,9 @@
 namespace sgemm {
 namespace fp16x3 {
 
-constexpr int kTile = 128;         // rows and columns of D for a block
-constexpr int kStepK = 32;         // k in one Slab
-constexpr int kChunkK = 64;        // k that the tensor cores sum before a rounded addition
-constexpr float kLowScale = 2048;  // keeps the low halves out of float16's subnormals
+constexpr int kTile = 128;   // rows and columns of D for a block
+constexpr int kStepK = 32;   // k in one Slab
+constexpr int kChunkK = 64;  // k that the tensor cores sum before a rounded addition
 
 struct alignas(16) EightHalves {
   uint32_t pairs[4];

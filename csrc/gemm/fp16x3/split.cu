@@ -2,8 +2,6 @@
 //
 // The scale needs the row's largest entry, so a cluster of blocks holds a strip of rows in
 // registers while it finds that. Memory is then read once, whichever way the operand lies.
-#include <cuda_fp16.h>
-
 #include <cmath>
 
 #include "gemm/fp16x3/fp16x3.h"
@@ -11,6 +9,7 @@
 #include "ptx/grid_dependency.cuh"
 #include "runtime/launch.cuh"
 #include "tile/shrinkage.cuh"
+#include "tile/split.cuh"
 #include "tile/vector_access.cuh"
 
 namespace sgemm::fp16x3 {
@@ -18,8 +17,6 @@ namespace {
 
 constexpr int kMostThreads = 256, kMostStripRows = 32, kMostClusterBlocks = 8;
 constexpr int kHeld = 8;  // octets that a thread keeps in registers; the rest are read twice
-constexpr int kTopExponent = 14;    // a row's largest entry is scaled into [2^14, 2^15)
-constexpr float kTiny = 0x1p-14f;   // scaled entries below this lose bits
 constexpr float kFloorPerTiny = 8;  // derived in docs/accuracy.md
 constexpr Summation kSummation{16, 4, 8, false, 0.9f};
 
@@ -109,14 +106,6 @@ struct Survey {
   }
 };
 
-__device__ __forceinline__ float power_of_two(int exponent) {
-  return __int_as_float((exponent + 127) << 23);
-}
-
-__device__ __forceinline__ int exponent_of(unsigned bits) {
-  return bits >> 23 ? static_cast<int>(bits >> 23) - 127 : -118 - __clz(bits);
-}
-
 __device__ __forceinline__ void merge_into(Census& shared, const Census& census) {
   atomicAdd(&shared.nonzero, census.nonzero);
   atomicAdd(&shared.negative, census.negative);
@@ -125,20 +114,14 @@ __device__ __forceinline__ void merge_into(Census& shared, const Census& census)
   atomicMax(&shared.end, census.end);
 }
 
-struct Scaling {
-  float first, second;  // their product may be no float32
-
-  __device__ __forceinline__ float operator()(float x) const { return x * first * second; }
-};
-
-__device__ __forceinline__ unsigned count_tiny(const Octet& octet, Scaling scaled) {
+__device__ __forceinline__ unsigned count_tiny(const Octet& octet, RowScaling scaled) {
   unsigned tiny = 0;
 #pragma unroll
   for (const float x : octet.x) tiny += x != 0 && fabsf(scaled(x)) < kTiny;
   return tiny;
 }
 
-__device__ __forceinline__ void write_halves(const Octet& octet, Scaling scaled, Slab& slab,
+__device__ __forceinline__ void write_halves(const Octet& octet, RowScaling scaled, Slab& slab,
                                              int row, int high_piece) {
   union {
     EightHalves packed;
@@ -146,10 +129,7 @@ __device__ __forceinline__ void write_halves(const Octet& octet, Scaling scaled,
   } high{}, low{};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float x = scaled(octet.x[2 * i]), y = scaled(octet.x[2 * i + 1]);
-    high.pairs[i] = __floats2half2_rn(x, y);
-    const float2 kept = __half22float2(high.pairs[i]);
-    low.pairs[i] = __floats2half2_rn((x - kept.x) * kLowScale, (y - kept.y) * kLowScale);
+    split_to_fp16(scaled(octet.x[2 * i]), scaled(octet.x[2 * i + 1]), high.pairs[i], low.pairs[i]);
   }
   slab.at(row, high_piece) = high.packed;
   slab.at(row, high_piece ^ Slab::kPieces) = low.packed;
@@ -218,9 +198,7 @@ __device__ __forceinline__ void split_share(const OctetReader& reader, const Sha
     census = shared.census[share.row_in_strip];
   }
 
-  const int exponent = top == 0 ? 0 : exponent_of(top) - kTopExponent;
-  const int half = exponent >> 1, rest = exponent - half;
-  const Scaling scaled{power_of_two(-half), power_of_two(-rest)};
+  const RowScaling scaled(top);
   // Tiny entries are rare, so they are counted by reading again: unrolled, this code would push
   // what follows out of the part of a kernel that is fetched ahead.
   const bool has_tiny = survey.least_nonzero() > 0 && scaled(survey.least_nonzero()) < kTiny;
@@ -250,7 +228,7 @@ __device__ __forceinline__ void split_share(const OctetReader& reader, const Sha
     const float floor =
         top == 0 ? -INFINITY : kFloorPerTiny * shared.tiny_count[share.row_in_strip];
     const float loss = estimate_loss(census, kSummation, args.dense_row);
-    *share.scale = {power_of_two(half), power_of_two(rest), floor,
+    *share.scale = {scaled.first_inverse(), scaled.second_inverse(), floor,
                     shrinkage_of(census, loss * (kUnitRoundoff * kLowScale))};
   }
 }

@@ -47,7 +47,7 @@ __device__ __forceinline__ void restore(Results<kGroups>& results, const Shrinka
                                         const Shrinkage* cols) {
   cols = static_cast<const Shrinkage*>(__builtin_assume_aligned(cols + results.first_col(), 16));
   results.for_each([&](float& x, int row, int col) {
-    x = fmaf(x, share_to_add(rows[row / 8], cols[col]), x) * (1 / (kScale * kScale));
+    x = fmaf(x, share_to_add(rows[row / 8], cols[col]), x) * (1 / (kTf32Scale * kTf32Scale));
   });
 }
 

@@ -1,7 +1,8 @@
-// tf32x3's arithmetic: the split into two TF32 parts, and the three products of one step.
+// tf32x3's arithmetic: the operands' way to the tensor cores, and the three products of one step.
 #pragma once
 
 #include "gemm/tf32x3/tf32x3.h"
+#include "tile/split.cuh"
 #include "tile/vector_access.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -11,17 +12,6 @@
 #endif
 
 namespace sgemm::tf32x3 {
-
-// Both operands are scaled by this, so that even the low part of a subnormal is a normal number.
-constexpr float kScale = 0x1p24f;
-
-// Veltkamp's split: high is x * kScale rounded to 11 bits, and low is the exact rest. Inf, and
-// anything over 2^91, gives NaN, which sends the results it touches to be recomputed.
-__device__ __forceinline__ void split(float x, float& high, float& low) {
-  constexpr float kShifted = kScale * 0x1p13f;
-  high = fmaf(x, -kShifted, x * (kShifted + kScale));
-  low = fmaf(x, kScale, -high);
-}
 
 // A multiplier thread has this row of the tile, and the one 8 below it.
 __device__ __forceinline__ int first_row() {
@@ -82,10 +72,10 @@ struct ColumnPieces {
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       float4 high, low;
-      split(raw[i].x, high.x, low.x);
-      split(raw[i].y, high.y, low.y);
-      split(raw[i].z, high.z, low.z);
-      split(raw[i].w, high.w, low.w);
+      split_to_tf32(raw[i].x, high.x, low.x);
+      split_to_tf32(raw[i].y, high.y, low.y);
+      split_to_tf32(raw[i].z, high.z, low.z);
+      split_to_tf32(raw[i].w, high.w, low.w);
       four_at(to.high[new_col / 8][first_piece() + i][new_col % 8][0]) = high;
       four_at(to.low[new_col / 8][first_piece() + i][new_col % 8][0]) = low;
     }
@@ -103,7 +93,7 @@ __device__ __forceinline__ void add_product(const Fragments& a, const SplitTile<
 #pragma unroll
   for (int i = 0; i < kStepK / 8; ++i) {
 #pragma unroll
-    for (int j = 0; j < 4; ++j) split(a[i][j], high[i][j], low[i][j]);
+    for (int j = 0; j < 4; ++j) split_to_tf32(a[i][j], high[i][j], low[i][j]);
   }
   float sum[kColumns / 8][4];
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
