@@ -87,11 +87,17 @@ def test_tensor_cores_must_win_by_a_margin():
     narrow_wins = 0
     for shape in shapes(300):
         fma = plan(shape, kernel="ieee").seconds
-        tensor = min(plan(shape, kernel=name).seconds for name in ("fp16x3", "tf32x3"))
-        handicap = (0.5 if shape.k < 64 else 0.2) * max(tensor - 20e-6, 0)
-        assert plan(shape).kernel.uses_tensor_cores == (tensor + handicap < fma), shape
-        narrow_wins += tensor < fma < tensor + handicap
+        margins = {"fp16x3": 1 if shape.k < 96 else 0.2, "tf32x3": 0.5 if shape.k < 64 else 0.2}
+        tensor = {name: plan(shape, kernel=name).seconds for name in margins}
+        handicapped = min(t + margins[name] * max(t - 20e-6, 0) for name, t in tensor.items())
+        assert plan(shape).kernel.uses_tensor_cores == (handicapped < fma), shape
+        narrow_wins += min(tensor.values()) < fma < handicapped
     assert narrow_wins > 0
+
+
+@pytest.mark.parametrize("shape", [Shape(3351, 24888, 56), Shape(15904, 4736, 68, layout="NT")])
+def test_a_short_k_avoids_the_kernel_whose_failures_cost_most_there(shape):
+    assert plan(shape, kernel="fp16x3").seconds < plan(shape).seconds
 
 
 def test_ieee_uses_only_fma():

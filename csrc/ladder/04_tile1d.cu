@@ -15,7 +15,7 @@ constexpr int kRows = 16;  // entries for each thread
 constexpr int kThreads = kTile * kTile / kRows;
 constexpr int kAcross = kThreads / kDepth, kLoads = kTile / kAcross;  // for each thread and tile
 
-__global__ void __launch_bounds__(kThreads, 4) tile1d(Problem problem) {
+__global__ void __launch_bounds__(kThreads) tile1d(Problem problem) {
   __shared__ __align__(16) float a[kTile][kDepth], b[kDepth][kTile];
   const Problem p = tile_of<kTile, kTile>(problem, blockIdx.x);
   const auto [a_k, a_row] = load_place<kDepth, kAcross>(p.a.is_row_major());

@@ -39,7 +39,7 @@ const std::vector<Kernel>& kernel_table() {
        Arithmetic::kFloat32, Role::kTeaching, SGEMM_LAUNCHER(warptile), {{{128, 128, 8}}}},
       {"pipelined", "asynchronous copies that overlap the arithmetic",
        Arithmetic::kFloat32, Role::kTeaching, SGEMM_LAUNCHER(pipelined),
-       {{{128, 256, 16}, {"large"}, 1, 50176}, {{64, 64, 16}, {"large"}, 6}}},
+       {{{128, 256, 16}, {"large"}, 1, 50176}, {{64, 128, 32}, {"large"}, 3, 51200}}},
       {"large", "the ladder's top rung, tuned for every size and layout",
        Arithmetic::kFloat32, Role::kTuned, SGEMM_LAUNCHER(large), large_variants(), /*keeps_order=*/true},
       {"gemv", "streams the matrix once past a few rows or columns",

@@ -1,5 +1,6 @@
 // Costing a hundred plans takes about as long as a small product does, and programs repeat shapes.
-#include <memory>
+#include <string_view>
+#include <unordered_map>
 
 #include "plan/planner.h"
 
@@ -28,22 +29,22 @@ Key key_of(const Request& request, const Device& device) {
   return key;
 }
 
-struct Entry {
-  Key key{};  // no device is at address 0
-  Plan plan;
+struct Hash {
+  size_t operator()(const Key& key) const {
+    return std::hash<std::string_view>{}({reinterpret_cast<const char*>(key.data()), sizeof(key)});
+  }
 };
+
+constexpr size_t kMostPlans = 16384;  // about 8 MB
 
 }  // namespace
 
 Plan remembered_plan(const Request& request, const Device& device) {
-  constexpr int kIndexBits = 9;
-  thread_local const auto entries = std::make_unique<Entry[]>(1 << kIndexBits);
+  thread_local std::unordered_map<Key, Plan, Hash> plans;
   const Key key = key_of(request, device);
-  uint64_t hash = 0;
-  for (const uint64_t word : key) hash = (hash ^ word) * 0x9E3779B97F4A7C15 + (hash >> 32);
-  Entry& entry = entries[hash >> (64 - kIndexBits)];
-  if (entry.key != key) entry = {key, plan(request, device)};
-  return entry.plan;
+  if (const auto found = plans.find(key); found != plans.end()) return found->second;
+  if (plans.size() == kMostPlans) plans.clear();
+  return plans.emplace(key, plan(request, device)).first->second;
 }
 
 }  // namespace sgemm

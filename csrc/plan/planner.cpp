@@ -37,12 +37,19 @@ void for_each_slicing(const Problem& p, const Variant& variant, const Device& de
 // On a narrow win tensor cores are not worth it, because results that they cannot give are computed
 // twice. Under K = 64 that costs the most, and they are also a little less accurate than FMA.
 constexpr double kMargin = 1.2, kMarginForShortK = 1.5;
+// Under K = 96 the certifiers set the pace of three float16 products, and failures slow them most.
+constexpr double kMarginForShortFloat16 = 2;
 constexpr double kSecondsWithoutMargin = 20e-6;  // too short for a repair to matter much
+
+double margin_of(Arithmetic arithmetic, int64_t k) {
+  if (arithmetic == Arithmetic::kFloat32) return 1;
+  if (arithmetic == Arithmetic::kFp16x3 && k < 96) return kMarginForShortFloat16;
+  return k < 64 ? kMarginForShortK : kMargin;
+}
 
 // What plans are ranked by.
 double handicapped_seconds(const Plan& plan) {
-  if (plan.kernel->arithmetic == Arithmetic::kFloat32) return plan.seconds;
-  const double margin = plan.panel.k < 64 ? kMarginForShortK : kMargin;
+  const double margin = margin_of(plan.kernel->arithmetic, plan.panel.k);
   return plan.seconds + (margin - 1) * std::max(plan.seconds - kSecondsWithoutMargin, 0.0);
 }
 

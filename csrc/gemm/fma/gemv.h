@@ -35,8 +35,10 @@ NarrowAccess gemv_access(const Problem& p, const Variant&) {
 inline std::vector<Variant> gemv_variants() {
   const CostFamily down{"gemv down", gemv_access<is_aligned_along_k>};
   const CostFamily along{"gemv along", gemv_access<is_aligned_across_k>};
-  const auto by_rows = [](const Problem& p) { return p.b.is_row_major(); };
-  const auto by_columns = [](const Problem& p) { return !p.b.is_row_major(); };
+  // A tile of one row reads B again for each row of A, so it takes only a few.
+  constexpr int kMostRows = 16;
+  const auto by_rows = [](const Problem& p) { return p.m <= kMostRows && p.b.is_row_major(); };
+  const auto by_columns = [](const Problem& p) { return p.m <= kMostRows && !p.b.is_row_major(); };
   std::vector<Variant> variants = staged_variants(kStagedRowShapes);
   variants.insert(variants.end(),
                   {{kDownTwoColumns, down, 4, 0, by_columns},

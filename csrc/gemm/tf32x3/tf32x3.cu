@@ -58,7 +58,9 @@ __device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments&
 template <class Functor, class S>
 __device__ __forceinline__ void run_multipliers(Storage<S>& shared, const Arguments& args,
                                                 Round<S>& round) {
-  const bool second_group = S::kM > 64 && __any_sync(~0u, threadIdx.x >= kReadyThreads);
+  // An id that is no constant reserves all 16 barriers, which is harmless with one block to an SM.
+  static_assert(S::kM == 64 || S::kResident == 1);
+  const int ready = kReady + (S::kM > 64 && __any_sync(~0u, threadIdx.x >= kReadyThreads));
   int stage = 0, buffer = 0;
   barrier_arrive(kTaken, S::kThreads);
   for (; round.goes_on(shared.failures, args.scheduler.tiles()); round.advance()) {
@@ -70,9 +72,7 @@ __device__ __forceinline__ void run_multipliers(Storage<S>& shared, const Argume
         // The shuffle tells the compiler that the warp agrees, so descriptors stay in uniform
         // registers.
         const auto& b = shared.operands.split_b[__shfl_sync(~0u, buffer, 0)];
-        // Constant ids keep the block from reserving all 16 barriers.
-        second_group ? barrier_sync(kReady + 1, kReadyThreads)
-                     : barrier_sync(kReady, kReadyThreads);
+        barrier_sync(ready, kReadyThreads);
         barrier_arrive(kTaken, S::kThreads);
         Fragments a;
         read_fragments<decltype(along_k)::value>(shared.operands.a[stage], a);
