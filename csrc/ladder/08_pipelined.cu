@@ -13,28 +13,30 @@
 namespace sgemm {
 namespace {
 
-constexpr int kBand = 8;
+constexpr int kDepth = 16, kBand = 8;
 constexpr int kRowSpacing = 4 * 4, kColSpacing = 8 * 4;  // of a thread's squares, as in `warptile`
 
-template <int kDepth, int kWidth>
+template <int kWidth>
 using SharedTile = float[kDepth][kWidth + 4];
 
-template <int kTileM, int kTileN, int kTileK, int kWarpRows>
+template <int kTileM, int kTileN, int kWarpRows, int kWhenA, int kWhenB>
 struct Shape {
-  static constexpr int kM = kTileM, kN = kTileN, kDepth = kTileK;  // the block's tile
-  static constexpr int kWarpM = kWarpRows, kWarpN = 64;            // a warp's
-  static constexpr int kRows = kWarpM / 4, kCols = kWarpN / 8;     // a thread's
+  static constexpr int kM = kTileM, kN = kTileN;                // the block's tile
+  static constexpr int kWarpM = kWarpRows, kWarpN = 64;         // a warp's
+  static constexpr int kRows = kWarpM / 4, kCols = kWarpN / 8;  // a thread's
   static constexpr int kThreads = 32 * (kM / kWarpM) * (kN / kWarpN);
+  // The k at which the copies of the next tiles start.
+  static constexpr int kCopyA = kWhenA, kCopyB = kWhenB;
 
   struct alignas(16) Buffer {
-    SharedTile<kDepth, kM> a;
-    SharedTile<kDepth, kN> b;
+    SharedTile<kM> a;
+    SharedTile<kN> b;
   };
 };
 
 // Copies tile after tile of an operand, seen as k x width, kFloats (1 or 4) at a time. Beyond the
 // last k it writes zeros. Beyond the last column it repeats that one, whose sums nobody stores.
-template <int kDepth, int kWidth, int kFloats, int kThreads>
+template <int kWidth, int kFloats, int kThreads>
 class Copier {
   static constexpr int kDown = 8, kAcross = kThreads / kDown;  // the threads form a grid
   static constexpr int kSpacing = kAcross * kFloats, kCopies = kWidth / kSpacing;
@@ -49,7 +51,7 @@ class Copier {
     }
   }
 
-  __device__ __forceinline__ void start_next(SharedTile<kDepth, kWidth>& tile) {
+  __device__ __forceinline__ void start_next(SharedTile<kWidth>& tile) {
 #pragma unroll
     for (int k = 0; k < kDepth; k += kDown, k_left_ -= kDown) {
 #pragma unroll
@@ -74,11 +76,10 @@ __device__ __forceinline__ void finish_copies() {
 
 template <class S, int kFloatsOfA, int kFloatsOfB>
 __global__ void __launch_bounds__(S::kThreads) pipelined(Problem problem) {
-  constexpr int kDepth = S::kDepth;
   auto& buffers = dynamic_shared<typename S::Buffer[2]>();
   const Problem p = tile_of<S::kM, S::kN, kBand>(problem, blockIdx.x);
-  Copier<kDepth, S::kM, kFloatsOfA, S::kThreads> a_copier(p.a.transposed(), p.k, p.m);
-  Copier<kDepth, S::kN, kFloatsOfB, S::kThreads> b_copier(p.b, p.k, p.n);
+  Copier<S::kM, kFloatsOfA, S::kThreads> a_copier(p.a.transposed(), p.k, p.m);
+  Copier<S::kN, kFloatsOfB, S::kThreads> b_copier(p.b, p.k, p.n);
   const int warp = threadIdx.x / 32;
   const int row = warp / (S::kN / S::kWarpN) * S::kWarpM + 4 * row_in_warp();
   const int col = warp % (S::kN / S::kWarpN) * S::kWarpN + 4 * col_in_warp();
@@ -104,8 +105,8 @@ __global__ void __launch_bounds__(S::kThreads) pipelined(Problem problem) {
       }
       read_values((k + 1) % kDepth);
       // Copies share a queue with the reads, which would starve behind all of them at once.
-      if (k == 1) a_copier.start_next(buffers[now ^ 1].a);
-      if (k == 9) b_copier.start_next(buffers[now ^ 1].b);
+      if (k == S::kCopyA) a_copier.start_next(buffers[now ^ 1].a);
+      if (k == S::kCopyB) b_copier.start_next(buffers[now ^ 1].b);
       add_outer_product(sums, a_values[k % 2], b_values[k % 2]);
     }
   }
@@ -125,11 +126,11 @@ void launch_shape(const Problem& p, const Context& context) {
 
 }  // namespace
 
-// The planner picks the small tile for products with too few large ones to fill the GPU. It is
-// deeper, so that the FMAs on one buffer still outlast the copies into the other.
+// The planner picks the small tile for products with too few large ones to fill the GPU. Its FMAs
+// take less time, so its copies must start sooner.
 void launch_pipelined(const Problem& p, const Context& context) {
-  if (context.tile.m == 64) return launch_shape<Shape<64, 128, 32, 32>>(p, context);
-  launch_shape<Shape<128, 256, 16, 64>>(p, context);
+  if (context.tile.m == 64) return launch_shape<Shape<64, 128, 32, 0, 3>>(p, context);
+  launch_shape<Shape<128, 256, 64, 1, 9>>(p, context);
 }
 
 }  // namespace sgemm

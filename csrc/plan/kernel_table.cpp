@@ -20,6 +20,9 @@ Launcher launch_naive, launch_coalesced, launch_smem, launch_tile1d, launch_tile
 #define SGEMM_LAUNCHER(name) launch_##name
 #endif
 
+// Under four waves of 128 x 256 on Hopper, where a last wave that is part empty costs much.
+static bool has_few_large_tiles(const Problem& p) { return 1.0 * p.batch * p.m * p.n < 1 << 24; }
+
 const std::vector<Kernel>& kernel_table() {
   // clang-format off
   static const std::vector<Kernel> table = {
@@ -39,7 +42,7 @@ const std::vector<Kernel>& kernel_table() {
        Arithmetic::kFloat32, Role::kTeaching, SGEMM_LAUNCHER(warptile), {{{128, 128, 8}}}},
       {"pipelined", "asynchronous copies that overlap the arithmetic",
        Arithmetic::kFloat32, Role::kTeaching, SGEMM_LAUNCHER(pipelined),
-       {{{128, 256, 16}, {"large"}, 1, 50176}, {{64, 128, 32}, {"large"}, 3, 51200}}},
+       {{{128, 256, 16}, {"large"}, 1, 50176}, {{64, 128, 16}, {"large"}, 3, 0, has_few_large_tiles}}},
       {"large", "the ladder's top rung, tuned for every size and layout",
        Arithmetic::kFloat32, Role::kTuned, SGEMM_LAUNCHER(large), large_variants(), /*keeps_order=*/true},
       {"gemv", "streams the matrix once past a few rows or columns",
