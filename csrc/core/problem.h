@@ -51,10 +51,13 @@ struct View {
     return col_stride == 1 && (row_stride | batch_stride) % 4 == 0 &&
            reinterpret_cast<uintptr_t>(data) % 16 == 0;
   }
+  // Its rows, of this length, are made of whole aligned runs of four.
+  SGEMM_HOST_DEVICE bool has_rows_of_fours(int64_t cols) const {
+    return has_aligned_rows() && cols % 4 == 0;
+  }
   // Along its rows or its columns, whichever way it lies, it is made of whole aligned runs of four.
   SGEMM_HOST_DEVICE bool has_aligned_runs(int64_t rows, int64_t cols) const {
-    return is_row_major() ? has_aligned_rows() && cols % 4 == 0
-                          : transposed().has_aligned_rows() && rows % 4 == 0;
+    return is_row_major() ? has_rows_of_fours(cols) : transposed().has_rows_of_fours(rows);
   }
 };
 

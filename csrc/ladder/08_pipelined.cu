@@ -116,8 +116,8 @@ __global__ void __launch_bounds__(S::kThreads) pipelined(Problem problem) {
 // A copy of 16 bytes cannot transpose, so it takes an operand that is contiguous across k.
 template <class S>
 void launch_shape(const Problem& p, const Context& context) {
-  const bool a_in_fours = p.a.transposed().has_aligned_rows() && p.m % 4 == 0;
-  const bool b_in_fours = p.b.has_aligned_rows() && p.n % 4 == 0;
+  const bool a_in_fours = p.a.transposed().has_rows_of_fours(p.m);
+  const bool b_in_fours = p.b.has_rows_of_fours(p.n);
   const auto kernel = a_in_fours ? (b_in_fours ? pipelined<S, 4, 4> : pipelined<S, 4, 1>)
                                  : (b_in_fours ? pipelined<S, 1, 4> : pipelined<S, 1, 1>);
   launch(kernel, {tile_count(p, S::kM, S::kN), S::kThreads, 2 * sizeof(typename S::Buffer)},

@@ -16,7 +16,7 @@ enum class Copy {
 };
 
 inline Copy fastest_copy(Input operand, int64_t width) {
-  if (operand.has_aligned_rows() && width % 4 == 0) return Copy::kVectors;
+  if (operand.has_rows_of_fours(width)) return Copy::kVectors;
   return operand.row_stride == 1 ? Copy::kAlongK : Copy::kAnyStrides;
 }
 

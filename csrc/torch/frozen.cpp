@@ -54,7 +54,7 @@ bool freeze(const at::Tensor& b) {
   const size_t bytes = fp16x3_prepared_bytes(view, k, n);
   bool kept = false;
   with_gpu_context(b.device(), [&](const Context& context) {
-    if (bytes == 0 || !why_unusable(*find_kernel("fp16x3"), context.device).empty()) return;
+    if (bytes == 0 || !is_usable(*find_kernel("fp16x3"), context.device)) return;
     c10::DataPtr memory = c10::GetAllocator(c10::kCUDA)->allocate(bytes);
     const std::lock_guard<std::mutex> lock(registry.mutex);
     int* changed = registry.new_flag();

@@ -25,7 +25,7 @@ inline bool is_aligned_along_k(const Problem& p) {
   return p.a.has_aligned_rows() && p.b.transposed().has_aligned_rows() && p.k % 4 == 0;
 }
 
-inline bool is_aligned_across_k(const Problem& p) { return p.b.has_aligned_rows() && p.n % 4 == 0; }
+inline bool is_aligned_across_k(const Problem& p) { return p.b.has_rows_of_fours(p.n); }
 
 template <bool (*kIsAligned)(const Problem&)>
 NarrowAccess gemv_access(const Problem& p, const Variant&) {

@@ -31,7 +31,7 @@ inline NarrowAccess large_access(const Problem& p, const Variant&) {
   const bool a_across = !p.a.is_row_major(), b_across = p.b.is_row_major();
   const bool usual = (!a_across || p.a.has_aligned_runs(p.m, p.k)) &&
                      (!b_across || p.b.has_aligned_runs(p.k, p.n));
-  return {!(usual && a_across), !(usual && b_across), !(p.d.has_aligned_rows() && p.n % 4 == 0)};
+  return {!(usual && a_across), !(usual && b_across), !p.d.has_rows_of_fours(p.n)};
 }
 
 inline std::vector<Variant> large_variants() {

@@ -74,7 +74,7 @@ inline NarrowAccess tf32x3_access(const Problem& p, const Variant&) {
   const auto is_unaligned = [](Input x) {
     return !(x.is_row_major() ? x : x.transposed()).has_aligned_rows();
   };
-  return {is_unaligned(p.a), is_unaligned(p.b), !(p.d.has_aligned_rows() && p.n % 4 == 0)};
+  return {is_unaligned(p.a), is_unaligned(p.b), !p.d.has_rows_of_fours(p.n)};
 }
 
 inline std::vector<Variant> tf32x3_variants() {
