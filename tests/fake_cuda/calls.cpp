@@ -1,0 +1,36 @@
+// Lets ctypes call the runtime. Each function returns the message that it raised, or null.
+#include "runtime/launch.cuh"
+#include "runtime/runtime.h"
+
+namespace {
+
+const char* message_of(const std::function<void()>& work) {
+  static std::string message;
+  try {
+    work();
+    return nullptr;
+  } catch (const std::runtime_error& error) {
+    return (message = error.what()).c_str();
+  }
+}
+
+}  // namespace
+
+extern "C" {
+
+Script script{};
+
+const char* read_facts(int* code_capability, int* cluster_blocks) {
+  return message_of([&] {
+    const sgemm::Device& device = sgemm::device_facts(0, nullptr);
+    *code_capability = device.code_capability, *cluster_blocks = device.cluster_blocks;
+  });
+}
+
+const char* launch_with(int shared_bytes) {
+  return message_of([&] {
+    const sgemm::Device device;
+    sgemm::launch(+[] {}, {1, 32, static_cast<size_t>(shared_bytes)}, {device, nullptr});
+  });
+}
+}

@@ -1,0 +1,138 @@
+// The CUDA calls that csrc/runtime/runtime.cu makes, answered from a script that a test writes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#define CUDART_VERSION 13000
+#define __global__
+#define __device__
+#define __shared__
+#define __forceinline__ inline
+#define __align__(bytes)
+
+// Script in test_fake_cuda.py has the same fields.
+struct Script {
+  int loading_error;    // what loading a kernel gives
+  int attribute_error;  // what raising a kernel's shared memory limit gives
+  int last_error;       // what the next caller of cudaGetLastError() would see
+  int context;          // the thread's: 0 for none, and 1 for the primary one
+  int largest_cluster;  // in that context
+  int shared_limit;     // the last one that was set
+};
+extern "C" Script script;
+
+enum cudaError_t : int {
+  cudaSuccess = 0,
+  cudaErrorInvalidValue = 1,
+  cudaErrorInvalidDeviceFunction = 98,
+  cudaErrorNoKernelImageForDevice = 209,
+  cudaErrorInvalidPtx = 218,
+  cudaErrorJitCompilerNotFound = 221,
+  cudaErrorUnsupportedPtxVersion = 222,
+  cudaErrorJitCompilationDisabled = 223,
+};
+enum cudaDeviceAttr { cudaDevAttrClockRate, cudaDevAttrMemoryClockRate };
+enum {
+  cudaEnableDefault,
+  cudaFuncAttributeMaxDynamicSharedMemorySize,
+  cudaLaunchAttributeClusterDimension,
+  cudaLaunchAttributeProgrammaticStreamSerialization,
+};
+
+using cudaStream_t = void*;
+
+struct dim3 {
+  dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+  unsigned x, y, z;
+};
+
+struct cudaDeviceProp {
+  const char* name = "Scripted GPU";
+  int major = 9, minor = 0, multiProcessorCount = 132, l2CacheSize = 50 << 20;
+  int memoryBusWidth = 5120;
+  size_t sharedMemPerBlockOptin = 227 << 10, sharedMemPerMultiprocessor = 228 << 10;
+};
+
+struct cudaFuncAttributes {
+  int ptxVersion = 0, maxThreadsPerBlock = 0, numRegs = 0;
+  size_t sharedSizeBytes = 0, localSizeBytes = 0;
+};
+
+struct cudaLaunchAttribute {
+  int id;
+  struct {
+    dim3 clusterDim;
+    int programmaticStreamSerializationAllowed;
+  } val;
+};
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
+};
+
+// A failed call leaves its error behind, as the real ones do.
+inline cudaError_t answer(int error = cudaSuccess) {
+  if (error) script.last_error = error;
+  return static_cast<cudaError_t>(error);
+}
+
+inline int cudaGetLastError() { return std::exchange(script.last_error, 0); }
+inline const char* cudaGetErrorString(cudaError_t) { return "the scripted error"; }
+inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp*, int) { return answer(); }
+inline cudaError_t cudaFuncGetName(const char**, const void*) { return answer(); }
+inline cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(...) { return answer(); }
+
+inline cudaError_t cudaDeviceGetAttribute(int* kilohertz, cudaDeviceAttr, int) {
+  *kilohertz = 2'000'000;
+  return answer();
+}
+
+inline cudaError_t cudaSetDevice(int) {
+  script.context = 1;
+  return answer();
+}
+
+template <class Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel*) {
+  if (!script.loading_error) attributes->ptxVersion = 90;
+  return answer(script.loading_error);
+}
+
+inline cudaError_t cudaFuncSetAttribute(const void*, int, int bytes) {
+  if (!script.attribute_error) script.shared_limit = bytes;
+  return answer(script.attribute_error);
+}
+
+inline cudaError_t cudaOccupancyMaxPotentialClusterSize(int* blocks, ...) {
+  *blocks = script.largest_cluster;
+  return answer();
+}
+
+inline cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void*, void**) {
+  const bool fits = config->dynamicSmemBytes <= static_cast<size_t>(script.shared_limit);
+  return answer(fits ? cudaSuccess : cudaErrorInvalidValue);
+}
+
+// Every context has the same handle, as a new one may after the last was destroyed.
+inline int current_context(void** context) {
+  *context = script.context ? &script : nullptr;
+  return 0;
+}
+
+inline int context_id(void*, unsigned long long* id) {
+  *id = script.context;
+  return 0;
+}
+
+inline cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, int, int) {
+  if (!std::strcmp(name, "cuCtxGetCurrent")) *function = reinterpret_cast<void*>(current_context);
+  if (!std::strcmp(name, "cuCtxGetId")) *function = reinterpret_cast<void*>(context_id);
+  return answer();
+}
