@@ -4,7 +4,7 @@ namespace sgemm {
 
 void launch_fp16x3(const Problem& p, const Context& context) {
   const auto prepared_b =
-      context.prepared_b ? std::optional(fp16x3::Arena{context.prepared_b}) : std::nullopt;
+      context.prepared_b ? std::optional(Arena{context.prepared_b}) : std::nullopt;
   const fp16x3::Workspace workspace =
       fp16x3::lay_out_workspace(p, context.slices, {context.workspace}, prepared_b);
   if (prepared_b) fp16x3::launch_check_prepared(p, workspace, context);

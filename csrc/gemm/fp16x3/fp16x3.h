@@ -7,6 +7,7 @@
 
 #include <optional>
 
+#include "core/arena.h"
 #include "core/kernel.h"
 #include "tile/shrinkage.h"
 
@@ -77,19 +78,6 @@ struct Workspace {
   }
 };
 
-// Hands out consecutive arrays, each 256-byte aligned.
-struct Arena {
-  const void* memory;
-  size_t bytes = 0;
-
-  template <class T>
-  T* take(int64_t count) {
-    const uintptr_t address = reinterpret_cast<uintptr_t>(memory) + bytes;
-    bytes += round_up(count * sizeof(T), 256);
-    return reinterpret_cast<T*>(address);
-  }
-};
-
 inline int64_t count_steps(Slices slices) { return round_up(slices.length, kChunkK) / kStepK; }
 
 inline SplitOperand lay_out_operand(int64_t matrices, int64_t rows, Slices slices, int first_high,
@@ -121,7 +109,7 @@ Pass launch_check_prepared, launch_split, launch_multiply;
 }  // namespace fp16x3
 
 inline size_t fp16x3_workspace_bytes(const Problem& p, Slices slices, bool b_is_prepared) {
-  const auto prepared_b = b_is_prepared ? std::optional(fp16x3::Arena{}) : std::nullopt;
+  const auto prepared_b = b_is_prepared ? std::optional(Arena{}) : std::nullopt;
   return fp16x3::lay_out_workspace(p, slices, {}, prepared_b).bytes;
 }
 
