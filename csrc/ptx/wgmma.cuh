@@ -60,6 +60,15 @@ __device__ __forceinline__ void pin_registers(float (&values)[kGroups][4]) {
   }
 }
 
+// Says that the next product overwrites these registers, so that what they held need not be kept.
+template <int kGroups>
+__device__ __forceinline__ void forget_registers(float (&values)[kGroups][4]) {
+#pragma unroll
+  for (auto& four : values) {
+    asm volatile("" : "=f"(four[0]), "=f"(four[1]), "=f"(four[2]), "=f"(four[3]));
+  }
+}
+
 // Must stand between ordinary writes to shared memory and the products that read them.
 __device__ __forceinline__ void fence_shared_for_wgmma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -77,13 +86,34 @@ __device__ __forceinline__ void fence_shared_for_wgmma() {
 #define SGEMM_R16 SGEMM_R8 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
                            ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 
-// d (64 x 128) = a (64 x 16) b (16 x 128), plus d if `accumulate`. d[i] holds columns 8i to 8i + 7
-// of the warp's rows, laid out as in mma_tf32. The sum is truncated.
-__device__ __forceinline__ void wgmma_fp16(float (&d)[16][4], uint64_t a, uint64_t b, bool accumulate) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %66, 0;"
-               "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" SGEMM_R16 "}, %64, %65, p, 1, 1, 0, 0;}"
-               : SGEMM_D16(0) : "l"(a), "l"(b), "r"(int{accumulate}));
-}
+// d (64 x 8 groups) = a (64 x 16) b (16 x 8 groups), plus d if `accumulate`. d[i] holds columns 8i
+// to 8i + 7 of the warp's rows, laid out as in mma_tf32. The sum is truncated.
+#define SGEMM_WGMMA_FP16(groups, shape, a_and_b, flag)                                            \
+  __device__ __forceinline__ void wgmma_fp16(float (&d)[groups][4], uint64_t a, uint64_t b,       \
+                                             bool accumulate) {                                   \
+    asm volatile("{.reg .pred p; setp.ne.b32 p, " flag ", 0;"                                     \
+                 "wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 {" SGEMM_R##groups "}, "     \
+                 a_and_b ", p, 1, 1, 0, 0;}"                                                      \
+                 : SGEMM_D##groups(0) : "l"(a), "l"(b), "r"(int{accumulate}));                    \
+  }
+SGEMM_WGMMA_FP16(8, "m64n64k16", "%32, %33", "%34")
+SGEMM_WGMMA_FP16(16, "m64n128k16", "%64, %65", "%66")
+
+// The same with a in registers, as pairs of halves that are laid out like two groups of d. Each
+// core matrix of b is read transposed, as 8 k by 8 columns.
+#define SGEMM_WGMMA_FP16_TRANSPOSED(groups, shape, a_and_b, flag)                                 \
+  __device__ __forceinline__ void wgmma_fp16_transposed(float (&d)[groups][4],                    \
+                                                        const uint32_t (&a)[4], uint64_t b,       \
+                                                        bool accumulate) {                        \
+    asm volatile("{.reg .pred p; setp.ne.b32 p, " flag ", 0;"                                     \
+                 "wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 {" SGEMM_R##groups "}, "     \
+                 a_and_b ", p, 1, 1, 1;}"                                                         \
+                 : SGEMM_D##groups(0)                                                             \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}));     \
+  }
+SGEMM_WGMMA_FP16_TRANSPOSED(4, "m64n32k16", "{%16,%17,%18,%19}, %20", "%21")
+SGEMM_WGMMA_FP16_TRANSPOSED(8, "m64n64k16", "{%32,%33,%34,%35}, %36", "%37")
+SGEMM_WGMMA_FP16_TRANSPOSED(16, "m64n128k16", "{%64,%65,%66,%67}, %68", "%69")
 
 // The same for TF32, 8 k at a time, with a in registers as in mma_tf32.
 #define SGEMM_WGMMA_TF32(groups, shape, a_and_b, flag)                                            \

@@ -48,11 +48,12 @@ class RowScaling {
 constexpr float kLowScale = 2048;  // keeps the low halves out of float16's subnormals
 constexpr float kTiny = 0x1p-14f;  // scaled entries below this lose bits
 
-// Two scaled entries, each of which becomes high + low / kLowScale.
-__device__ __forceinline__ void split_to_fp16(float x, float y, __half2& high, __half2& low) {
+// Two scaled entries, each of which becomes high + low / low_scale.
+__device__ __forceinline__ void split_to_fp16(float x, float y, __half2& high, __half2& low,
+                                              float low_scale = kLowScale) {
   high = __floats2half2_rn(x, y);
   const float2 kept = __half22float2(high);
-  low = __floats2half2_rn((x - kept.x) * kLowScale, (y - kept.y) * kLowScale);
+  low = __floats2half2_rn((x - kept.x) * low_scale, (y - kept.y) * low_scale);
 }
 
 }  // namespace sgemm

@@ -38,7 +38,7 @@ def _memory(dense):
     return (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
 
 
-def _encode(*operands):
+def encode(*operands):
     parts = []
     for x in operands:
         assert x.dtype == torch.float32 and x.is_cpu
@@ -58,7 +58,7 @@ class Emulator:
 
     def kernels(self):
         """The tiles of each kernel that the emulated GPU can run, by name."""
-        return {name: [tuple(tile) for tile in tiles] for name, tiles in self._ask(b"kernels\n")}
+        return {name: [tuple(tile) for tile in tiles] for name, tiles in self.ask(b"kernels\n")}
 
     def plans(
         self, kernel, a, b, d, c=None, alpha=1, beta=0, workspace_cap=1 << 30, activation="none"
@@ -74,14 +74,14 @@ class Emulator:
             integers = number, workspace_cap, self.sm_count, addend, last
             numbers = struct.pack("5q2d", *integers, alpha, beta)
             operands = (a, b, d, c) if addend == 1 else (a, b, d)
-            return f"product\n{kernel}\n".encode() + numbers + _encode(*operands)
+            return f"product\n{kernel}\n".encode() + numbers + encode(*operands)
 
         def run(number):
-            return self._ask(request(number), d)
+            return self.ask(request(number), d)
 
         return [
             Plan(name, tuple(tile), bool(transposed), *rest, functools.partial(run, number))
-            for number, (name, tile, transposed, *rest) in enumerate(self._ask(request(-1)))
+            for number, (name, tile, transposed, *rest) in enumerate(self.ask(request(-1)))
         ]
 
     def split(self, a, b, of_b, shape, k_slices=1):
@@ -91,17 +91,17 @@ class Emulator:
         """
         parts, rows, depth = shape
         out = torch.empty(parts, rows, 2 * depth + 3)
-        self._ask(b"split\n" + struct.pack("2q", k_slices, of_b) + _encode(a, b, out), out)
+        self.ask(b"split\n" + struct.pack("2q", k_slices, of_b) + encode(a, b, out), out)
         return out.split([depth, depth, 1, 1, 1], -1)
 
     def transpose(self, x):
         out = torch.full(x.mT.shape, torch.nan)
-        return self._ask(b"transpose\n" + _encode(x, out), out)
+        return self.ask(b"transpose\n" + encode(x, out), out)
 
     def add(self, a, b, out=None):
         """For contiguous vectors."""
         out = torch.full(a.shape, torch.nan) if out is None else out
-        return self._ask(b"add\n" + _encode(a, b, out), out)
+        return self.ask(b"add\n" + encode(a, b, out), out)
 
     def close(self):
         if self._process:
@@ -121,7 +121,7 @@ class Emulator:
             env={**os.environ, "ASAN_OPTIONS": f"{options}:quarantine_size_mb=16"},
         )
 
-    def _ask(self, request, out=None):
+    def ask(self, request, out=None):
         """The answer is the entries of `out`, or else a line that holds a Python literal."""
         if not self._process:
             self._start()

@@ -29,7 +29,8 @@ rule link
 
 
 def _sources():
-    kernels = (f"csrc/{folder}/**/*.cu" for folder in ("gemm", "ladder", "memory_bound"))
+    folders = "attention", "gemm", "ladder", "memory_bound"
+    kernels = (f"csrc/{folder}/**/*.cu" for folder in folders)
     for pattern in ("tests/emulator/*.cpp", "csrc/core/*.cpp", "csrc/plan/*.cpp", *kernels):
         for path in sorted(ROOT.glob(pattern)):
             source = path.relative_to(ROOT)
@@ -38,6 +39,8 @@ def _sources():
 
 
 def _flags(source):
+    if source.parent.name == "attention":  # it has code for Hopper alone, and is long
+        return f"{KERNEL_FLAGS} -O1 -D__CUDA_ARCH_FEAT_SM90_ALL"
     if source.suffix == ".cu":
         return KERNEL_FLAGS
     return "-O2" if source.name in UNSANITIZED else "-O1"

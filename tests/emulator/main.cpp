@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "attention_requests.h"
 #include "core/reshape.h"
 #include "memory.h"
 #include "memory_bound/memory_bound.h"
@@ -144,6 +145,7 @@ int main() {
     if (request == "split") split();
     if (request == "transpose") transpose();
     if (request == "add") add();
+    if (request == "attention") attend(emulated_device());
     std::printf("done\n");
     std::fflush(stdout);
   }

@@ -39,8 +39,10 @@ struct Fiber {
 
 // Sets of lanes. A live lane that is in neither of the others can run.
 struct Warp {
-  unsigned live, at_barrier, at_named_barrier, at_meeting;
-  unsigned runnable() const { return live & ~at_barrier & ~at_named_barrier & ~at_meeting; }
+  unsigned live, at_barrier, at_named_barrier, at_meeting, asleep;
+  unsigned runnable() const {
+    return live & ~(at_barrier | at_named_barrier | at_meeting | asleep);
+  }
 };
 
 struct NamedBarrier {
@@ -138,6 +140,7 @@ void run_block(int threads, bool backward) {
     while (run_each_warp(warp_count, backward)) continue;
     running = -1;
     for (int w = 0; w < warp_count; ++w) {
+      if (warps[w].asleep) fault("deadlock: the phase of an mbarrier never ends");
       if (warps[w].at_meeting) fault("deadlock: some lanes never reach a warp operation");
       if (warps[w].at_named_barrier) fault("deadlock: too few threads reach a named barrier");
       warps[w].at_barrier = 0;
@@ -207,6 +210,15 @@ void arrive_at_named_barrier(int id, int threads, bool waits) {
     barrier = {};
   }
   if (waits) yield();
+}
+
+void sleep_until_woken() {
+  warps[running / warpSize].asleep |= 1u << lane_number();
+  yield();
+}
+
+void wake_sleepers() {
+  for (Warp& warp : warps) warp.asleep = 0;
 }
 
 void meet_warp(unsigned mask, void* record, Resolver* resolve) {

@@ -40,6 +40,10 @@ Votes meet_block(bool vote);
 // bar.sync if it `waits`, and otherwise bar.arrive.
 void arrive_at_named_barrier(int id, int threads, bool waits);
 
+// For a thread that waits for something in memory, and for one that has changed such a thing.
+void sleep_until_woken();
+void wake_sleepers();
+
 // Waits for the lanes in `mask` that have not exited. Then one of them calls `resolve` with every
 // lane's `record`, or null for a lane that takes no part.
 using Resolver = void(void* const* records);

@@ -1,0 +1,158 @@
+// Forward. A warpgroup owns 64 queries, and K and V pass by. The softmax is kept relative to the
+// largest logit so far, and the totals fade whenever that rises.
+#include "attention/dropout.cuh"
+#include "attention/pipeline.cuh"
+#include "attention/products.cuh"
+#include "ptx/exponential.cuh"
+#include "tile/warp_sum.cuh"
+
+namespace sgemm::attention {
+namespace {
+
+#ifndef F32
+#define F32 1, 4, 4
+#endif
+#ifndef F64
+#define F64 1, 3, 3
+#endif
+#ifndef F128
+#define F128 2, 5, 1, 128
+#endif
+template <int kSize>
+auto shape_for() {
+  if constexpr (kSize == 32) return Shape<32, F32>{};
+  if constexpr (kSize == 64) return Shape<64, F64>{};
+  if constexpr (kSize == 128) return Shape<128, F128>{};
+  if constexpr (kSize == 256) return Shape<256, 1, 2, 1>{};
+}
+
+template <class S>
+using Forward = Pipeline<S, Owns::kQueries, 1>;
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+// For a thread's two rows.
+class RunningSoftmax {
+ public:
+  float fade[2];  // what the last tile did to the weights before it
+
+  // Turns the logits into weights, which are not yet divided by their sum.
+  __device__ __forceinline__ void add(Scores& scores) {
+    float peak[2] = {peak_[0], peak_[1]}, sum[2] = {};
+    scores.for_each([&](float x, int row, int) { peak[row] = fmaxf(peak[row], x); });
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float earlier = peak_[row];
+      peak_[row] = most_of_four_lanes(peak[row]);
+      peak[row] = finite_peak(row);
+      fade[row] = flushed_exp(earlier - peak[row]);
+    }
+    scores.for_each([&](float& x, int row, int) { sum[row] += x = flushed_exp(x - peak[row]); });
+#pragma unroll
+    for (int row = 0; row < 2; ++row) sum_[row] = fmaf(sum_[row], fade[row], sum[row]);
+  }
+
+  // The whole warp calls it.
+  __device__ __forceinline__ Softmax finish(int row) const {
+    const float sum = sum_over_warp<4>(sum_[row]);
+    return {finite_peak(row), sum == 0 ? 0 : 1 / sum};
+  }
+
+ private:
+  __device__ __forceinline__ float finite_peak(int row) const {
+    return peak_[row] == -INFINITY ? 0 : peak_[row];
+  }
+
+  float peak_[2] = {-INFINITY, -INFINITY}, sum_[2] = {};  // the sum of this lane's columns
+};
+
+// Backward's logits must be forward's, bit for bit, or a large one would ruin its weight. But the
+// guard may refuse a head only now, so plain heads get a softmax of their own.
+template <int kSize>
+__device__ __forceinline__ void write_notes(const Workspace& w, int head, int tile, int token,
+                                            Softmax softmax) {
+  Notes& of_gradient = w.g.at<kSize>(head, tile).notes;
+  w.q.at<kSize>(head, tile).notes.extra[token] = softmax.peak;
+  of_gradient.unit[token] = softmax.inverse_sum;
+  of_gradient.extra[token] *= softmax.inverse_sum;
+}
+
+template <class Products, class S>
+__device__ __forceinline__ void attend(const Pass& pass, Forward<S>& pipeline) {
+  const Problem& p = pass.p;
+  const bool is_for_backward = Products::kIsPlain && pass.w.g.tiles > 0;
+  const RowNotes queries = pipeline.own_notes(0);
+  RunningSoftmax softmax;
+  Fragment<S::kSize> totals = {};
+  pipeline.for_each_step([&](Step step) {
+    Scores scores;
+    const auto& keys = pipeline.take();
+    Products::template start_scores<Owns::kQueries>(scores, pipeline.own(0), keys.entries);
+    Kept kept;
+    if (p.dropout.seed) kept = Kept::draw<Owns::kQueries>(p, step.at);
+    Products::finish_scores(scores);
+    make_logits<Products, Owns::kQueries>(scores, p, step, queries, keys.notes);
+    if (S::kSlots < 4) pipeline.template release<0>();
+    softmax.add(scores);
+    if (p.dropout.seed) kept.drop_others(scores);
+
+    const auto& values = pipeline.take();
+    if (!is_for_backward) {
+      scores.for_each([&](float& x, int, int col) { x *= of_column(values.notes.unit, col); });
+      Products::template add_weighted<false>(totals, scores, values.entries, [&] {
+        if (S::kSlots >= 4) pipeline.template release<0>();
+        if (__all_sync(~0u, softmax.fade[0] == 1 && softmax.fade[1] == 1)) return;
+        totals.for_each([&](float& x, int row, int) { x *= softmax.fade[row]; });
+      });
+    } else if (S::kSlots >= 4) {
+      pipeline.template release<0>();
+    }
+    pipeline.template release<1>();
+  });
+
+  if (!pipeline.has_tile()) return;
+  const int head = pipeline.head(), first_query = pipeline.tile() * kTile;
+  float factor[2];
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const Softmax result = softmax.finish(row);
+    factor[row] = result.inverse_sum * scale_of_kept(p) / Products::kExcess;
+    const int token = totals.first_row() + 8 * row;
+    if (totals.first_col() > 0 || first_query + token >= p.queries) continue;
+    if (is_for_backward) {
+      write_notes<S::kSize>(pass.w, head, pipeline.tile(), token, result);
+    } else if (p.softmax) {
+      p.softmax[int64_t{head} * p.queries + first_query + token] = result;
+    }
+  }
+  if (is_for_backward) return;
+  totals.store(p.out.of(head / p.heads, head % p.heads).from(0, first_query, 0),
+               p.queries - first_query, p.value_size, factor);
+}
+
+#endif  // sm_90a
+
+template <class S>
+__global__ void __launch_bounds__(S::kThreads, S::kResident)
+    forward(const __grid_constant__ Pass pass) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  Forward<S> pipeline(pass);
+  if (pass.w.g.tiles > 0 && !pipeline.is_plain()) return;
+  pipeline.start_loading();
+  pipeline.is_plain() ? attend<Plain<S>>(pass, pipeline) : attend<Halves<S>>(pass, pipeline);
+#endif
+}
+
+}  // namespace
+
+void launch_weighted_sums(const Problem& p, const Workspace& w, const Context& context) {
+  with_padded_size(p, [&](auto size) {
+    using S = decltype(shape_for<size>());
+    const auto schedule =
+        Schedule::of(S{}, p, {0, p.batch * p.heads, 0, p.queries}, context.device);
+    launch(forward<S>, Forward<S>::grid_for(schedule), context,
+           {p, w, schedule, {w.q}, {w.k, w.v}, false});
+  });
+}
+
+}  // namespace sgemm::attention

@@ -1,0 +1,42 @@
+// The start of backward, and the pass of backward.cuh that owns keys.
+#include "attention/backward.cuh"
+
+namespace sgemm::attention {
+namespace {
+
+#ifndef K32
+#define K32 1, 4, 3
+#endif
+#ifndef K64
+#define K64 1, 4, 2
+#endif
+#ifndef K128
+#define K128 2, 3, 1
+#endif
+template <int kSize>
+auto shape_for() {
+  if constexpr (kSize == 32) return Shape<32, K32>{};
+  if constexpr (kSize == 64) return Shape<64, K64>{};
+  if constexpr (kSize == 128) return Shape<128, K128>{};
+}
+
+}  // namespace
+
+void launch_key_gradients(const Problem& p, const Gradients& gradients, const Context& context) {
+  const Workspace w = lay_out_workspace(p, Direction::kBackward, {context.workspace});
+  launch_survey_mask(p, w, context);
+  launch_split(p, gradients.out, w, context);
+  launch_weighted_sums(p, w, context);
+  if (!gradients.k.data && !gradients.v.data) return;
+  const BackwardOutputs to{gradients.k, gradients.v, nullptr, {0, p.batch * p.kv_heads, 0, p.keys}};
+  with_padded_size(p, [&](auto size) {
+    if constexpr (size < 256) {
+      launch_backward<Owns::kKeys, kOfBoth>(shape_for<size>(), p, to, context);
+    } else {  // the registers hold only one of the totals
+      launch_backward<Owns::kKeys, kOfOwn>(Shape<size, 1, 1, 1>{}, p, to, context);
+      launch_backward<Owns::kKeys, kOfValues>(Shape<size, 1, 2, 1>{}, p, to, context);
+    }
+  });
+}
+
+}  // namespace sgemm::attention

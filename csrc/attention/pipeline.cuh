@@ -1,0 +1,249 @@
+// The skeleton of forward and of both backward passes. Each warpgroup of a block owns a tile of
+// tokens, and the other side's tiles pass through a ring of slots, two for each step.
+//
+// There is no loader warp, which would cost the others registers. Instead one warp refills a slot
+// as it releases it.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "attention/mask.cuh"
+#include "ptx/grid_dependency.cuh"
+#include "runtime/launch.cuh"
+#include "tile/divisor.cuh"
+#include "tile/stage_ring.cuh"
+
+namespace sgemm::attention {
+
+template <int kPaddedSize, int kWarpgroups, int kRingSlots, int kBlocksOnSm, int kChannels = 64>
+struct Shape {
+  static constexpr int kSize = kPaddedSize, kGroups = kWarpgroups, kSlots = kRingSlots;
+  static constexpr int kThreads = 128 * kGroups, kResident = kBlocksOnSm;
+  static constexpr int kChannelsAtOnce = kChannels < kSize ? kChannels : kSize;
+};
+
+// Gives each block its head and tiles. Blocks of one head run together, so that they share the
+// passing tiles in L2. Under a causal mask, the longest blocks of a section of heads start first.
+struct Schedule {
+  int first_head, heads, first_tile, end_tile;
+  int blocks_per_head, section_heads;
+  Divisor group;  // the heads of Q that share one of K
+
+  template <class S>
+  static Schedule of(S, const Problem& p, Window window, const Device& device) {
+    const int first_tile = window.first_query / kTile, tiles = ceil_div(window.queries, kTile);
+    const int blocks = ceil_div(tiles, S::kGroups);
+    const int section = p.is_causal ? ceil_div(2 * S::kResident * device.sm_count, blocks) : 1;
+    return {window.first_head,
+            window.heads,
+            first_tile,
+            first_tile + tiles,
+            blocks,
+            section,
+            Divisor(p.heads / p.kv_heads)};
+  }
+
+  int64_t blocks() const { return int64_t{heads} * blocks_per_head; }
+};
+
+struct Pass {
+  Problem p;
+  Workspace w;
+  Schedule schedule;
+  Operand own[2], passing[2];
+  bool visits_hidden;  // tiles that are wholly masked
+};
+
+struct Step {
+  Place at;
+  Coverage coverage;
+};
+
+// kOwnTiles is 2 where a warpgroup owns the same tokens of two operands.
+template <class S, Owns kOwns, int kOwnTiles>
+class Pipeline {
+  using Ring = StageRing<S::kSlots>;
+  static constexpr int kSize = S::kSize;
+
+ public:
+  struct Storage {
+    Entries<kSize> own[S::kGroups][kOwnTiles];
+    Tokens<kSize> slots[S::kSlots];
+    Ring ring;
+    Barrier own_are_in;
+  };
+
+  static Grid grid_for(const Schedule& schedule) {
+    Grid grid{schedule.blocks(), dim3(S::kThreads), sizeof(Storage)};
+    grid.starts_early = true;
+    return grid;
+  }
+
+  __device__ __forceinline__ explicit Pipeline(const Pass& pass)
+      : pass_(pass), shared_(dynamic_shared<Storage>()) {
+    const Schedule& schedule = pass.schedule;
+    // Backwards, so that a section with fewer heads is not the last.
+    const unsigned block = gridDim.x - 1 - blockIdx.x;
+    const unsigned per_section = schedule.section_heads * schedule.blocks_per_head;
+    const int earlier_heads = block / per_section * schedule.section_heads;
+    const int heads = min(schedule.section_heads, schedule.heads - earlier_heads);
+    const int inside = block % per_section, length = inside / heads;
+    head_ = schedule.first_head + earlier_heads + inside % heads;
+    first_tile_ =
+        schedule.first_tile +
+        S::kGroups * (kOwns == Owns::kQueries ? length : schedule.blocks_per_head - 1 - length);
+    // The shuffle tells the compiler that the warp agrees.
+    warp_ = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    if (threadIdx.x == 0) {
+      shared_.ring.init(S::kThreads / 32);
+      shared_.own_are_in.init(1);
+      publish_barriers();
+    }
+    __syncthreads();
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+  }
+
+  __device__ __forceinline__ int head() const { return head_; }
+  __device__ __forceinline__ int tile() const { return first_tile_ + group(); }
+  __device__ __forceinline__ bool has_tile() const { return tile() < pass_.schedule.end_tile; }
+  __device__ __forceinline__ bool is_plain() const {
+    return __any_sync(~0u, pass_.w.is_plain[kOwns == Owns::kKeys ? head_ : kv_head_of(head_)]);
+  }
+
+  __device__ __forceinline__ const Entries<kSize>& own(int which) const {
+    return shared_.own[group()][which];
+  }
+  __device__ __forceinline__ RowNotes own_notes(int which) const {
+    return has_tile() ? RowNotes(pass_.own[which].at<kSize>(head_, tile()).notes) : RowNotes();
+  }
+
+  __device__ __forceinline__ void start_loading() {
+    if (loads() && threadIdx.x % 32 == 0) {
+      const int tiles = min(S::kGroups, pass_.schedule.end_tile - first_tile_);
+      shared_.own_are_in.arrive_and_expect(tiles * sizeof(shared_.own[0]));
+      for (int i = 0; i < tiles * kOwnTiles; ++i) {
+        const auto& from = pass_.own[i % kOwnTiles].at<kSize>(head_, first_tile_ + i / kOwnTiles);
+        bulk_copy(&shared_.own[i / kOwnTiles][i % kOwnTiles], &from, sizeof from.entries,
+                  shared_.own_are_in);
+      }
+    }
+#pragma unroll 1
+    for (int slot = 0; slot < S::kSlots; ++slot) refill(slot % 2);
+  }
+
+  // Calls work(step) for each step that this warpgroup has a part in. It must take() the two
+  // passing tiles and release() them, each in their order.
+  template <class Work>
+  __device__ __forceinline__ void for_each_step(Work work) {
+    Walk walk;
+    advance(walk);
+    shared_.own_are_in.wait(0);
+    for (; walk.step >= 0; advance(walk)) {
+      if (S::kGroups == 1 || walk.own >> walk.step % 32 & 1) {
+        work(Step{place_of(walk.step, tile()),
+                  walk.mixed >> walk.step % 32 & 1 ? Coverage::kMixed : Coverage::kClear});
+      } else {
+        take(), release<0>(), take(), release<1>();
+      }
+    }
+  }
+
+  __device__ __forceinline__ const Tokens<kSize>& take() {
+    shared_.ring.wait_until_full(taking_);
+    const unsigned slot = __shfl_sync(~0u, taking_.stage, 0);
+    taking_.advance();
+    return shared_.slots[slot];
+  }
+
+  template <int kWhich>
+  __device__ __forceinline__ void release() {
+    __syncwarp();
+    shared_.ring.release(filling_.stage);
+    refill((kWhich + S::kSlots) % 2);
+  }
+
+ private:
+  // Goes through the steps that some warpgroup needs. Each lane looks at one of the next 32.
+  struct Walk {
+    int step = -1;  // negative at the end too
+    int seen = 0;
+    unsigned needed = 0, own = 0, mixed = 0;
+  };
+
+  __device__ __forceinline__ int group() const { return S::kGroups == 1 ? 0 : warp_ / 4; }
+  __device__ __forceinline__ bool loads() const { return warp_ == S::kThreads / 32 - 1; }
+
+  __device__ __forceinline__ int kv_head_of(unsigned head) const {
+    pass_.schedule.group.divide(head);
+    return head;
+  }
+
+  // Queries pass from the last to the first, so that causal blocks keep in step.
+  __device__ __forceinline__ Place place_of(unsigned step, int own_tile) const {
+    if (kOwns == Owns::kQueries) return {head_, own_tile, int(step)};
+    const int member = pass_.schedule.group.divide(step);
+    return {head_ * int(pass_.schedule.group.value()) + member, pass_.w.q.tiles - 1 - int(step),
+            own_tile};
+  }
+
+  __device__ __forceinline__ void advance(Walk& walk) const {
+    const int steps =
+        pass_.passing[0].tiles * (kOwns == Owns::kKeys ? pass_.schedule.group.value() : 1);
+    for (; !walk.needed && walk.seen < steps; walk.seen += 32) {
+      const int step = walk.seen + threadIdx.x % 32;
+#pragma unroll 1
+      for (int i = 0; i < S::kGroups; ++i) {
+        Coverage coverage = Coverage::kHidden;
+        if (step < steps && first_tile_ + i < pass_.schedule.end_tile) {
+          coverage = coverage_of<kOwns>(pass_.p, pass_.w, place_of(step, first_tile_ + i));
+          if (pass_.visits_hidden && coverage == Coverage::kHidden) coverage = Coverage::kMixed;
+        }
+        const unsigned needed = __ballot_sync(~0u, coverage != Coverage::kHidden);
+        const unsigned mixed = __ballot_sync(~0u, coverage == Coverage::kMixed);
+        walk.needed |= needed;
+        if (i == group()) walk.own = needed, walk.mixed = mixed;
+      }
+    }
+    walk.step = walk.needed ? walk.seen - 33 + __ffs(walk.needed) : -1;
+    walk.needed &= walk.needed - 1;
+  }
+
+  __device__ __forceinline__ void refill(int which) {
+    if (loads()) {
+      if (which == 0) advance(ahead_);
+      if (ahead_.step >= 0 && threadIdx.x % 32 == 0) {
+        const Place at = place_of(ahead_.step, 0);
+        const Operand& from = pass_.passing[which];
+        bulk_copy(&shared_.slots[filling_.stage],
+                  kOwns == Owns::kKeys ? &from.at<kSize>(at.head, at.query_tile)
+                                       : &from.at<kSize>(kv_head_of(head_), at.key_tile),
+                  sizeof(Tokens<kSize>),
+                  shared_.ring.begin_filling(filling_, sizeof(Tokens<kSize>)));
+      }
+      __syncwarp();
+    }
+    filling_.advance();
+  }
+
+  const Pass& pass_;
+  Storage& shared_;
+  int head_, first_tile_, warp_;
+  typename Ring::Cursor taking_, filling_;
+  Walk ahead_;
+};
+
+// Turns a tile's products of entries into its masked logits. All but one factor are powers of two,
+// so the bits do not depend on which tokens are owned.
+template <class Products, Owns kOwns>
+__device__ __forceinline__ void make_logits(Scores& scores, const Problem& p, Step step,
+                                            const RowNotes& own, const Notes& passing) {
+  const float scale = p.scale / Products::kExcess;
+  const float factor[2] = {own.unit[0] * scale, own.unit[1] * scale};
+  scores.for_each([&](float& x, int row, int col) {
+    x = __fmul_rn(x * of_column(passing.unit, col), factor[row]);
+  });
+  if (step.coverage == Coverage::kMixed) apply_masks<kOwns, Products::kIsPlain>(scores, p, step.at);
+}
+
+}  // namespace sgemm::attention

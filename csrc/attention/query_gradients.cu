@@ -1,0 +1,35 @@
+// The pass of backward.cuh that owns queries.
+#include "attention/backward.cuh"
+
+namespace sgemm::attention {
+namespace {
+
+#ifndef Q32
+#define Q32 1, 4, 4
+#endif
+#ifndef Q64
+#define Q64 1, 2, 3
+#endif
+#ifndef Q128
+#define Q128 2, 3, 1, 128
+#endif
+template <int kSize>
+auto shape_for() {
+  if constexpr (kSize == 32) return Shape<32, Q32>{};
+  if constexpr (kSize == 64) return Shape<64, Q64>{};
+  if constexpr (kSize == 128) return Shape<128, Q128>{};
+  if constexpr (kSize == 256) return Shape<256, 1, 1, 1>{};
+}
+
+}  // namespace
+
+void launch_query_gradients(const Problem& p, const Gradients& gradients, Window window,
+                            float* logits, const Context& context) {
+  if (!gradients.q.data && !logits) return;
+  with_padded_size(p, [&](auto size) {
+    launch_backward<Owns::kQueries, kOfOwn>(shape_for<size>(), p, {gradients.q, {}, logits, window},
+                                            context);
+  });
+}
+
+}  // namespace sgemm::attention

@@ -1,0 +1,246 @@
+// The first two passes. One writes each tile of Q, K, V and G as float16 halves, with a scale for
+// each token. The other asks the guard, and overwrites the heads that it refuses with plain floats.
+#include "attention/channels.cuh"
+#include "attention/guard.cuh"
+#include "ptx/grid_dependency.cuh"
+#include "runtime/launch.cuh"
+#include "tile/split.cuh"
+#include "tile/warp_sum.cuh"
+
+namespace sgemm::attention {
+namespace {
+
+constexpr int kThreads = 4 * kTile, kWarps = kThreads / 32;
+enum Name { kQ, kK, kV, kG, kNames };
+
+struct Source {
+  Heads<const float> from;
+  int heads, tokens, size;
+  Operand to;
+  unsigned tiles;  // in all
+};
+
+struct Arguments {
+  Problem p;
+  Source sources[kNames];
+  uint8_t* is_plain;
+  Direction direction;
+};
+
+// A thread's share of a token: every fourth eight of its channels.
+template <int kSize>
+struct Share {
+  static constexpr int kEights = kSize / 32;
+  float at[kEights][8];
+
+  static __device__ __forceinline__ int token() { return threadIdx.x / 4; }
+  static __device__ __forceinline__ int eight(int i) { return 4 * i + threadIdx.x % 4; }
+
+  __device__ __forceinline__ Share(Heads<const float> x, const Source& source, int head, int tile) {
+    const int row = tile * kTile + token(), size = row < source.tokens ? source.size : 0;
+    const Input matrix = x.of(head / source.heads, head % source.heads);
+    const bool is_aligned = matrix.has_rows_of_fours(source.size);
+#pragma unroll
+    for (int i = 0; i < 2 * kEights; ++i) {
+      read_four(matrix.from(0, row, 0), is_aligned, 8 * eight(i / 2) + i % 2 * 4, size,
+                at[i / 2] + i % 2 * 4);
+    }
+  }
+
+  // Calls visit(the entry's size, its channel).
+  template <class Visit>
+  __device__ __forceinline__ void for_each(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < 8 * kEights; ++i) visit(fabsf(at[i / 8][i % 8]), 8 * eight(i / 8) + i % 8);
+  }
+
+  // The token's product with its row of the result.
+  __device__ __forceinline__ float times_result(const Arguments& args, int head, int tile) const {
+    const Heads<float>& out = args.p.out;
+    const Share other({out.data, out.batch_stride, out.head_stride, out.row_stride, out.col_stride},
+                      args.sources[kG], head, tile);
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < 8 * kEights; ++i) sum = fmaf(at[i / 8][i % 8], other.at[i / 8][i % 8], sum);
+    return sum_over_warp<4>(sum);
+  }
+};
+
+template <int kSize>
+__device__ __forceinline__ void write_halves(const Share<kSize>& x, float unit,
+                                             Entries<kSize>& to) {
+  const float scale = scale_for_halves(unit);
+#pragma unroll
+  for (int i = 0; i < x.kEights; ++i) {
+    alignas(16) __half2 halves[2][4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      split_to_fp16(x.at[i][2 * j] * scale, x.at[i][2 * j + 1] * scale, halves[0][j], halves[1][j],
+                    1);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      reinterpret_cast<uint4&>(to.halves[half][x.token() / 8][x.eight(i)][x.token() % 8]) =
+          reinterpret_cast<const uint4&>(halves[half]);
+    }
+  }
+}
+
+// All threads call it, once the census is zero. Entries under `floor` are faint.
+template <int kSize>
+__device__ __forceinline__ bool loses_bits(const Share<kSize>& x, float floor,
+                                           ChannelCensus (&channels)[kSize]) {
+  unsigned faint = 0, nonzero = 0;
+  x.for_each([&](float size, int channel) {
+    nonzero += size != 0;
+    if (size == 0 || !(size < floor)) return;
+    ++faint;
+    atomicAdd(&channels[channel].faint, 1);
+    atomicMax(&channels[channel].highest_floor, __float_as_uint(floor));
+  });
+  __syncthreads();
+  x.for_each([&](float size, int channel) {
+    if (size == 0 || channels[channel].faint == 0) return;
+    atomicAdd(&channels[channel].nonzero, 1);
+    atomicMax(&channels[channel].largest, __float_as_uint(size));
+  });
+  __syncthreads();
+  const bool of_token = are_many(sum_over_warp<4>(faint), sum_over_warp<4>(nonzero));
+  return __syncthreads_or(of_token || (threadIdx.x < kSize && channels[threadIdx.x].loses_bits()));
+}
+
+// The whole warp calls it.
+__device__ __forceinline__ Summary merged_over_warp(Summary summary, int first_distance = 1) {
+#pragma unroll
+  for (int distance = first_distance; distance < 32; distance *= 2) {
+    const auto fetch = [&](unsigned x) { return __shfl_xor_sync(~0u, x, distance); };
+    summary = merged(
+        summary, {fetch(summary.largest), fetch(summary.largest_sum), fetch(summary.loses_bits)});
+  }
+  return summary;
+}
+
+template <int kSize>
+__global__ void __launch_bounds__(kThreads) split(const __grid_constant__ Arguments args) {
+  __shared__ ChannelCensus channels[kSize];
+  __shared__ Summary of_warps[kWarps];
+  let_next_kernel_start();
+  unsigned index = blockIdx.x;
+  int name = 0;
+  while (index >= args.sources[name].tiles) index -= args.sources[name++].tiles;
+  const Source& source = args.sources[name];
+  const int head = index / source.to.tiles, tile = index % source.to.tiles;
+
+  const Share<kSize> x(source.from, source, head, tile);
+  unsigned largest = 0, below_least = ~0u;  // where 0 wraps around, and so does not count
+  float sum = 0;
+  x.for_each([&](float size, int) {
+    largest = max(largest, __float_as_uint(size));
+    below_least = min(below_least, __float_as_uint(size) - 1);
+    sum += size;
+  });
+  largest = most_of_four_lanes(largest);
+  const float unit = unit_of(__uint_as_float(largest)), floor = __uint_as_float(largest) * kFaint;
+
+  const int row = tile * kTile + x.token();
+  Softmax softmax{};
+  if (args.direction == Direction::kBackward && (name == kQ || name == kG) && row < source.tokens) {
+    softmax = args.p.softmax[int64_t{head} * source.tokens + row];
+  }
+  const float extra = name != kG ? softmax.peak
+                                 : x.times_result(args, head, tile) *
+                                       (softmax.inverse_sum * kHalvesScale * kHalvesScale);
+  Tokens<kSize>& to = source.to.at<kSize>(head, tile);
+  write_halves(x, unit, to.entries);
+  if (threadIdx.x % 4 == 0) {
+    to.notes.unit[x.token()] = name == kG ? unit * softmax.inverse_sum : unit;
+    to.notes.extra[x.token()] = extra;
+  }
+
+  Summary summary = merged_over_warp({largest, __float_as_uint(sum_over_warp<4>(sum)), false}, 4);
+  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = summary;
+  if (threadIdx.x < kSize) channels[threadIdx.x] = {};
+  if (__syncthreads_or(below_least < __float_as_uint(floor))) {
+    summary.loses_bits = loses_bits(x, floor, channels);
+  }
+  if (threadIdx.x > 0) return;
+  for (const Summary& other : of_warps) summary = merged(summary, other);
+  source.to.summaries[index] = summary;
+}
+
+template <int kSize>
+__device__ __forceinline__ void write_plain(const Arguments& args, int name, unsigned index) {
+  const Source& source = args.sources[name];
+  const int head = index / source.to.tiles, tile = index % source.to.tiles;
+  const Share<kSize> x(source.from, source, head, tile);
+  const float extra = name == kG ? x.times_result(args, head, tile) : 0;
+  Tokens<kSize>& to = source.to.at<kSize>(head, tile);
+#pragma unroll
+  for (int i = 0; i < x.kEights; ++i) {
+    Eight<float> eight;
+#pragma unroll
+    for (int j = 0; j < 8; ++j) eight.at[j] = x.at[i][j];
+    to.entries.plain[x.eight(i)][to.entries.plain_slot(x.token())] = eight;
+  }
+  if (threadIdx.x % 4 == 0) to.notes.unit[x.token()] = 1, to.notes.extra[x.token()] = extra;
+}
+
+// Each head of K has a team of blocks, which all come to the same verdict.
+template <int kSize>
+__global__ void __launch_bounds__(kThreads)
+    guard(const __grid_constant__ Arguments args, unsigned team) {
+  __shared__ Summary summaries[kNames];
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  const unsigned kv_head = blockIdx.x / team, kv_heads = gridDim.x / team;
+  if (const int name = threadIdx.x / 32; name < kNames) {
+    const unsigned tiles = args.sources[name].tiles / kv_heads;
+    Summary summary{};
+#pragma unroll 4
+    for (unsigned i = threadIdx.x % 32; i < tiles; i += 32) {
+      summary = merged(summary, args.sources[name].to.summaries[kv_head * tiles + i]);
+    }
+    summary = merged_over_warp(summary);
+    if (threadIdx.x % 32 == 0) summaries[name] = summary;
+  }
+  __syncthreads();
+  const bool is_plain = !halves_suffice(summaries[kQ], summaries[kK], summaries[kV], summaries[kG],
+                                        args.p.scale, args.direction);
+  if (blockIdx.x % team == 0 && threadIdx.x == 0) args.is_plain[kv_head] = is_plain;
+  if (!is_plain) return;
+#pragma unroll 1
+  for (int name = 0; name < kNames; ++name) {
+    const unsigned tiles = args.sources[name].tiles / kv_heads;
+    for (unsigned i = blockIdx.x % team; i < tiles; i += team) {
+      write_plain<kSize>(args, name, kv_head * tiles + i);
+    }
+  }
+}
+
+}  // namespace
+
+void launch_split(const Problem& p, Heads<const float> out_gradient, const Workspace& w,
+                  const Context& context) {
+  const auto source = [&](Heads<const float> from, int heads, int tokens, int size, Operand to) {
+    return Source{from, heads, tokens, size, to, unsigned(p.batch) * heads * to.tiles};
+  };
+  const Arguments args{p,
+                       {source(p.q, p.heads, p.queries, p.head_size, w.q),
+                        source(p.k, p.kv_heads, p.keys, p.head_size, w.k),
+                        source(p.v, p.kv_heads, p.keys, p.value_size, w.v),
+                        source(out_gradient, p.heads, p.queries, p.value_size, w.g)},
+                       w.is_plain,
+                       out_gradient.data ? Direction::kBackward : Direction::kForward};
+  int64_t tiles = 0;
+  for (const Source& each : args.sources) tiles += each.tiles;
+  const int64_t kv_heads = p.batch * p.kv_heads;
+  const unsigned team = ceil_div(at_most(tiles / kNames + 1, context.device.sm_count), kv_heads);
+  Grid guards{kv_heads * team, dim3(kThreads)};
+  guards.starts_early = true;
+  with_padded_size(p, [&](auto size) {
+    launch(split<size>, {tiles, dim3(kThreads)}, context, args);
+    launch(guard<size>, guards, context, args, team);
+  });
+}
+
+}  // namespace sgemm::attention

@@ -1,0 +1,134 @@
+// What the passes of attention share in the workspace, and their launchers.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "attention/attention.h"
+#include "core/arena.h"
+
+namespace sgemm::attention {
+
+// Q, K, V and the result's gradient, G, are all padded with zeros to this many channels.
+inline int padded_size(const Problem& p) {
+  int size = 32;
+  while (size < std::max(p.head_size, p.value_size)) size *= 2;
+  return size;
+}
+
+// Calls work(the padded size as a constant).
+template <int kSize = 32, class Work>
+void with_padded_size(const Problem& p, Work work) {
+  if (padded_size(p) == kSize) return work(std::integral_constant<int, kSize>{});
+  if constexpr (kSize < kMostHeadSize) with_padded_size<2 * kSize>(p, work);
+}
+
+template <class T>
+struct alignas(16) Eight {
+  T at[8];
+};
+
+// A tile of tokens, in one of two forms, as the guard decides.
+template <int kSize>
+union alignas(128) Entries {
+  // High halves, then low ones, in wgmma's core matrices of 8 tokens by 8 channels. The same
+  // bytes serve products along the channels and along the tokens.
+  Eight<uint16_t> halves[2][kTile / 8][kSize / 8][8];
+  Eight<float> plain[kSize / 8][kTile];
+
+  // Even tokens come first among their eight, so that a warp's reads meet in no bank.
+  static SGEMM_HOST_DEVICE int plain_slot(int token) {
+    return token / 8 * 8 + token % 2 * 4 + token % 8 / 2;
+  }
+};
+
+// An entry is (high + low) * unit / kHalvesScale, or plain * unit.
+constexpr float kHalvesScale = 0x1p14f;
+
+struct Notes {
+  float unit[kTile];  // a power of two, but G's includes its query's inverse sum
+  // In backward, Q's is its peak. G's is G . out times the inverse sum, and scaled as a product of
+  // two tokens' entries is.
+  float extra[kTile];
+};
+
+template <int kSize>
+struct Tokens {
+  Entries<kSize> entries;
+  Notes notes;
+};
+
+// What the guard must know of a tile. Sizes are the bits of floats, so that NaN is the largest.
+struct Summary {
+  unsigned largest, largest_sum;  // of an entry, and of a token's entries
+  unsigned loses_bits;
+};
+
+struct Operand {
+  char* memory;
+  Summary* summaries;
+  int tiles;  // of each head
+
+  // Heads are numbered through the batch.
+  template <int kSize>
+  SGEMM_HOST_DEVICE Tokens<kSize>& at(int64_t head, int tile) const {
+    return reinterpret_cast<Tokens<kSize>*>(memory)[head * tiles + tile];
+  }
+};
+
+// What a mask does to kTile x kTile logits.
+enum class Coverage : uint8_t { kHidden, kClear, kMixed };
+
+struct MaskShape {
+  int batch, heads, queries, keys;  // 1 where it is broadcast
+};
+
+struct Workspace {
+  Operand q, k, v, g;
+  uint8_t* is_plain;  // the guard's verdict on each head of K, and on all that meets it
+  MaskShape mask;
+  Heads<Coverage> coverage;  // null without a mask
+  size_t bytes;
+};
+
+enum class Direction { kForward, kBackward };
+
+template <class T>
+void lay_out_coverage(const Problem& p, Heads<T> mask, Arena& arena, Workspace& w) {
+  w.mask = {mask.batch_stride ? p.batch : 1, mask.head_stride ? p.heads : 1,
+            mask.row_stride ? p.queries : 1, mask.col_stride ? p.keys : 1};
+  const int64_t row = ceil_div(w.mask.keys, kTile), head = row * ceil_div(w.mask.queries, kTile),
+                batch = head * w.mask.heads;
+  w.coverage = {arena.take<Coverage>(batch * w.mask.batch), mask.batch_stride ? batch : 0,
+                mask.head_stride ? head : 0, mask.row_stride ? row : 0, mask.col_stride ? 1 : 0};
+}
+
+inline Workspace lay_out_workspace(const Problem& p, Direction direction, Arena arena) {
+  const size_t tile_bytes = kTile * padded_size(p) * sizeof(float) + sizeof(Notes);
+  const auto operand = [&](int64_t heads, int tokens) -> Operand {
+    const int tiles = ceil_div(tokens, kTile);
+    const int64_t count = p.batch * heads * tiles;
+    return {arena.take<char>(count * tile_bytes), arena.take<Summary>(count), tiles};
+  };
+  Workspace w{operand(p.heads, p.queries), operand(p.kv_heads, p.keys), operand(p.kv_heads, p.keys),
+              operand(p.heads, direction == Direction::kBackward ? p.queries : 0),
+              arena.take<uint8_t>(p.batch * p.kv_heads)};
+  if (p.bias.data) lay_out_coverage(p, p.bias, arena, w);
+  if (p.allowed.data) lay_out_coverage(p, p.allowed, arena, w);
+  w.bytes = arena.bytes;
+  return w;
+}
+
+// In the order in which they run.
+void launch_survey_mask(const Problem&, const Workspace&, const Context&);
+void launch_split(const Problem&, Heads<const float> out_gradient, const Workspace&,
+                  const Context&);
+// In backward, this finds the softmax again for plain heads, and writes it into their notes.
+void launch_weighted_sums(const Problem&, const Workspace&, const Context&);
+
+// The other way forward, which needs none of the above.
+bool is_for_decoding(const Problem&);
+size_t decoding_workspace_bytes(const Problem&, const Device&);
+void launch_decoding(const Problem&, const Context&);
+
+}  // namespace sgemm::attention

@@ -1,0 +1,100 @@
+"""The attention kernels in the emulator, behind torch's signature, for 4-dimensional tensors."""
+
+import math
+import struct
+
+import torch
+
+from . import encode
+
+ABSENT = torch.empty(0, 0, 0, 0)
+OUTPUTS = ["out", "softmax", "of_q", "of_k", "of_v", "of_logits", "kept", "is_plain"]
+
+
+def _span(x):
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.as_strided([last + 1 if x.numel() else 0], [1])
+
+
+def _blank(*shape):
+    return torch.full(shape, torch.nan)
+
+
+class EmulatedAttention:
+    """After a call, `kept` is dropout's mask, and `plain_forward` and `plain_backward` are the
+    guard's verdicts on each head of K. They are NaN where the kernel for a few queries ran."""
+
+    def __init__(self, emulator, seed=1):
+        self._emulator, self._seed = emulator, seed
+
+    def __call__(
+        self, q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False
+    ):
+        heads = math.lcm(k.shape[1], v.shape[1])
+        k, v = (
+            x.repeat_interleave(heads // x.shape[1], 1) if x.shape[1] < heads else x for x in (k, v)
+        )
+        mask = None if attn_mask is None else attn_mask.expand(*q.shape[:3], k.shape[2])
+        scale = q.shape[3] ** -0.5 if scale is None else scale
+        needs_softmax = torch.is_grad_enabled() and any(
+            x is not None and x.requires_grad for x in (q, k, v, mask)
+        )
+        return _Function.apply(self, (scale, is_causal, dropout_p), needs_softmax, q, k, v, mask)
+
+    def launch(self, options, q, k, v, mask, gradient=ABSENT, **outputs):
+        scale, is_causal, dropout_p = options
+        bias = allowed = ABSENT
+        if mask is not None and mask.dtype == torch.bool:
+            allowed = _span(mask).float().as_strided(mask.shape, mask.stride())
+        elif mask is not None:
+            bias = mask
+        sizes = *q.shape[:2], k.shape[1], q.shape[2], *k.shape[2:], v.shape[3]
+        request = b"attention\n" + struct.pack(
+            "7qd2qd", *sizes, scale, is_causal, self._seed, dropout_p
+        )
+        written = [outputs.get(name, ABSENT) for name in OUTPUTS]
+        for x in (q, k, v, bias, allowed, gradient, *written):
+            request += encode(_span(x.detach())) + struct.pack("4q", *x.stride())
+        spans = [_span(x.detach()) for x in written]
+        lengths = [len(span) for span in spans]
+        answer = self._emulator.ask(request, torch.empty(sum(lengths)))
+        for span, part in zip(spans, answer.split(lengths), strict=True):
+            span.copy_(part)
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, attention, options, needs_softmax, q, k, v, mask):
+        batch, heads, queries, _ = q.shape
+        out = _blank(batch, queries, heads, v.shape[3]).transpose(1, 2)
+        softmax = _blank(batch, heads, queries, 2) if needs_softmax else ABSENT
+        kept = _blank(batch, heads, queries, k.shape[2]) if options[2] else ABSENT
+        is_plain = _blank(*k.shape[:2], 1, 1)
+        attention.launch(
+            options, q, k, v, mask, out=out, softmax=softmax, kept=kept, is_plain=is_plain
+        )
+        attention.kept, attention.plain_forward = kept.bool(), is_plain[..., 0, 0]
+        ctx.call = attention, options, q, k, v, mask, out.clone(), softmax
+        return out
+
+    @staticmethod
+    def backward(ctx, gradient):
+        attention, options, q, k, v, mask, out, softmax = ctx.call
+        names = ["of_q", "of_k", "of_v", "of_logits"]
+        wanted = zip(names, (q, k, v, mask), ctx.needs_input_grad[3:], strict=True)
+        gradients = {name: _blank(*x.shape) for name, x, is_needed in wanted if is_needed}
+        is_plain = _blank(*k.shape[:2], 1, 1)
+        attention.launch(
+            options,
+            q,
+            k,
+            v,
+            mask,
+            gradient,
+            out=out,
+            softmax=softmax,
+            is_plain=is_plain,
+            **gradients,
+        )
+        attention.plain_backward = is_plain[..., 0, 0]
+        return None, None, None, *map(gradients.get, names)
