@@ -13,10 +13,10 @@ namespace {
 #define F32 1, 4, 4
 #endif
 #ifndef F64
-#define F64 1, 3, 3
+#define F64 1, 2, 4
 #endif
 #ifndef F128
-#define F128 2, 5, 1, 128
+#define F128 3, 4, 1
 #endif
 template <int kSize>
 auto shape_for() {
@@ -92,7 +92,7 @@ __device__ __forceinline__ void attend(const Pass& pass, Forward<S>& pipeline) {
     if (p.dropout.seed) kept = Kept::draw<Owns::kQueries>(p, step.at);
     Products::finish_scores(scores);
     make_logits<Products, Owns::kQueries>(scores, p, step, queries, keys.notes);
-    if (S::kSlots < 4) pipeline.template release<0>();
+    pipeline.template release<0>();
     softmax.add(scores);
     if (p.dropout.seed) kept.drop_others(scores);
 
@@ -100,12 +100,9 @@ __device__ __forceinline__ void attend(const Pass& pass, Forward<S>& pipeline) {
     if (!is_for_backward) {
       scores.for_each([&](float& x, int, int col) { x *= of_column(values.notes.unit, col); });
       Products::template add_weighted<false>(totals, scores, values.entries, [&] {
-        if (S::kSlots >= 4) pipeline.template release<0>();
         if (__all_sync(~0u, softmax.fade[0] == 1 && softmax.fade[1] == 1)) return;
         totals.for_each([&](float& x, int row, int) { x *= softmax.fade[row]; });
       });
-    } else if (S::kSlots >= 4) {
-      pipeline.template release<0>();
     }
     pipeline.template release<1>();
   });

@@ -5,13 +5,13 @@ namespace sgemm::attention {
 namespace {
 
 #ifndef Q32
-#define Q32 1, 4, 4
+#define Q32 1, 4, 3
 #endif
 #ifndef Q64
 #define Q64 1, 2, 3
 #endif
 #ifndef Q128
-#define Q128 2, 3, 1, 128
+#define Q128 2, 3, 1
 #endif
 template <int kSize>
 auto shape_for() {

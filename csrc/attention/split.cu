@@ -17,7 +17,7 @@ struct Source {
   Heads<const float> from;
   int heads, tokens, size;
   Operand to;
-  unsigned tiles;  // in all
+  unsigned tiles, tiles_for_kv_head;
 };
 
 struct Arguments {
@@ -185,34 +185,41 @@ __device__ __forceinline__ void write_plain(const Arguments& args, int name, uns
   if (threadIdx.x % 4 == 0) to.notes.unit[x.token()] = 1, to.notes.extra[x.token()] = extra;
 }
 
-// Each head of K has a team of blocks, which all come to the same verdict.
+// The whole warp calls it.
+__device__ __forceinline__ bool needs_plain(const Arguments& args, unsigned kv_head) {
+  Summary of[kNames] = {};
+#pragma unroll
+  for (int name = 0; name < kNames; ++name) {
+    const Source& source = args.sources[name];
+#pragma unroll 4
+    for (unsigned i = threadIdx.x % 32; i < source.tiles_for_kv_head; i += 32) {
+      of[name] = merged(of[name], source.to.summaries[kv_head * source.tiles_for_kv_head + i]);
+    }
+  }
+  for (Summary& summary : of) summary = merged_over_warp(summary);
+  return !halves_suffice(of[kQ], of[kK], of[kV], of[kG], args.p.scale, args.direction);
+}
+
+// Each warp judges a head of K. A team of blocks comes to the same verdicts, and shares the work.
 template <int kSize>
 __global__ void __launch_bounds__(kThreads)
     guard(const __grid_constant__ Arguments args, unsigned team) {
-  __shared__ Summary summaries[kNames];
+  __shared__ bool is_plain[kWarps];
   let_next_kernel_start();
   wait_for_previous_kernel();
-  const unsigned kv_head = blockIdx.x / team, kv_heads = gridDim.x / team;
-  if (const int name = threadIdx.x / 32; name < kNames) {
-    const unsigned tiles = args.sources[name].tiles / kv_heads;
-    Summary summary{};
-#pragma unroll 4
-    for (unsigned i = threadIdx.x % 32; i < tiles; i += 32) {
-      summary = merged(summary, args.sources[name].to.summaries[kv_head * tiles + i]);
-    }
-    summary = merged_over_warp(summary);
-    if (threadIdx.x % 32 == 0) summaries[name] = summary;
+  const unsigned first_head = blockIdx.x / team * kWarps, warp = threadIdx.x / 32;
+  const bool has_head = first_head + warp < args.p.batch * args.p.kv_heads;
+  const bool verdict = has_head && needs_plain(args, first_head + warp);
+  if (threadIdx.x % 32 == 0) {
+    is_plain[warp] = verdict;
+    if (has_head && blockIdx.x % team == 0) args.is_plain[first_head + warp] = verdict;
   }
-  __syncthreads();
-  const bool is_plain = !halves_suffice(summaries[kQ], summaries[kK], summaries[kV], summaries[kG],
-                                        args.p.scale, args.direction);
-  if (blockIdx.x % team == 0 && threadIdx.x == 0) args.is_plain[kv_head] = is_plain;
-  if (!is_plain) return;
+  if (!__syncthreads_or(verdict)) return;
 #pragma unroll 1
   for (int name = 0; name < kNames; ++name) {
-    const unsigned tiles = args.sources[name].tiles / kv_heads;
-    for (unsigned i = blockIdx.x % team; i < tiles; i += team) {
-      write_plain<kSize>(args, name, kv_head * tiles + i);
+    const unsigned tiles = args.sources[name].tiles_for_kv_head;
+    for (unsigned i = blockIdx.x % team; i < kWarps * tiles; i += team) {
+      if (is_plain[i / tiles]) write_plain<kSize>(args, name, first_head * tiles + i);
     }
   }
 }
@@ -222,7 +229,8 @@ __global__ void __launch_bounds__(kThreads)
 void launch_split(const Problem& p, Heads<const float> out_gradient, const Workspace& w,
                   const Context& context) {
   const auto source = [&](Heads<const float> from, int heads, int tokens, int size, Operand to) {
-    return Source{from, heads, tokens, size, to, unsigned(p.batch) * heads * to.tiles};
+    const unsigned tiles = heads * to.tiles;
+    return Source{from, heads, tokens, size, to, p.batch * tiles, tiles / p.kv_heads};
   };
   const Arguments args{p,
                        {source(p.q, p.heads, p.queries, p.head_size, w.q),
@@ -233,9 +241,9 @@ void launch_split(const Problem& p, Heads<const float> out_gradient, const Works
                        out_gradient.data ? Direction::kBackward : Direction::kForward};
   int64_t tiles = 0;
   for (const Source& each : args.sources) tiles += each.tiles;
-  const int64_t kv_heads = p.batch * p.kv_heads;
-  const unsigned team = ceil_div(at_most(tiles / kNames + 1, context.device.sm_count), kv_heads);
-  Grid guards{kv_heads * team, dim3(kThreads)};
+  const int64_t teams = ceil_div(p.batch * p.kv_heads, kWarps);
+  const unsigned team = ceil_div(at_most(tiles / kNames + 1, context.device.sm_count), teams);
+  Grid guards{teams * team, dim3(kThreads)};
   guards.starts_early = true;
   with_padded_size(p, [&](auto size) {
     launch(split<size>, {tiles, dim3(kThreads)}, context, args);
