@@ -4,6 +4,7 @@ With u = 2^-24, each entry must be within (16 + 2 sqrt(K)) u (|A||B|) + K 2^-149
 and Inf and NaN must stand where float32 FMA would put them in some order of summation.
 """
 
+import contextlib
 import math
 from collections.abc import Iterator
 
@@ -14,6 +15,16 @@ UNIT_ROUNDOFF = 2.0**-24
 _SMALLEST = 2.0**-149
 _LARGEST = torch.finfo(torch.float32).max
 _CHUNK_ENTRIES = 1 << 24
+
+
+@contextlib.contextmanager
+def torch_precision(precision: str) -> Iterator[None]:
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = precision
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
 
 
 def _finite_size(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _plans, matmul
-from .._accuracy import contract_error, normwise_error
+from .._accuracy import contract_error, normwise_error, torch_precision
 from .._shapes import Shape
 from .._timing import Timing
 from .gpu import Gpu
@@ -30,16 +30,6 @@ TF32_REFERENCE = Contender(TF32, torch.matmul, precision="tf32")
 
 def ours(kernel: str) -> Contender:
     return Contender(kernel, functools.partial(matmul, kernel=kernel), is_ours=True)
-
-
-@contextlib.contextmanager
-def torch_precision(precision: str) -> Iterator[None]:
-    before = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = precision
-    try:
-        yield
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = before
 
 
 class Workload:

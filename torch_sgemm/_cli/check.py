@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from .. import addmm, matmul
+from .._accuracy import torch_precision
 from .._bench import display, gpu, report
-from .._bench.measure import TF32_REFERENCE, Bench, ours, torch_precision
+from .._bench.measure import TF32_REFERENCE, Bench, ours
 from .._bench.results import OK, TORCH, Results
 from .._program import UserError
 from .._recomputed import recomputed_share

@@ -1,0 +1,21 @@
+"""Attention's accuracy contract and the inputs that try it, for any function on any device."""
+
+from .cases import Case
+from .contract import Contract
+from .families import FAMILIES
+from .hard_inputs import HARD_INPUTS
+from .inputs import Attention, Inputs, Outputs
+from .layouts import LAYOUTS
+from .masks import MASKS
+
+__all__ = [
+    "FAMILIES",
+    "HARD_INPUTS",
+    "LAYOUTS",
+    "MASKS",
+    "Attention",
+    "Case",
+    "Contract",
+    "Inputs",
+    "Outputs",
+]

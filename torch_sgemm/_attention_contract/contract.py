@@ -1,0 +1,125 @@
+"""Attention's accuracy contract, checked against torch's math backend in float64.
+
+For the result and each gradient, take the relative error of the worst head, and of the worst
+channel of any head; for the result and dV, of the worst token too. With u = 2^-24, each is at most
+4 times that of torch's float32 (the worse of its math and fused backends), plus 8 u.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._accuracy import UNIT_ROUNDOFF
+from .inputs import Inputs, Outputs, with_four_dimensions
+from .references import fused_backend, math_backend, term_sizes
+
+_TIMES_TORCH = 4
+_ALLOWANCE = 8 * UNIT_ROUNDOFF
+_DIMENSIONS = {"head": (2, 3), "channel": (2,), "token": (3,)}  # that each norm is taken over
+
+# Where a sum cancels, one rounding decides its relative error, and two right programs differ by
+# any factor. So a slice that is zero, or has too few sums, is measured against its terms' sizes.
+_FEWEST_ENTRIES = 16
+_FEWEST_SCORES = 64
+_CANCELLED = 2.0**-40
+_UNDERFLOW = 2.0**-100  # a slice under this is measured against it
+
+
+def _norms(x: Tensor, part: str) -> Tensor:
+    return torch.linalg.vector_norm(with_four_dimensions(x), dim=_DIMENSIONS[part])
+
+
+def _floats(figures: dict[str, Tensor]) -> dict[str, float]:
+    """Waits for the GPU only once."""
+    values = torch.stack(list(figures.values())).tolist() if figures else []
+    return dict(zip(figures, values, strict=True))
+
+
+class _Exact:
+    """One output in float64."""
+
+    def __init__(self, name: str, values: Tensor, sizes: Tensor, has_few_scores: bool) -> None:
+        self.values, self.is_finite, self.has_no_terms = values, values.isfinite(), sizes == 0
+        values, sizes = (x.nan_to_num(0, 0, 0) for x in (values, sizes))
+        self.norms = {}
+        parts = ["head", "channel", *["token"] * (name in ("result", "dV"))]
+        for part in parts if values.numel() else []:
+            norms, of_terms = _norms(values, part), _norms(sizes, part)
+            if has_few_scores or values.numel() < _FEWEST_ENTRIES * norms.numel():
+                norms = torch.maximum(norms, of_terms)
+            norms = torch.where(norms <= _CANCELLED * of_terms, of_terms, norms)
+            self.norms[part] = norms.clamp_(min=_UNDERFLOW)
+
+    def difference(self, output: Tensor) -> Tensor:
+        if (output.shape, output.dtype) != (self.values.shape, torch.float32):
+            raise ValueError(
+                f"expected float32 of shape {self.values.shape}, "
+                f"got {output.dtype} of shape {output.shape}"
+            )
+        return torch.where(self.is_finite, output - self.values, 0)
+
+    def errors(self, output: Tensor) -> dict[str, Tensor]:
+        difference = self.difference(output)
+        return {part: (_norms(difference, part) / n).max() for part, n in self.norms.items()}
+
+
+class Contract:
+    """What the contract allows for these inputs. Figures have names such as "dK channel"."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        queries, keys = inputs.scores_shape[2:]
+        has_few_scores = queries * min(keys, queries if inputs.is_causal else keys) < _FEWEST_SCORES
+        sizes = term_sizes(inputs)
+        self._exact = {
+            name: _Exact(name, values, sizes[name], has_few_scores)
+            for name, values in math_backend(inputs, torch.float64).items()
+        }
+        self._is_masked = inputs.mask is not None or inputs.is_causal or inputs.dropout_p > 0
+        errors = self._errors(math_backend(inputs, torch.float32))
+        for name, error in self._errors(fused_backend(inputs)).items():
+            errors[name] = torch.maximum(errors[name].nan_to_num(0, 0), error.nan_to_num(0, 0))
+        # Where torch gives no number, it sets no limit, and so excuses nothing.
+        self._limits = {
+            name: _TIMES_TORCH * error.nan_to_num(0, 0) + _ALLOWANCE
+            for name, error in errors.items()
+        }
+
+    def _errors(self, outputs: Outputs) -> dict[str, Tensor]:
+        return {
+            f"{name} {part}": error
+            for name, output in outputs.items()
+            for part, error in self._exact[name].errors(output).items()
+        }
+
+    def shares(self, outputs: Outputs) -> dict[str, float]:
+        """Each error as a share of its limit: over 1 fails. It is never NaN.
+
+        Two more are 0 or Inf. "zeros": an entry without terms is exactly zero. "not finite": Inf
+        and NaN are not lost, unless a mask may hide them.
+        """
+        shares = {name: e / self._limits[name] for name, e in self._errors(outputs).items()}
+        for name, output in outputs.items():
+            exact = self._exact[name]
+            faults = {"zeros": exact.has_no_terms & exact.is_finite & (output != 0)}
+            if not self._is_masked:
+                faults["not finite"] = ~exact.is_finite & output.isfinite()
+            for fault, entries in faults.items():
+                shares[f"{name} {fault}"] = torch.where(entries.any(), math.inf, 0).double()
+        return {name: math.inf if math.isnan(x) else x for name, x in _floats(shares).items()}
+
+    def worst(self, outputs: Outputs) -> float:
+        return max(self.shares(outputs).values())
+
+    def failures(self, outputs: Outputs) -> dict[str, float]:
+        return {name: share for name, share in self.shares(outputs).items() if share > 1}
+
+    def normwise_errors(self, outputs: Outputs) -> dict[str, float]:
+        """Of each whole output. They rank kernels, but hide bad heads."""
+        norm = torch.linalg.vector_norm
+        errors = {}
+        for name, output in outputs.items():
+            exact = self._exact[name]
+            size = norm(exact.values.nan_to_num(0, 0, 0))
+            errors[name] = norm(exact.difference(output)) / torch.where(size > 0, size, 1)
+        return _floats(errors)
