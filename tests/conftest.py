@@ -7,6 +7,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--fuzz-cases", type=int, default=480, help="random products on each machine (default 480)"
     )
+    parser.addoption(
+        "--attention-cases", type=int, default=450, help="random calls of attention (default 450)"
+    )
 
 
 def pytest_collection_modifyitems(items):
