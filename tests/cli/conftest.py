@@ -39,6 +39,9 @@ class InventedGpu(gpu.Gpu):
         times = [3e-3, 1e-3][-len(calls) :]
         return [Timing(time, 0.01, call()) for time, call in zip(times, calls, strict=True)]
 
+    def peak_bytes(self, call):
+        return 1000 * sum(x.nbytes for x in call().values())
+
     def measure_ceilings(self):
         return Ceilings(bytes_per_second=1e9, fma_flops=1e10, float16_flops=6e10)
 

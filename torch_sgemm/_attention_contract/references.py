@@ -154,11 +154,15 @@ def _part(inputs: Inputs, places: dict[str, _Index], dtype: torch.dtype) -> Inpu
         mask = queries[chunk[2], None] >= keys
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, -math.inf)
+
+    def converted(x: Tensor) -> Tensor:
+        return x.to(dtype).contiguous()
+
     return inputs.but(
-        query=inputs.query[chunk].to(dtype),
-        key=inputs.key[places["dK"]].to(dtype),
-        value=inputs.value[places["dV"]].to(dtype),
-        gradient=None if inputs.gradient is None else inputs.gradient[chunk].to(dtype),
+        query=converted(inputs.query[chunk]),
+        key=converted(inputs.key[places["dK"]]),
+        value=converted(inputs.value[places["dV"]]),
+        gradient=None if inputs.gradient is None else converted(inputs.gradient[chunk]),
         mask=None if mask is None else mask.to(dtype),
         is_causal=False,
         kept=None if inputs.kept is None else inputs.kept[chunk],

@@ -1,1 +1,1 @@
-"""Measures products beside torch.matmul, for the command line and for benchmarks."""
+"""Measures products and attention beside torch's, for the command line and for benchmarks."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from .._attention_shapes import parse_attention_shapes
 from .._extension import _C
 from .._shapes import parse_shape, parse_size
 from .gpu import POLICIES
@@ -29,6 +30,16 @@ def add_bench_options(parser: argparse.ArgumentParser) -> None:
         type=Path,
         metavar="FILE.csv",
         help="a table with the columns m, n and k, and optionally batch, layout, name and class",
+    )
+    parser.add_argument_group("attention, in place of products").add_argument(
+        "--attention",
+        type=_list_of(parse_attention_shapes),
+        nargs="?",
+        const="all",
+        action="extend",
+        metavar="SHAPE,...",
+        help="forward, and with backward: the built-in shapes, or those of some classes or names, "
+        "or BATCHxHEADSxQUERIESxKEYSxSIZE such as 1x32/8x512x512x64:causal",
     )
     add = parser.add_argument_group("what to time").add_argument
     add_kernels_option(add, default="auto")

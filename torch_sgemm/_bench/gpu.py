@@ -25,6 +25,13 @@ class Gpu:
     def time(self, calls: Sequence[Callable[[], Any]], seconds: float) -> list[_timing.Timing]:
         return _timing.time_calls(calls, seconds)
 
+    def peak_bytes(self, call: Callable[[], Any]) -> int:
+        """The most memory that the call holds at once, with its results but not its arguments."""
+        before = torch.cuda.memory_allocated(self.device)
+        torch.cuda.reset_peak_memory_stats(self.device)
+        call()
+        return torch.cuda.max_memory_allocated(self.device) - before
+
     def usable_kernels(self) -> list[str]:
         table = _C.kernel_table()
         if names := [kernel.name for kernel in table if not kernel.why_unusable(self.facts)]:

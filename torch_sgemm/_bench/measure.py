@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -86,7 +86,7 @@ class Bench(NamedTuple):
         self, shape: Shape, workload: Workload, contender: Contender, with_baseline: bool
     ) -> list[Row]:
         calls = [functools.partial(workload.run, side) for side in (BASELINE, contender)]
-        _spoil_free_memory(calls)
+        spoil_free_memory(calls)
         baseline, timing = self.gpu.time(calls, self.seconds)
         sides = [(BASELINE, baseline)] * with_baseline + [(contender, timing)]
         return [self._row(shape, workload, *side, baseline.seconds) for side in sides]
@@ -112,7 +112,7 @@ class Bench(NamedTuple):
         )
 
 
-def _spoil_free_memory(calls: Sequence[Callable[[], list[Tensor]]]) -> None:
+def spoil_free_memory(calls: Sequence[Callable[[], Iterable[Tensor]]]) -> None:
     """So that a kernel which skips an entry does not inherit a right one from the allocator."""
     for result in [result for call in calls for result in call()]:
         result.fill_(math.nan)

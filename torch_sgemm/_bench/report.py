@@ -1,26 +1,41 @@
 """Prints a benchmark's results."""
 
+import dataclasses
 import math
 import statistics
 
 from .display import Table
-from .results import OK, TF32, TORCH, Results, Row
+from .results import ATTENTION, OK, TF32, TORCH, AttentionRow, Results, Row
 
 
 def print_results(results: Results) -> None:
-    print_rows(results)
-    if len({row.shape for row in results.rows}) > 1:
-        print()
-        _print_means(results.rows)
+    for index, part in enumerate(_by_pass(results)):
+        print(end="\n" * (index > 0))
+        print_rows(part)
+        if len({row.shape for row in part.rows}) > 1:
+            print()
+            _print_means(part.rows)
     if not results.complete:
         print("\nThe run was stopped early; these are the rows so far.")
+
+
+def _by_pass(results: Results) -> list[Results]:
+    """One run times attention both without and with its backward pass."""
+    if results.op != ATTENTION:
+        return [results]
+    return [
+        dataclasses.replace(results, backward=backward, rows=rows)
+        for backward in (False, True)
+        if (rows := [row for row in results.rows if row.shape.backward == backward])
+    ]
 
 
 def print_rows(results: Results) -> None:
     machine = "{gpu}, driver {driver}, torch {torch}".format_map(results.environment)
     print(f"{machine}; forward{' and backward' * results.backward}\n")
-    header = ["shape", "kernel", "us", "spread", "TFLOP/s", "vs torch", "ceiling", "error", ""]
-    table = Table(header, left=(0, 1, 8))
+    header = ["shape", "kernel", "us", "spread", "TFLOP/s", "vs torch", "ceiling", "error"]
+    header += ["contract", "peak MB"] * (results.op == ATTENTION)
+    table = Table([*header, ""], left=(0, 1, len(header)))
     previous = None
     for row in results.rows:
         label = row.shape.label if row.shape != previous else ""
@@ -33,10 +48,14 @@ def print_rows(results: Results) -> None:
             _figure(math.nan if row.kernel == TF32 else row.ceiling_share, ".0%"),
             _figure(row.error, ".1e"),
         ]
+        if isinstance(row, AttentionRow):
+            figures += [_figure(row.bound_share, ".2f"), _figure(row.peak_megabytes, ".0f")]
         note = "not float32" if row.kernel == TF32 else row.plan
         table.add(label, row.kernel, *figures, note if row.status == OK else row.status.upper())
     table.print()
     print("\nspread: interquartile range over median. error: norm-wise, against float64.")
+    if results.op == ATTENTION:
+        print("contract: the worst error over its limit; 1 is allowed.")
     print(
         f"ceiling: the share reached of {results.ceilings.float32_flops / 1e12:.0f} TFLOP/s or of "
         f"{results.ceilings.bytes_per_second / 1e12:.2f} TB/s, whichever binds."

@@ -6,8 +6,9 @@ import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from .._attention_shapes import SIZE_COLUMNS, AttentionShape
 from .._program import UserError
 from .._shapes import Shape
 from .._shapes_file import as_cell
@@ -16,6 +17,9 @@ FORMAT_VERSION = 1
 TORCH = "torch"  # the kernel column of torch.matmul in float32
 TF32 = "torch-tf32"  # and with TF32 allowed: a reference, which is not held to the contract
 OK, WRONG, OUT_OF_MEMORY = "ok", "wrong", "out of memory"
+PRODUCT, ATTENTION = "product", "attention"  # the op that a file's rows are of
+
+_Shape = TypeVar("_Shape", Shape, AttentionShape)
 
 
 @dataclass(frozen=True)
@@ -29,30 +33,55 @@ class Ceilings:
         """The best that float32 can do: three float16 products, or else FMA."""
         return max(self.float16_flops / 3, self.fma_flops)
 
-    def seconds(self, shape: Shape) -> float:
+    def seconds(self, shape: Shape | AttentionShape) -> float:
         return max(shape.bytes / self.bytes_per_second, shape.flops / self.float32_flops)
 
 
 @dataclass(frozen=True)
-class Row:
+class Row(Generic[_Shape]):
     """One kernel on one shape. Figures are NaN where they were not measured."""
 
-    shape: Shape
+    shape: _Shape
     kernel: str
     status: str
     plan: str = ""
     microseconds: float = math.nan
     spread: float = math.nan  # interquartile range over median
     tflops: float = math.nan
-    speedup: float = math.nan  # over torch.matmul, timed in turn with this kernel
+    speedup: float = math.nan  # over torch's, timed in turn with this kernel
     ceiling_share: float = math.nan
     error: float = math.nan  # norm-wise, against float64
     bound_share: float = math.nan  # the worst entry's error over the contract's bound
 
 
-_SHAPE_COLUMNS = {"class": "group"} | {key: key for key in ("name", "batch", *"mnk", "layout")}
-_TEXT_COLUMNS = ("kernel", "status", "plan")
-_FIGURE_COLUMNS = [column.name for column in dataclasses.fields(Row) if column.type is float]
+@dataclass(frozen=True)
+class AttentionRow(Row[AttentionShape]):
+    peak_megabytes: float = math.nan  # held at once by the call, beyond its arguments
+
+
+class _Columns(NamedTuple):
+    """How the rows of one op stand in a file."""
+
+    row_type: type[Row]
+    shape_type: type
+    sizes: tuple[str, ...]
+    texts: tuple[str, ...]
+
+    @property
+    def of_shape(self) -> dict[str, str]:
+        return {"class": "group"} | {key: key for key in ("name", *self.sizes)}
+
+    @property
+    def figures(self) -> list[str]:
+        return [column.name for column in dataclasses.fields(self.row_type) if column.type is float]
+
+
+_COLUMNS = {
+    PRODUCT: _Columns(Row, Shape, ("batch", *"mnk", "layout"), ("kernel", "status", "plan")),
+    ATTENTION: _Columns(
+        AttentionRow, AttentionShape, (*SIZE_COLUMNS, "mask", "backward"), ("kernel", "status")
+    ),
+}
 
 
 @dataclass
@@ -62,6 +91,7 @@ class Results:
     backward: bool = False
     complete: bool = False
     rows: list[Row] = field(default_factory=list)
+    op: str = PRODUCT
 
     @property
     def any_contender_wrong(self) -> bool:
@@ -75,17 +105,21 @@ class Results:
             "backward": self.backward,
             "complete": self.complete,
         }
+        if self.op != PRODUCT:
+            document["op"] = self.op
         # A line for each row keeps saved results short, and their diffs readable.
         head = "".join(f' "{key}": {json.dumps(value)},\n' for key, value in document.items())
-        rows = ",\n".join(f"  {json.dumps(_flatten(row))}" for row in self.rows)
+        rows = ",\n".join(f"  {json.dumps(_flatten(row, self.op))}" for row in self.rows)
         path.write_text(f'{{\n{head} "rows": [\n{rows}\n ]\n}}\n')
 
     def write_csv(self, path: Path) -> None:
         with path.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, [*_SHAPE_COLUMNS, *_TEXT_COLUMNS, *_FIGURE_COLUMNS])
+            columns = _COLUMNS[self.op]
+            writer = csv.DictWriter(file, [*columns.of_shape, *columns.texts, *columns.figures])
             writer.writeheader()
             for row in self.rows:
-                writer.writerow({key: as_cell(value) for key, value in _flatten(row).items()})
+                record = _flatten(row, self.op)
+                writer.writerow({key: as_cell(value) for key, value in record.items()})
 
 
 def read_json(path: Path) -> Results:
@@ -96,6 +130,11 @@ def read_json(path: Path) -> Results:
                 f"{path} has format version {document['format_version']}, and this torch_sgemm "
                 f"reads up to {FORMAT_VERSION}: upgrade it"
             )
+        op = document.get("op", PRODUCT)
+        if op not in _COLUMNS:
+            raise UserError(
+                f"{path} has results for {op}, which this torch_sgemm lacks: upgrade it"
+            )
         limits = (document["ceilings"][limit.name] for limit in dataclasses.fields(Ceilings))
         return Results(
             {key: document["environment"][key] for key in ("gpu", "driver", "torch")}
@@ -103,24 +142,29 @@ def read_json(path: Path) -> Results:
             Ceilings(*map(float, limits)),
             bool(document["backward"]),
             bool(document["complete"]),
-            [_unflatten(record) for record in document["rows"]],
+            [_unflatten(record, op) for record in document["rows"]],
+            op,
         )
     except (KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise UserError(f"{path} is not a file from `bench --json`: {cause}") from None
 
 
-def _flatten(row: Row) -> dict[str, Any]:
-    record = {column: getattr(row.shape, name) for column, name in _SHAPE_COLUMNS.items()}
-    record |= {column: getattr(row, column) for column in _TEXT_COLUMNS}
-    for column in _FIGURE_COLUMNS:
+def _flatten(row: Row, op: str) -> dict[str, Any]:
+    columns = _COLUMNS[op]
+    record = {column: getattr(row.shape, name) for column, name in columns.of_shape.items()}
+    record |= {column: getattr(row, column) for column in columns.texts}
+    for column in columns.figures:
         figure = getattr(row, column)
         record[column] = float(f"{figure:.6g}") if math.isfinite(figure) else None
     return record
 
 
-def _unflatten(record: dict[str, Any]) -> Row:
-    shape = Shape(**{name: record[column] for column, name in _SHAPE_COLUMNS.items()})
-    values: dict[str, Any] = {column: str(record[column]) for column in _TEXT_COLUMNS}
-    values |= {name: float(record[name]) for name in _FIGURE_COLUMNS if record[name] is not None}
-    return Row(shape, **values)
+def _unflatten(record: dict[str, Any], op: str) -> Row:
+    columns = _COLUMNS[op]
+    shape = columns.shape_type(
+        **{name: record[column] for column, name in columns.of_shape.items()}
+    )
+    values: dict[str, Any] = {column: str(record[column]) for column in columns.texts}
+    values |= {name: float(record[name]) for name in columns.figures if record[name] is not None}
+    return columns.row_type(shape, **values)

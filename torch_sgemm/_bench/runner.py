@@ -1,43 +1,80 @@
-"""Runs a benchmark from its options: kernels against torch.matmul, to a table and to files."""
+"""Runs a benchmark from its options: our kernels against torch's, to a table and to files."""
 
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from .._attention_contract import Attention
 from .._program import INTERRUPTED, UserError
 from .._shapes import Shape
 from .._shapes_file import SUITE_FILE, read_shapes
-from . import display, gpu, report
+from . import attention, display, gpu, report
 from .measure import TF32_REFERENCE, Bench, Contender, ours
-from .results import Results, read_json
+from .results import ATTENTION, Results, Row, read_json
 
 DEFAULT_SIZES = [256, 512, 1024, 2048, 4096, 8192]
 
 
-def run(options: argparse.Namespace, peers: Sequence[Contender] = ()) -> int:
-    """The exit status. `peers` are other libraries' products, which are timed too."""
+def run(
+    options: argparse.Namespace,
+    peers: Sequence[Contender] = (),
+    attention_peers: Mapping[str, Attention] | None = None,
+) -> int:
+    """The exit status. Peers are other libraries' functions, which are timed too."""
     _check_outputs(options)
+    names_products = any(
+        [options.suite, options.sizes, options.shape, options.shapes, options.kernels]
+    )
     if options.saved:
-        if options.suite or options.sizes or options.shape or options.shapes or options.kernels:
+        if names_products or options.attention:
             raise UserError("--from shows saved results, so it takes no shapes or kernels")
-        _publish(read_json(options.saved), options)
+        results = read_json(options.saved)
+        if results.op == ATTENTION and options.plot:
+            raise UserError(f"--plot draws products, and {options.saved} holds attention")
+        _publish(results, options)
         return 0
+    if not options.attention:
+        return _run_products(options, peers)
+    if names_products or options.plot or peers:
+        raise UserError("--attention takes no shapes of products, no kernels and no --plot")
+    return _run_attention(options, attention_peers or {})
 
+
+def _run_products(options: argparse.Namespace, peers: Sequence[Contender]) -> int:
     shapes = _chosen_shapes(options)
     card = gpu.current()
     contenders = [*map(ours, card.choose_kernels(options.kernels or ["auto"])), *peers]
     contenders += [TF32_REFERENCE] * (options.tf32 and card.facts.capability >= 80)
-    if not display.has_package("rich"):
-        print(f"For a progress bar, {display.how_to_install('rich')}", file=sys.stderr)
     bench = Bench(card, card.measure_ceilings(), options.seconds, options.backward)
     results = Results(card.environment(), bench.ceilings, options.backward)
+    return _measure(shapes, lambda shape: bench.rows(shape, contenders), results, options)
+
+
+def _run_attention(options: argparse.Namespace, peers: Mapping[str, Attention]) -> int:
+    shapes = list(dict.fromkeys(shape for chosen in options.attention for shape in chosen))
+    card = gpu.current()
+    contenders = {attention.OURS: attention.ours, **peers}
+    bench = attention.AttentionBench(card, card.measure_ceilings(), options.seconds)
+    results = Results(card.environment(), bench.ceilings, backward=True, op=ATTENTION)
+    return _measure(shapes, lambda shape: bench.rows(shape, contenders), results, options)
+
+
+def _measure(
+    shapes: Sequence[Any],
+    rows_of: Callable[[Any], Iterable[Row]],
+    results: Results,
+    options: argparse.Namespace,
+) -> int:
+    if not display.has_package("rich"):
+        print(f"For a progress bar, {display.how_to_install('rich')}", file=sys.stderr)
     try:
         with display.progress(len(shapes)) as begin:
             for shape in shapes:
                 begin(shape.label)
-                for row in bench.rows(shape, contenders):
+                for row in rows_of(shape):
                     results.rows.append(row)
         results.complete = True
     except KeyboardInterrupt:

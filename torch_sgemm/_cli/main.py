@@ -38,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(run=run)
         return subparser
 
-    add_bench_options(command("bench", runner.run, "time kernels against torch.matmul"))
+    add_bench_options(command("bench", runner.run, "time products or attention against torch's"))
     _check_options(command("check", check.run, "test accuracy on hard inputs, or on your own"))
     _profile_options(command("profile", profile.run, "tell why a kernel runs as fast as it does"))
     command("info", info.run, "show the build, the GPUs and the usable kernels")

@@ -1,0 +1,101 @@
+"""Times and checks ways to compute attention, each in turn with torch's."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import torch_sgemm
+
+from .._accuracy import torch_precision
+from .._attention_contract import Attention, Contract, Inputs
+from .._attention_contract.inputs import repeat_heads
+from .._attention_shapes import AttentionShape
+from .gpu import Gpu
+from .measure import spoil_free_memory
+from .results import OK, OUT_OF_MEMORY, TORCH, WRONG, AttentionRow, Ceilings
+
+OURS = "ours"
+
+
+def baseline(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    """torch's, on K and V repeated for each head: it has no fused float32 kernel for groups."""
+    key, value = (repeat_heads(x, query.shape[1]) for x in (key, value))
+    options["enable_gqa"] = False
+    with torch_precision("ieee"):
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)
+
+
+def ours(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    with torch_precision("ieee"):
+        return torch_sgemm.scaled_dot_product_attention(query, key, value, **options)
+
+
+class _Workload(NamedTuple):
+    inputs: Inputs
+    contract: Contract
+
+
+class AttentionBench(NamedTuple):
+    gpu: Gpu
+    ceilings: Ceilings
+    seconds: float = 0.2  # of timed calls, for each row
+
+    def rows(
+        self, shape: AttentionShape, contenders: Mapping[str, Attention]
+    ) -> Iterator[AttentionRow]:
+        """Forward, then with backward unless there is one query. torch's row comes first."""
+        passes = [False, True] if shape.queries > 1 else [False]
+        shapes = [dataclasses.replace(shape, backward=backward) for backward in passes]
+        workload = None
+        if shapes[-1].bytes <= self.gpu.properties.total_memory:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                inputs = shapes[-1].inputs(self.gpu.device)
+                workload = _Workload(inputs, Contract(inputs))
+        for timed in shapes:
+            needs_baseline = True
+            for name, attention in contenders.items():
+                rows = []
+                with contextlib.suppress(torch.OutOfMemoryError):
+                    if workload:
+                        rows = self._compare(timed, workload, name, attention, needs_baseline)
+                        needs_baseline = False
+                yield from rows or [AttentionRow(timed, name, OUT_OF_MEMORY)]
+
+    def _compare(
+        self,
+        shape: AttentionShape,
+        workload: _Workload,
+        name: str,
+        attention: Attention,
+        with_baseline: bool,
+    ) -> list[AttentionRow]:
+        inputs = workload.inputs if shape.backward else workload.inputs.but(gradient=None)
+        calls = [functools.partial(inputs.run, side) for side in (baseline, attention)]
+        spoil_free_memory([lambda: calls[0]().values(), lambda: calls[1]().values()])
+        timings = self.gpu.time(calls, self.seconds)
+        sides = list(zip((TORCH, name), calls, timings, strict=True))
+        rows = []
+        for side, call, timing in sides if with_baseline else sides[1:]:
+            bound_share = workload.contract.worst(timing.result)
+            errors = workload.contract.normwise_errors(timing.result).values()
+            row = AttentionRow(
+                shape,
+                side,
+                OK if bound_share <= 1 else WRONG,
+                microseconds=timing.seconds * 1e6,
+                spread=timing.spread,
+                tflops=shape.flops / timing.seconds / 1e12,
+                speedup=timings[0].seconds / timing.seconds,
+                ceiling_share=self.ceilings.seconds(shape) / timing.seconds,
+                error=math.nan if any(map(math.isnan, errors)) else max(errors),
+                bound_share=bound_share,
+                peak_megabytes=self.gpu.peak_bytes(call) / 1e6,
+            )
+            rows.append(row)
+        return rows
