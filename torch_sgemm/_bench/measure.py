@@ -3,14 +3,14 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _plans, matmul
-from .._accuracy import contract_error, normwise_error
+from .._accuracy import contract_error, normwise_error, torch_precision
 from .._shapes import Shape
 from .._timing import Timing
 from .gpu import Gpu
@@ -30,16 +30,6 @@ TF32_REFERENCE = Contender(TF32, torch.matmul, precision="tf32")
 
 def ours(kernel: str) -> Contender:
     return Contender(kernel, functools.partial(matmul, kernel=kernel), is_ours=True)
-
-
-@contextlib.contextmanager
-def torch_precision(precision: str) -> Iterator[None]:
-    before = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = precision
-    try:
-        yield
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = before
 
 
 class Workload:
@@ -96,7 +86,7 @@ class Bench(NamedTuple):
         self, shape: Shape, workload: Workload, contender: Contender, with_baseline: bool
     ) -> list[Row]:
         calls = [functools.partial(workload.run, side) for side in (BASELINE, contender)]
-        _spoil_free_memory(calls)
+        spoil_free_memory(calls)
         baseline, timing = self.gpu.time(calls, self.seconds)
         sides = [(BASELINE, baseline)] * with_baseline + [(contender, timing)]
         return [self._row(shape, workload, *side, baseline.seconds) for side in sides]
@@ -122,7 +112,7 @@ class Bench(NamedTuple):
         )
 
 
-def _spoil_free_memory(calls: Sequence[Callable[[], list[Tensor]]]) -> None:
+def spoil_free_memory(calls: Sequence[Callable[[], Iterable[Tensor]]]) -> None:
     """So that a kernel which skips an entry does not inherit a right one from the allocator."""
     for result in [result for call in calls for result in call()]:
         result.fill_(math.nan)
