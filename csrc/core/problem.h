@@ -67,6 +67,9 @@ using Output = View<float>;
 // GELU is the tanh approximation, as in torch's own fused product on CUDA.
 enum class Activation { kNone, kRelu, kGelu };
 
+// Of a square matrix. Each includes the diagonal.
+enum class Triangle { kBoth, kLower, kUpper };
+
 // The contract between execute() and a kernel:
 // - batch, m, n and k are at least 1; m, n and the number of tiles fit an int, while k may not;
 // - C is not read when beta is 0, and is then null with zero strides;
@@ -81,6 +84,9 @@ struct Problem {
   Input c;   // m x n
   Output d;  // m x n
   Activation activation = Activation::kNone;
+  // A hint for when B is A's own transposed view: the caller does not care whether the rest of D is
+  // computed or left as it is.
+  Triangle needed = Triangle::kBoth;
 
   // What lies from this matrix, entry of the result and k onward.
   SGEMM_HOST_DEVICE Problem from(int64_t matrix, int64_t row, int64_t col,
@@ -97,6 +103,9 @@ struct Problem {
     Problem p = *this;
     p.m = n, p.n = m;
     p.a = b.transposed(), p.b = a.transposed(), p.c = c.transposed(), p.d = d.transposed();
+    if (needed != Triangle::kBoth) {
+      p.needed = needed == Triangle::kLower ? Triangle::kUpper : Triangle::kLower;
+    }
     return p;
   }
 };
