@@ -69,12 +69,14 @@ struct Factor {
 
 struct GemmRule {
   static constexpr const char* kName = "SgemmBackward";
+  static constexpr size_t kSaved = 2;
   Factor of_a, of_b;
   Scalar alpha, beta;  // conjugated
   std::string kernel;
 
-  variable_list operator()(const Tensor& grad, const Tensor& a, const Tensor& b,
+  variable_list operator()(const variable_list& of_result, const variable_list& saved,
                            Wanted wanted) const {
+    const Tensor &grad = of_result[0], &a = saved[0], &b = saved[1];
     variable_list grads(3);
     if (wanted[0])
       grads[0] = of_a.gradient(grad.transpose(-1, -2), b.transpose(-1, -2).conj(), alpha, kernel);
@@ -95,16 +97,18 @@ struct GemmRule {
 
 struct TransposeRule {
   static constexpr const char* kName = "SgemmTransposeBackward";
-  variable_list operator()(const Tensor& grad, const Tensor&, const Tensor&, Wanted) const {
-    return {transpose_op().call(grad)};
+  static constexpr size_t kSaved = 0;
+  variable_list operator()(const variable_list& grads, const variable_list&, Wanted) const {
+    return {transpose_op().call(grads[0])};
   }
   void collect(autograd::CompiledNodeArgs&) const {}
 };
 
 struct AddRule {
   static constexpr const char* kName = "SgemmAddBackward";
-  variable_list operator()(const Tensor& grad, const Tensor&, const Tensor&, Wanted wanted) const {
-    return {wanted[0] ? grad : Tensor(), wanted[1] ? grad : Tensor()};
+  static constexpr size_t kSaved = 0;
+  variable_list operator()(const variable_list& grads, const variable_list&, Wanted wanted) const {
+    return {wanted[0] ? grads[0] : Tensor(), wanted[1] ? grads[0] : Tensor()};
   }
   void collect(autograd::CompiledNodeArgs&) const {}
 };
@@ -115,15 +119,6 @@ Tensor below_autograd(const Op& op, c10::DispatchKeySet keys, const Arguments&..
   return op.redispatch(keys & c10::after_autograd_keyset, arguments...);
 }
 
-// Forward mode has a single level; torch.func nests by wrapping tensors.
-Tensor tangent(const Tensor& x) { return x.defined() ? x._fw_grad(/*level=*/0) : Tensor(); }
-
-Tensor primal(const Tensor& x) { return tangent(x).defined() ? x._fw_primal(/*level=*/0) : x; }
-
-void set_tangent(const Tensor& x, const Tensor& value) {
-  x._set_fw_grad(value, /*level=*/0, /*is_inplace_op=*/false);
-}
-
 Tensor gemm_autograd(c10::DispatchKeySet keys, const Tensor& a, const Tensor& b,
                      const std::optional<Tensor>& addend, const Scalar& alpha, const Scalar& beta,
                      std::string_view kernel) {
@@ -132,8 +127,8 @@ Tensor gemm_autograd(c10::DispatchKeySet keys, const Tensor& a, const Tensor& b,
   if (autograd::compute_requires_grad(a, b, c)) {
     const auto node = make_node(
         GemmRule{{a, d}, {b, d}, conjugate(alpha), conjugate(beta), std::string(kernel)}, a, b, c);
-    if (node->should_compute_output(0)) node->b = {b, /*is_output=*/false};
-    if (node->should_compute_output(1)) node->a = {a, /*is_output=*/false};
+    node->save({node->should_compute_output(1) ? a : Tensor(),
+                node->should_compute_output(0) ? b : Tensor()});
     autograd::set_history(d, node);
   }
 

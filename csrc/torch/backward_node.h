@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/saved_variable.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>
 
+#include <array>
 #include <bitset>
 
 namespace sgemm {
@@ -14,11 +15,16 @@ namespace sgemm {
 namespace autograd = torch::autograd;
 
 // Which inputs want a gradient.
-using Wanted = std::bitset<3>;
+using Wanted = std::bitset<5>;
+
+template <class Tensors>
+bool any_is_defined(const Tensors& tensors) {
+  return std::any_of(tensors.begin(), tensors.end(), [](const auto& x) { return x.defined(); });
+}
 
 // A Rule has:
-//   kName;
-//   operator()(grad, a, b, wanted), the gradient of each input, given the two saved tensors;
+//   kName, and kSaved, the number of saved tensors;
+//   operator()(grads, saved, wanted), the gradient of each input;
 //   collect(args), which adds its fields to compiled autograd's cache key.
 template <class Rule>
 class BackwardNode final : public autograd::Node {
@@ -29,19 +35,17 @@ class BackwardNode final : public autograd::Node {
 
   autograd::variable_list apply(autograd::variable_list&& grads) override {
     const std::lock_guard<std::mutex> lock(mutex_);
-    if (!grads[0].defined()) return autograd::variable_list(num_outputs());
-    return rule_(grads[0], a.unpack(), b.unpack(), wanted());
+    if (!any_is_defined(grads)) return autograd::variable_list(num_outputs());
+    return rule_(grads, unpacked(), wanted());
   }
 
   void release_variables() override {
     const std::lock_guard<std::mutex> lock(mutex_);
-    a.reset_data();
-    b.reset_data();
+    for (autograd::SavedVariable& x : saved_) x.reset_data();
   }
 
   void compiled_args(autograd::CompiledNodeArgs& args) const override {
-    args.collect(a, /*is_output=*/false);
-    args.collect(b, /*is_output=*/false);
+    for (const autograd::SavedVariable& x : saved_) args.collect(x, /*is_output=*/false);
     args.collect(static_cast<int64_t>(wanted().to_ulong()));
     rule_.collect(args);
   }
@@ -53,35 +57,44 @@ class BackwardNode final : public autograd::Node {
     const auto function = [rule = rule_, wanted = wanted(), count = num_outputs()](
                               const autograd::variable_list& grads,
                               const std::vector<c10::IValue>& values) {
-      if (!grads[0].defined()) return autograd::variable_list(count);
+      if (!any_is_defined(grads)) return autograd::variable_list(count);
       compiled::PackedArgs packed(values);
-      const auto a = packed.unpack<at::Tensor>();
-      return rule(grads[0], a, packed.unpack<at::Tensor>(), wanted);
+      autograd::variable_list tensors(Rule::kSaved);
+      for (at::Tensor& x : tensors) x = packed.unpack<at::Tensor>();
+      return rule(grads, tensors, wanted);
     };
     const auto& python = compiled::getPyCompilerInterface();
-    const auto type = compiled::IValuePacker<at::Tensor>::packed_type();
+    const std::vector<at::TypePtr> types(Rule::kSaved,
+                                         compiled::IValuePacker<at::Tensor>::packed_type());
     const std::string bound =
-        python->bind_function(saved.get_py_compiler(), name(), function, {type, type},
+        python->bind_function(saved.get_py_compiler(), name(), function, types,
                               /*is_custom_function=*/true, /*is_traceable=*/true);
     const c10::IValue metadata =
         compiled::IValuePacker<std::vector<std::optional<autograd::InputMetadata>>>::pack(
             compiled::get_input_metadata(next_edges()));
 
-    saved.before(a);
-    saved.before(b);
+    for (autograd::SavedVariable& x : saved_) saved.before(x);
     compiled::PackedArgs packed;
-    packed.pack(a.unpack());
-    packed.pack(b.unpack());
+    for (const at::Tensor& x : unpacked()) packed.pack(x);
     autograd::variable_list results = python->call_function(
         saved.get_py_compiler(), "apply_functional", bound, grads, packed.vec(), metadata);
-    saved.after(a);
-    saved.after(b);
+    for (autograd::SavedVariable& x : saved_) saved.after(x);
     return results;
   }
 
-  autograd::SavedVariable a, b;
+  // None is an output of the node, and any may be undefined.
+  void save(const std::array<at::Tensor, Rule::kSaved>& tensors) {
+    for (size_t i = 0; i < Rule::kSaved; ++i) saved_[i] = {tensors[i], /*is_output=*/false};
+  }
 
  private:
+  autograd::variable_list unpacked() const {
+    autograd::variable_list tensors;
+    tensors.reserve(Rule::kSaved);
+    for (const autograd::SavedVariable& x : saved_) tensors.push_back(x.unpack());
+    return tensors;
+  }
+
   Wanted wanted() const {
     Wanted wanted;
     for (size_t i = 0; i < num_outputs(); ++i) wanted[i] = task_should_compute_output(i);
@@ -89,6 +102,7 @@ class BackwardNode final : public autograd::Node {
   }
 
   Rule rule_;
+  std::array<autograd::SavedVariable, Rule::kSaved> saved_;
 };
 
 // Nodes are held by std::shared_ptr in torch 2.11 and by c10::intrusive_ptr from 2.13.
@@ -104,6 +118,19 @@ auto make_node(Rule rule, const Inputs&... inputs) {
   }();
   node->set_next_edges(autograd::collect_next_edges(inputs...));
   return node;
+}
+
+// Forward mode has a single level; torch.func nests by wrapping tensors.
+inline at::Tensor tangent(const at::Tensor& x) {
+  return x.defined() ? x._fw_grad(/*level=*/0) : at::Tensor();
+}
+
+inline at::Tensor primal(const at::Tensor& x) {
+  return tangent(x).defined() ? x._fw_primal(/*level=*/0) : x;
+}
+
+inline void set_tangent(const at::Tensor& x, const at::Tensor& value) {
+  x._set_fw_grad(value, /*level=*/0, /*is_inplace_op=*/false);
 }
 
 }  // namespace sgemm
