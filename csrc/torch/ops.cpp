@@ -9,11 +9,6 @@
 
 #include "torch/forms.h"
 
-// Its header, ATen/autocast_mode.h, includes all of ATen.
-namespace at::autocast {
-TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
-}
-
 namespace sgemm {
 namespace {
 
@@ -71,9 +66,8 @@ Tensor torch_counterpart(const Form& form, const Product& p) {
 // Autocast asks for less than float32, which is torch's to compute. It leaves complex alone.
 Tensor under_autocast(const Form& form, Product operands, std::string_view kernel) {
   parse_kernel(form, kernel);
-  const bool keeps_float32 =
-      at::autocast::get_autocast_dtype(operands.a.device().type()) == at::kFloat;
-  if (!operands.a.is_complex() && !keeps_float32) return torch_counterpart(form, operands);
+  if (!operands.a.is_complex() && !autocasts_to_float32(operands.a))
+    return torch_counterpart(form, operands);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   for (Tensor* x : {&operands.a, &operands.b, &operands.c}) {
     if (x->defined() && c10::isReducedFloatingType(x->scalar_type())) *x = x->to(at::kFloat);
@@ -94,14 +88,10 @@ template <class MakeKernel>
 void define_composite(torch::Library& library, const std::string& name, const char* arguments,
                       MakeKernel make_kernel) {
   library.def((name + arguments + " -> Tensor").c_str(), {at::Tag::pt2_compliant_tag});
-  const std::pair<DispatchKey, Route> routes[] = {
-      {DispatchKey::CompositeImplicitAutograd, decompose},
-      {DispatchKey::FuncTorchBatchedDecomposition, decompose},
-      {DispatchKey::AutocastCPU, under_autocast},
-      {DispatchKey::AutocastCUDA, under_autocast},
-      {DispatchKey::AutocastMPS, under_autocast},
-      {DispatchKey::AutocastXPU, under_autocast}};
-  for (const auto& [key, route] : routes) library.impl(name.c_str(), key, make_kernel(route));
+  for (const DispatchKey key : kCompositeKeys)
+    library.impl(name.c_str(), key, make_kernel(decompose));
+  for (const DispatchKey key : kAutocastKeys)
+    library.impl(name.c_str(), key, make_kernel(under_autocast));
   keep_lazy_bits(library, name.c_str());
 }
 

@@ -5,7 +5,23 @@
 
 #include "torch/product.h"
 
+// Its header, ATen/autocast_mode.h, includes all of ATen.
+namespace at::autocast {
+TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
+}
+
 namespace sgemm {
+
+// A composite op has a kernel for each of these.
+constexpr c10::DispatchKey kCompositeKeys[] = {c10::DispatchKey::CompositeImplicitAutograd,
+                                               c10::DispatchKey::FuncTorchBatchedDecomposition};
+constexpr c10::DispatchKey kAutocastKeys[] = {
+    c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA, c10::DispatchKey::AutocastMPS,
+    c10::DispatchKey::AutocastXPU};
+
+inline bool autocasts_to_float32(const Tensor& x) {
+  return at::autocast::get_autocast_dtype(x.device().type()) == at::kFloat;
+}
 
 template <class Signature>
 c10::TypedOperatorHandle<Signature> find_op(const char* name) {
