@@ -13,10 +13,11 @@ MAY_INCLUDE = {
     "runtime": {"core"},
     "tile": KIT,
     "gemm": KIT,
+    "attention": KIT,
     "ladder": KIT,
     "memory_bound": KIT,
     "plan": {"core", "gemm", "ladder"},
-    "torch": {"core", "runtime", "plan", "gemm", "memory_bound"},
+    "torch": {"core", "runtime", "plan", "gemm", "attention", "memory_bound"},
 }
 SOURCES = sorted(path for path in CSRC.rglob("*") if path.is_file())
 

@@ -1,6 +1,7 @@
-"""Handwritten CUDA kernels for fast, accurate float32 matrix products in PyTorch."""
+"""Handwritten CUDA kernels for fast, accurate float32 matrix products and attention in PyTorch."""
 
 from . import _rules, nn  # noqa: F401  (importing _rules registers them)
+from ._attention import scaled_dot_product_attention
 from ._convert import convert
 from ._enable import disable, enable, is_enabled
 from ._freeze import freeze, unfreeze
@@ -25,6 +26,7 @@ __all__ = [
     "mm",
     "mv",
     "nn",
+    "scaled_dot_product_attention",
     "transpose",
     "unfreeze",
 ]

@@ -18,6 +18,7 @@ from ._extension import _C
 
 _MEASURED_GPUS = re.compile(r"\bH[12]00\b")
 _TAKEN = ""  # in place of a reason for leaving a call to torch
+_ATTENTION = "scaled_dot_product_attention"
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -72,15 +73,22 @@ class Enabled:
     def _counts(self) -> Counter[tuple[str, str]]:
         return (_counts_so_far() if self._end is None else self._end) - self._start
 
+    def _products(self, are_taken: bool) -> int:
+        return sum(
+            calls
+            for (op, reason), calls in self._counts().items()
+            if op != _ATTENTION and (reason == _TAKEN) == are_taken
+        )
+
     @property
     def taken(self) -> int:
         """Products that our kernels computed."""
-        return sum(calls for (_, reason), calls in self._counts().items() if reason == _TAKEN)
+        return self._products(are_taken=True)
 
     @property
     def passed_on(self) -> int:
         """CUDA products left to torch; `report()` says why."""
-        return sum(calls for (_, reason), calls in self._counts().items() if reason != _TAKEN)
+        return self._products(are_taken=False)
 
     def report(self) -> str:
         """For each op: the calls taken, the calls left to torch, and why."""
@@ -128,7 +136,8 @@ class Enabled:
 
 
 def enable(kernel: str = "auto") -> Enabled:
-    """Sends float32 and complex64 CUDA products, on every thread, to our kernels.
+    """Sends float32 and complex64 CUDA products, on every thread, to our kernels, and with
+    "auto" float32 attention too.
 
     It is a statement, a context manager or a decorator.
     """
@@ -144,7 +153,7 @@ def enable(kernel: str = "auto") -> Enabled:
 
 
 def disable() -> None:
-    """Gives the products back to torch."""
+    """Gives the products and attention back to torch."""
     _switch.add(_switch.Request(None))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 from torch.utils.flop_counter import register_flop_formula
 
 from . import _extension  # noqa: F401  (loading it defines torch.ops.sgemm)
@@ -47,6 +48,37 @@ def _vmap_add(info: Any, dims: tuple[_Dim, _Dim], a: Tensor, b: Tensor) -> tuple
     return _ops.add(_in_front(a, dims[0], size), _in_front(b, dims[1], size)), 0
 
 
+def _vmap_with_dropout(op: Any, seed: int | None) -> Any:
+    """A rule for attention's ops, whose tensors take any number of batch dimensions. `seed` is the
+    index of that argument, if the op may go without."""
+
+    def rule(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
+        size = info.batch_size
+        stacked = [
+            _in_front(x, dim, size) if isinstance(x, Tensor) else x
+            for x, dim in zip(arguments, dims, strict=True)
+        ]
+        if seed is not None and arguments[seed] is None:
+            results = op(*stacked)
+        else:  # an entry's mask must depend on its seed alone, and not on its place
+            calls = [
+                op(*(x[i] if isinstance(x, Tensor) else x for x in stacked)) for i in range(size)
+            ]
+            results = tree_map(lambda *parts: torch.stack(parts), *calls)
+        # A gradient that is not wanted is 1-D.
+        return results, tree_map(lambda x: 0 if x.dim() > 1 else None, results)
+
+    return rule
+
+
+for _op, _seed in [
+    (_ops._attention.default, 4),
+    (_ops._attention_backward.default, 7),
+    (_ops._attention_dropout_mask.default, None),
+]:
+    torch.library.register_vmap(_op, _vmap_with_dropout(_op, _seed))
+
+
 # As for torch's products, the addend is free and a complex product counts as a real one.
 @register_flop_formula(_ops._gemm)
 def _gemm_flops(a_shape: torch.Size, *_: Any, out_shape: torch.Size, **__: Any) -> int:
@@ -56,6 +88,18 @@ def _gemm_flops(a_shape: torch.Size, *_: Any, out_shape: torch.Size, **__: Any) 
 @register_flop_formula(_ops._product_into)
 def _product_into_flops(written: torch.Size, op: str, a: torch.Size, *_: Any, **__: Any) -> int:
     return 2 * math.prod(written) * a[-1]
+
+
+# As for torch's fused attention, masked logits count, and so do those that backward recomputes.
+@register_flop_formula(_ops._attention)
+def _attention_flops(q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(q[:-1]) * k[-2] * (q[-1] + v[-1])
+
+
+@register_flop_formula(_ops._attention_backward)
+def _attention_backward_flops(*shapes: Any, **_: Any) -> int:
+    q, k, v = shapes[3:6]
+    return 2 * math.prod(q[:-1]) * k[-2] * (3 * q[-1] + 2 * v[-1])
 
 
 if torch.distributed.is_available():

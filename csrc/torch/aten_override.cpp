@@ -75,12 +75,6 @@ std::optional<Choice> choice_for(DispatchKey backend) {
   return Choice{policy, policy == Policy::kNamed ? &kernel_table()[now.kernel] : nullptr};
 }
 
-bool user_allows_tf32() {
-  return !at::NoTF32Guard::should_disable_tf32() &&
-         at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-             at::Float32Precision::TF32;
-}
-
 // Only torch's kernels carry the names of dimensions along, in the versions that have them.
 template <class T>
 auto has_names(const T& x, int) -> decltype(x.has_names()) {
@@ -241,6 +235,7 @@ void register_overrides() {
 }  // namespace
 
 void override_aten(std::optional<Choice> choice, bool on_cpu) {
+  override_attention(choice, on_cpu);
   if (!choice) {
     setting = Setting{DispatchKey::Undefined, 0, 0};
     return;

@@ -9,6 +9,8 @@
 
 namespace sgemm {
 
+class AttentionKernels;
+
 // Takes the place of the GPU. explain() only looks at the Problems; tests compute them.
 struct Interception {
   std::function<void(Problem)> handler;
@@ -17,6 +19,8 @@ struct Interception {
   const Device* device = nullptr;      // the GPU that enable() believes it has
   size_t scratch_cap = kWorkspaceCap;  // see scratch.h
   bool always_copy = false;            // make each copy that can pay, whether it does or not
+
+  const AttentionKernels* attention = nullptr;  // without it, the CPU's attention is torch's
 };
 
 // Runs `work`. The Problems of this thread's products, those of CPU tensors too, are intercepted.
@@ -25,13 +29,16 @@ void intercept_problems(const Interception& interception, const std::function<vo
 // This thread's, or null.
 const Interception* current_interception();
 
-// For a handler: the first address and the bytes of the storage behind A, B, C and D. Some may be
-// copies that the caller never sees.
+// For a handler: the first address and the bytes of the storage behind A, B, C and D, or behind
+// attention's tensors. Some may be copies that the caller never sees.
 std::vector<std::pair<uintptr_t, size_t>> intercepted_storages();
 
 // Routes aten's products to `choice`, or with none gives them back. `on_cpu` takes the CPU's
 // products in place of CUDA's, for tests that intercept the Problems.
 void override_aten(std::optional<Choice> choice, bool on_cpu);
+
+// The part of that which routes attention.
+void override_attention(std::optional<Choice> choice, bool on_cpu);
 
 // The calls since the library was loaded, by op and by why they were left to torch. The reason is
 // empty for those that were taken.

@@ -135,8 +135,13 @@ Launches lower(const Product& product, const Tensor& d, Choice choice) {
 }
 
 void launch(const Launches& launches, const Product& p, const Tensor& d, Choice choice) {
-  if (interception) storages = {storage_of(p.a), storage_of(p.b), storage_of(p.c), storage_of(d)};
+  if (interception) note_storages({p.a, p.b, p.c, d});
   run_along(launches.loops, launches.first, choice, d.device());
+}
+
+void note_storages(at::ArrayRef<Tensor> tensors) {
+  storages.clear();
+  for (const Tensor& x : tensors) storages.push_back(storage_of(x));
 }
 
 int64_t problems_launched() { return launched; }

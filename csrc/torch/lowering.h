@@ -30,6 +30,9 @@ Launches lower(const Product& product, const Tensor& d, Choice choice);
 // `launches` are those of this product and `d`.
 void launch(const Launches& launches, const Product& product, const Tensor& d, Choice choice);
 
+// For intercepted_storages(). Undefined tensors have none.
+void note_storages(at::ArrayRef<Tensor> tensors);
+
 // How many Problems this thread has launched. While it stays the same, no result is written.
 int64_t problems_launched();
 

@@ -1,5 +1,7 @@
 #include "torch/outcomes.h"
 
+#include <ATen/Context.h>
+
 #include <atomic>
 #include <mutex>
 
@@ -23,6 +25,15 @@ constexpr const char* kReasons[] = {
     "torch is faster on a complex product that is small or bound by memory",
     "there is no memory for copies of the operands",
     "the arguments are invalid, or have named dimensions",
+    "only kernel='auto' takes attention",
+    "sdpa_kernel() asks for another backend",
+    "a tensor is nested, of a subclass, or inside torch.func",
+    "the dtype is not float32",
+    "the kernels need a Hopper GPU, and a build for it",
+    "a head size is over 256",
+    "a size is 0, or 2^31 or more",
+    "torch is faster at these sizes",
+    "there is no memory for the workspace",
 };
 static_assert(std::size(kReasons) == kOutcomes);
 
@@ -40,6 +51,17 @@ Tally& tally_of(std::string_view op) {
 }
 
 void count(Tally& tally, Outcome outcome) { ++tally.calls[static_cast<size_t>(outcome)]; }
+
+void count_attention(Outcome outcome) {
+  static Tally& tally = tally_of("scaled_dot_product_attention");
+  count(tally, outcome);
+}
+
+bool user_allows_tf32() {
+  return !at::NoTF32Guard::should_disable_tf32() &&
+         at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+             at::Float32Precision::TF32;
+}
 
 std::map<std::pair<std::string, std::string>, int64_t> override_counts() {
   const std::lock_guard<std::mutex> lock(tallies.mutex);

@@ -8,7 +8,26 @@
 namespace sgemm {
 
 // A call is taken, or left to torch for one of these reasons.
-enum class Outcome { kTaken, kDtype, kTf32, kNoCode, kSlower, kNoMemory, kUnusual, kCount };
+enum class Outcome {
+  kTaken,
+  kDtype,
+  kTf32,
+  kNoCode,
+  kSlower,
+  kNoMemory,
+  kUnusual,
+  // Attention's own.
+  kOtherKernel,
+  kOtherBackend,
+  kNotPlain,
+  kNotFloat32,
+  kNoWgmma,
+  kHeadSize,
+  kEmptyOrHuge,
+  kSmall,
+  kNoWorkspace,
+  kCount
+};
 
 // The counts of one op.
 struct Tally;
@@ -17,6 +36,9 @@ struct Tally;
 Tally& tally_of(std::string_view op);
 
 void count(Tally& tally, Outcome outcome);
+void count_attention(Outcome outcome);
+
+bool user_allows_tf32();
 
 // These two reasons silence enable() for a whole program, so each warns once.
 void warn_of_tf32();

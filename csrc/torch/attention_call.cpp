@@ -1,0 +1,192 @@
+#include "torch/attention_call.h"
+
+#include <ATen/ops/randint.h>
+
+#include <limits>
+
+#include "torch/attention_kernels.h"
+#include "torch/attention_lowering.h"
+#include "torch/attention_tracing.h"
+
+namespace sgemm {
+namespace {
+
+using c10::SymInt;
+
+constexpr const char* kGot = "sgemm.scaled_dot_product_attention: got ";
+constexpr int kMostInt = std::numeric_limits<int>::max();
+
+// A size that depends on data counts as neither 1 nor equal to another.
+bool same(const SymInt& x, const SymInt& y) { return TORCH_GUARD_OR_FALSE(x.sym_eq(y)); }
+
+bool may_be_same(const SymInt& x, const SymInt& y) {
+  return x.sym_eq(y).expect_true(__FILE__, __LINE__);
+}
+
+// `dim` counts from the end.
+SymInt size_of(const Tensor& x, int64_t dim) { return dim < -x.dim() ? 1 : x.sym_size(dim); }
+
+std::optional<SymInt> broadcast(const SymInt& x, const SymInt& y) {
+  if (same(x, 1)) return y;
+  return same(y, 1) || may_be_same(x, y) ? std::optional(x) : std::nullopt;
+}
+
+bool divides(const SymInt& part, const SymInt& whole) {
+  return same(part, whole) || (!same(part, 0) && same(whole % part, 0));
+}
+
+Tensor with_rank(Tensor x, int64_t rank) {
+  while (x.dim() < rank) x = x.unsqueeze(0);
+  return x;
+}
+
+// A view, unless it has several heads and needs more.
+Tensor with_sizes(const Tensor& operand, c10::SymDimVector sizes, const SymInt& heads) {
+  Tensor x = with_rank(operand, sizes.size() + 3);
+  if (!same(x.sym_size(-3), 1)) x = repeat_heads(x, heads);
+  sizes.append({heads, x.sym_size(-2), x.sym_size(-1)});
+  const bool has_them = std::equal(sizes.begin(), sizes.end(), x.sym_sizes().begin(), same);
+  return has_them ? x : x.expand_symint(sizes);
+}
+
+}  // namespace
+
+c10::SmallVector<Tensor, 4> AttentionArguments::tensors() const {
+  c10::SmallVector<Tensor, 4> all{query, key, value};
+  if (mask) all.push_back(*mask);
+  return all;
+}
+
+bool AttentionArguments::are_dense() const {
+  const auto all = tensors();
+  return std::all_of(all.begin(), all.end(), [](const Tensor& x) {
+    return x.defined() && !x.is_nested() && x.layout() == at::kStrided;
+  });
+}
+
+AttentionCall::AttentionCall(const AttentionArguments& arguments) : arguments_(arguments) {
+  const double p = arguments.dropout_p;
+  TORCH_CHECK(p >= 0 && p <= 1, kGot, "dropout_p=", p, ", but takes a probability from 0 to 1");
+  check_tensors();
+  find_sizes();
+  if (arguments.mask) check_mask();
+}
+
+void AttentionCall::check_tensors() const {
+  const Tensor &q = arguments_.query, &k = arguments_.key, &v = arguments_.value;
+  TORCH_CHECK(q.dtype() == k.dtype() && q.dtype() == v.dtype() && q.is_floating_point(), kGot,
+              "a query, key and value of dtypes ", q.dtype(), ", ", k.dtype(), " and ", v.dtype(),
+              ", but takes one floating-point dtype");
+  for (const Tensor& x : arguments_.tensors()) {
+    TORCH_CHECK(x.device() == q.device(), kGot, "tensors on ", q.device(), " and ", x.device(),
+                ", but takes them on one device");
+  }
+}
+
+void AttentionCall::find_sizes() {
+  const Tensor &q = arguments_.query, &k = arguments_.key, &v = arguments_.value;
+  const auto require = [&](bool holds, const char* what) {
+    TORCH_CHECK(holds, kGot, "a query, key and value of shapes ", q.sym_sizes(), ", ",
+                k.sym_sizes(), " and ", v.sym_sizes(), ", but takes ", what);
+  };
+  const auto [least_rank, most_rank] = std::minmax({q.dim(), k.dim(), v.dim()});
+  rank_ = most_rank;
+  require(least_rank >= 2, "at least 2 dimensions");
+  require(may_be_same(q.sym_size(-1), k.sym_size(-1)), "a query and a key of one head size");
+  require(may_be_same(k.sym_size(-2), v.sym_size(-2)), "a key and a value of one length");
+
+  const auto common_size = [&](int64_t dim, const char* what) {
+    std::optional<SymInt> size = broadcast(size_of(q, dim), size_of(k, dim));
+    if (size) size = broadcast(*size, size_of(v, dim));
+    require(size.has_value(), what);
+    return *size;
+  };
+  for (int64_t dim = -std::max<int64_t>(rank_, 4); dim < -3; ++dim) {
+    batch_sizes_.push_back(common_size(dim, "batch dimensions that broadcast"));
+  }
+  const SymInt k_heads = size_of(k, -3), v_heads = size_of(v, -3);
+  if (arguments_.enable_gqa) {
+    require(least_rank >= 3, "a dimension of heads with enable_gqa=True");
+    heads_ = q.sym_size(-3);
+    require(divides(k_heads, heads_) && divides(v_heads, heads_),
+            "numbers of key and value heads that divide the query's");
+  } else {
+    heads_ = common_size(-3, "numbers of heads that broadcast, unless enable_gqa=True");
+  }
+  kv_heads_ = divides(v_heads, k_heads) ? k_heads : divides(k_heads, v_heads) ? v_heads : heads_;
+}
+
+void AttentionCall::check_mask() const {
+  const Tensor &q = arguments_.query, &k = arguments_.key, &mask = *arguments_.mask;
+  const at::ScalarType dtype = mask.scalar_type();
+  TORCH_CHECK(dtype == at::kBool || dtype == at::kFloat || dtype == q.scalar_type(), kGot,
+              "an attn_mask of dtype ", mask.dtype(), ", but takes bool, float32 or the query's");
+  c10::SymDimVector logits;
+  for (int64_t dim = -std::max(q.dim(), k.dim()); dim < -2; ++dim) {
+    logits.push_back(same(size_of(q, dim), 1) ? size_of(k, dim) : size_of(q, dim));
+  }
+  logits.append({q.sym_size(-2), k.sym_size(-2)});
+  bool fits = mask.dim() <= static_cast<int64_t>(logits.size());
+  for (int64_t dim = -mask.dim(); fits && dim < 0; ++dim) {
+    fits = same(mask.sym_size(dim), 1) || may_be_same(mask.sym_size(dim), logits.end()[dim]);
+  }
+  TORCH_CHECK(fits, kGot, "an attn_mask of shape ", mask.sym_sizes(),
+              ", but takes one that broadcasts to ", c10::SymIntArrayRef(logits));
+}
+
+Outcome AttentionCall::coverage() const {
+  const Tensor &q = arguments_.query, &k = arguments_.key, &v = arguments_.value;
+  if (q.scalar_type() != at::kFloat) return Outcome::kNotFloat32;
+  const AttentionKernels* kernels = attention_kernels_for(q.device());
+  if (!kernels) return Outcome::kNoWgmma;
+  for (const Tensor* x : {&q, &k, &v}) {
+    if (!TORCH_GUARD_OR_FALSE(x->sym_size(-1).sym_le(attention::kMostHeadSize))) {
+      return Outcome::kHeadSize;
+    }
+    if (same(x->sym_numel(), 0)) return Outcome::kEmptyOrHuge;
+  }
+  // A guard on a dynamic length would narrow the range that the user has declared.
+  for (const SymInt& size : {heads_, q.sym_size(-2), k.sym_size(-2)}) {
+    if (size.maybe_as_int() > kMostInt) return Outcome::kEmptyOrHuge;
+  }
+  return Outcome::kTaken;
+}
+
+bool AttentionCall::beats_torch(bool needs_gradients) const {
+  const AttentionArguments& a = arguments_;
+  attention::Problem p = problem_without_data(a.query, a.key, a.value, a.mask.value_or(Tensor()));
+  int64_t batch = 1;
+  for (const SymInt& size : batch_sizes_) batch *= likely_value(size);
+  p.heads = likely_value(heads_);
+  p.kv_heads = likely_value(kv_heads_);
+  p.batch = at_most(batch, kMostInt / p.heads);
+  p.is_causal = a.is_causal;
+  p.dropout.probability = a.dropout_p;
+  // A traced mask has no address, and any will do.
+  static const float any_bias = 0;
+  static const uint8_t any_flag = 0;
+  if (a.mask && a.mask->is_floating_point()) p.bias.data = &any_bias;
+  if (a.mask && !a.mask->is_floating_point()) p.allowed.data = &any_flag;
+  return attention_kernels_for(a.query.device())->beats_torch(p, needs_gradients, a.query.device());
+}
+
+Tensor AttentionCall::run(bool tokens_first, bool is_counted) const {
+  const AttentionArguments& a = arguments_;
+  AttentionInputs inputs{with_sizes(a.query, batch_sizes_, heads_),
+                         with_sizes(a.key, batch_sizes_, kv_heads_),
+                         with_sizes(a.value, batch_sizes_, kv_heads_)};
+  if (a.mask) inputs.mask = with_rank(*a.mask, inputs.q.dim());
+  AttentionOptions options{0, a.is_causal, a.scale};
+  const bool drops_all = static_cast<float>(a.dropout_p) == 1;
+  if (a.dropout_p > 0 && !drops_all) {
+    // As a tensor from torch's generator, it is right under checkpoints, compilers and graphs.
+    constexpr int64_t kSeeds = int64_t{1} << 62;
+    inputs.seed = at::randint(kSeeds, {1}, a.query.options().dtype(at::kLong));
+    options.dropout_p = a.dropout_p;
+  }
+  Tensor out = std::get<0>(call_attention(inputs, options, {tokens_first, false, is_counted}));
+  while (out.dim() > rank_) out = out.squeeze(0);
+  return drops_all ? out.mul(0) : out;
+}
+
+}  // namespace sgemm

@@ -1,0 +1,311 @@
+#include "torch/attention_lowering.h"
+
+#include <ATen/ops/empty.h>
+
+#include <cmath>
+#include <limits>
+
+#include "torch/attention_kernels.h"
+#include "torch/attention_tracing.h"
+#include "torch/hooks.h"
+#include "torch/lowering.h"
+#include "torch/scratch.h"
+
+namespace sgemm {
+namespace {
+
+using attention::Heads;
+using attention::Problem;
+using Step = AttentionLaunch::Step;
+
+constexpr int kMostInt = std::numeric_limits<int>::max();
+
+// `dim` counts from the end.
+int64_t size_of(const Tensor& x, int64_t dim) {
+  return !x.defined() || dim < -x.dim() ? 1 : likely_value(x.sym_size(dim));
+}
+
+// A dimension that broadcasts has stride 0.
+template <class T>
+Heads<T> strides_of(const Tensor& x) {
+  const auto stride = [&](int64_t dim) {
+    return size_of(x, dim) == 1 ? 0 : likely_value(x.sym_stride(dim));
+  };
+  return {nullptr, stride(-4), stride(-3), stride(-2), stride(-1)};
+}
+
+template <class T>
+T* data_of(const Tensor& x) {
+  // Reading through a mutable pointer would copy a tensor that is copied on write.
+  return x.defined() ? static_cast<T*>(const_cast<void*>(x.const_data_ptr())) : nullptr;
+}
+
+template <class T>
+Heads<T> heads_of(const Tensor& x) {
+  Heads<T> heads = strides_of<T>(x);
+  heads.data = data_of<T>(x);
+  return heads;
+}
+
+// All of a dimension that broadcasts.
+Tensor narrowed(const Tensor& x, int64_t dim, int64_t first, int64_t count) {
+  return size_of(x, dim) == 1 ? x : x.narrow(dim, first, count);
+}
+
+const AttentionKernels& kernels_for(const Tensor& x) {
+  const AttentionKernels* kernels = attention_kernels_for(x.device());
+  TORCH_CHECK(kernels, "sgemm._attention: got tensors on ", x.device(),
+              ", but takes them on a Hopper GPU that this build has code for");
+  return *kernels;
+}
+
+// Some of a call's batch entries and heads: views of its tensors, or undefined.
+struct Part {
+  Tensor q, k, v, mask, out, softmax, grad, dq, dk, dv, dmask;
+  int64_t first_stream = 0;  // of dropout; a head's is its row-major index in the whole call
+
+  // Of a batch dimension, or of the heads of K and V with the query heads that share them.
+  Part narrow(int64_t dim, int64_t first, int64_t count, int64_t streams_per_index) const {
+    const int64_t group = q.size(dim) / k.size(dim);
+    Part part = *this;
+    for (Tensor* x : {&part.k, &part.v, &part.dk, &part.dv}) *x = narrowed(*x, dim, first, count);
+    for (Tensor* x :
+         {&part.q, &part.mask, &part.out, &part.softmax, &part.grad, &part.dq, &part.dmask}) {
+      *x = narrowed(*x, dim, first * group, count * group);
+    }
+    part.first_stream += first * group * streams_per_index;
+    return part;
+  }
+
+  void swap_dims(int64_t one, int64_t other) {
+    for (Tensor* x : {&q, &k, &v, &mask, &out, &softmax, &grad, &dq, &dk, &dv, &dmask}) {
+      if (x->defined()) *x = x->transpose(one, other);
+    }
+  }
+};
+
+class Lowering {
+ public:
+  Lowering(Part whole, const Tensor& seed, const AttentionOptions& options)
+      : kernels_(kernels_for(whole.q)),
+        device_(whole.q.device()),
+        seed_(seed),
+        options_(options),
+        is_backward_(whole.grad.defined()),
+        whole_(std::move(whole)) {}
+
+  void run() {
+    const Tensor &q = whole_.q, &k = whole_.k;
+    TORCH_CHECK(std::max({q.size(-3), q.size(-2), k.size(-2)}) <= kMostInt,
+                "sgemm._attention: got 2^31 or more heads or tokens, but takes fewer");
+    if (whole_.dmask.defined()) {
+      const int64_t logits = q.numel() / q.size(-1) * k.size(-2);
+      sums_logits_ = whole_.dmask.numel() != logits;
+    }
+    if (q.numel() == 0 || k.numel() == 0) return fill_with_zeros();  // a length from data
+    if (sums_logits_) whole_.dmask.zero_();
+
+    streams_.assign(q.dim() - 2, 1);
+    for (int64_t dim = q.dim() - 4; dim >= 0; --dim) {
+      streams_[dim] = streams_[dim + 1] * q.size(dim + 1);
+    }
+    // A Problem has one batch dimension. It gets the longest, and the others are loops.
+    const int64_t last = q.dim() - 4;
+    const auto sizes = q.sizes().slice(0, last + 1);
+    const int64_t longest =
+        last - (std::max_element(sizes.rbegin(), sizes.rend()) - sizes.rbegin());
+    if (longest != last) {
+      whole_.swap_dims(longest, last);
+      std::swap(streams_[longest], streams_[last]);
+    }
+    loop_from(0, whole_);
+  }
+
+ private:
+  void fill_with_zeros() const {
+    for (const Tensor* x : {&whole_.dq, &whole_.dk, &whole_.dv, &whole_.dmask}) {
+      if (x->defined()) x->zero_();
+    }
+    if (!is_backward_) whole_.out.zero_();
+  }
+
+  void loop_from(int64_t dim, const Part& part) const {
+    if (dim == part.q.dim() - 4) return fit_and_launch(part);
+    for (int64_t index = 0; index < part.q.size(dim); ++index) {
+      loop_from(dim + 1, part.narrow(dim - part.q.dim(), index, 1, streams_[dim]));
+    }
+  }
+
+  // Halves the part until its workspace fits under the cap and in the GPU, or it has one KV head.
+  void fit_and_launch(const Part& part) const {
+    const int64_t dim = part.k.size(-4) > 1 ? -4 : -3, size = part.k.size(dim);
+    if (part.q.size(-4) * part.q.size(-3) <= kMostInt && try_launching(part, size == 1)) return;
+    fit_and_launch(part.narrow(dim, 0, size / 2, streams_.end()[dim + 2]));
+    fit_and_launch(part.narrow(dim, size / 2, size - size / 2, streams_.end()[dim + 2]));
+  }
+
+  bool try_launching(const Part& part, bool is_least) const {
+    Problem problem = problem_of(part);
+    const bool needs_logits = part.dmask.defined() && (sums_logits_ || !part.dmask.is_contiguous());
+    const std::array<int64_t, 3> window = largest_window(problem);
+    const int64_t logit_count = needs_logits ? window[0] * window[1] * window[2] * problem.keys : 0;
+    const size_t workspace_bytes = kernels_.workspace_bytes(problem, is_backward_, device_);
+    // A window's sum may be half as large as the window, and a little more for its own scratch.
+    const size_t bytes = workspace_bytes + 2 * logit_count * sizeof(float);
+
+    // Freed on return, which is safe: the allocator reuses a block only in its stream's order.
+    Tensor workspace, logits;
+    const auto allocate = [&] {
+      workspace =
+          at::empty({static_cast<int64_t>(workspace_bytes)}, part.q.options().dtype(at::kByte));
+      if (needs_logits) logits = at::empty({logit_count}, part.q.options());
+    };
+    if (is_least) {
+      allocate();  // if there is no room, this raises torch's error
+    } else if (bytes > scratch_left() || !try_allocating(bytes, device_, allocate)) {
+      return false;
+    }
+
+    // It is not dense where the batch is not the last of several dimensions.
+    const Tensor softmax = part.softmax.defined() ? part.softmax.contiguous() : Tensor();
+    problem.softmax = data_of<attention::Softmax>(softmax);
+    AttentionLaunch launch{is_backward_ ? Step::kKeyGradients : Step::kForward, problem};
+    launch.workspace = workspace.mutable_data_ptr();
+    launch.gradients = {heads_of<const float>(part.grad), heads_of<float>(part.dq),
+                        heads_of<float>(part.dk), heads_of<float>(part.dv)};
+    if (current_interception()) {
+      note_storages({part.q, part.k, part.v, part.mask, part.out, softmax, part.grad, part.dq,
+                     part.dk, part.dv, part.dmask, seed_, workspace, logits});
+    }
+    kernels_.launch(launch, device_);
+    if (!is_backward_ && !softmax.is_same(part.softmax)) part.softmax.copy_(softmax);
+
+    launch.step = Step::kQueryGradients;
+    if (needs_logits) {
+      launch_windows(launch, window, logits, part.dmask);
+    } else if (part.dq.defined() || part.dmask.defined()) {
+      launch.window = {0, problem.batch * problem.heads, 0, problem.queries};
+      launch.dense = data_of<float>(part.dmask);
+      kernels_.launch(launch, device_);
+    }
+    return true;
+  }
+
+  Problem problem_of(const Part& part) const {
+    Problem p = problem_without_data(part.q, part.k, part.v, part.mask);
+    p.q.data = data_of<const float>(part.q);
+    p.k.data = data_of<const float>(part.k);
+    p.v.data = data_of<const float>(part.v);
+    if (part.mask.defined() && part.mask.is_floating_point()) {
+      p.bias.data = data_of<const float>(part.mask);
+    } else {
+      p.allowed.data = data_of<const uint8_t>(part.mask);
+    }
+    p.out = heads_of<float>(part.out);
+    p.softmax = data_of<attention::Softmax>(part.softmax);
+    p.scale = options_.scale.value_or(1 / std::sqrt(p.head_size));
+    p.is_causal = options_.is_causal;
+    p.dropout = {static_cast<float>(options_.dropout_p), data_of<const int64_t>(seed_),
+                 part.first_stream, streams_.end()[-2]};
+    return p;
+  }
+
+  // Batch entries, heads and queries: whole entries, or whole heads of one, or tiles of one head.
+  static std::array<int64_t, 3> largest_window(const Problem& p) {
+    const int64_t rows = scratch_left() / 8 / sizeof(float) / p.keys;
+    const int64_t tiles = std::max<int64_t>(rows / attention::kTile, 1);
+    return {std::clamp<int64_t>(rows / p.queries / p.heads, 1, p.batch),
+            std::clamp<int64_t>(rows / p.queries, 1, p.heads),
+            rows >= p.queries ? p.queries : at_most(tiles * attention::kTile, p.queries)};
+  }
+
+  // The windows follow each other in one stream, so the mask's gradient is summed in a fixed order.
+  void launch_windows(AttentionLaunch launch, const std::array<int64_t, 3>& most,
+                      const Tensor& buffer, const Tensor& dmask) const {
+    const Problem& p = launch.problem;
+    launch.dense = buffer.mutable_data_ptr();
+    for (int64_t entry = 0; entry < p.batch; entry += most[0]) {
+      for (int64_t head = 0; head < p.heads; head += most[1]) {
+        for (int64_t query = 0; query < p.queries; query += most[2]) {
+          const int entries = std::min(most[0], p.batch - entry);
+          const int heads = std::min(most[1], p.heads - head);
+          const int queries = std::min(most[2], p.queries - query);
+          launch.window = {static_cast<int>(entry * p.heads + head), entries * heads,
+                           static_cast<int>(query), queries};
+          kernels_.launch(launch, device_);
+
+          const Tensor target = narrowed(
+              narrowed(narrowed(dmask, -4, entry, entries), -3, head, heads), -2, query, queries);
+          const Tensor logits = buffer.narrow(0, 0, int64_t{entries} * heads * queries * p.keys)
+                                    .view({entries, heads, queries, p.keys});
+          const Tensor sum = logits.sum_to_size(target.sizes().slice(target.dim() - 4));
+          sums_logits_ ? target.add_(sum) : target.copy_(sum);
+        }
+      }
+    }
+  }
+
+  const AttentionKernels& kernels_;
+  c10::Device device_;
+  const Tensor& seed_;
+  const AttentionOptions& options_;
+  bool is_backward_;
+  Part whole_;
+  bool sums_logits_ = false;  // the mask is broadcast, and wants its gradient
+  at::DimVector streams_;     // how far apart in each batch dimension, and in the heads
+};
+
+}  // namespace
+
+attention::Problem problem_without_data(const Tensor& q, const Tensor& k, const Tensor& v,
+                                        const Tensor& mask) {
+  attention::Problem p{};
+  p.batch = size_of(q, -4);
+  p.heads = size_of(q, -3);
+  p.kv_heads = size_of(k, -3);
+  p.queries = size_of(q, -2);
+  p.keys = size_of(k, -2);
+  p.head_size = size_of(q, -1);
+  p.value_size = size_of(v, -1);
+  p.q = strides_of<const float>(q);
+  p.k = strides_of<const float>(k);
+  p.v = strides_of<const float>(v);
+  if (mask.defined() && mask.is_floating_point()) {
+    p.bias = strides_of<const float>(mask);
+  } else {
+    p.allowed = strides_of<const uint8_t>(mask);
+  }
+  return p;
+}
+
+void run_attention(const AttentionInputs& x, const AttentionOptions& options, const Tensor& out,
+                   const Tensor& softmax) {
+  Lowering({x.q, x.k, x.v, x.mask, out, softmax}, x.seed, options).run();
+}
+
+void run_attention_backward(const AttentionInputs& x, const AttentionOptions& options,
+                            const Tensor& out, const Tensor& softmax, const Tensor& grad,
+                            const ForEachInput<Tensor>& grads) {
+  Lowering({x.q, x.k, x.v, x.mask, out, softmax, grad, grads[0], grads[1], grads[2], grads[3]},
+           x.seed, options)
+      .run();
+}
+
+void run_dropout_mask(const Tensor& seed, double dropout_p, const Tensor& kept) {
+  if (kept.numel() == 0) return;
+  const Tensor heads = kept.view({-1, kept.size(-2), kept.size(-1)});
+  if (current_interception()) note_storages({seed, kept});
+  for (int64_t first = 0; first < heads.size(0); first += kMostInt) {
+    attention::Problem p{};
+    p.batch = 1;
+    p.heads = p.kv_heads = at_most(heads.size(0) - first, kMostInt);
+    p.queries = heads.size(1);
+    p.keys = heads.size(2);
+    p.dropout = {static_cast<float>(dropout_p), data_of<const int64_t>(seed), first, 0};
+    AttentionLaunch launch{Step::kDropoutMask, p};
+    launch.dense = heads[first].mutable_data_ptr();
+    kernels_for(seed).launch(launch, seed.device());
+  }
+}
+
+}  // namespace sgemm

@@ -1,0 +1,203 @@
+// Attention in torch.ops.sgemm. _scaled_dot_product_attention takes torch's arguments. It calls
+// _attention, which is the op that autograd, vmap and compilers see.
+#include "torch/attention_ops.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
+#include <torch/library.h>
+
+#include <numeric>
+
+#include "torch/attention_call.h"
+#include "torch/attention_kernels.h"
+#include "torch/attention_lowering.h"
+#include "torch/ops.h"
+
+namespace sgemm {
+namespace {
+
+using c10::DispatchKey;
+using c10::SymInt;
+
+// `order` lists the dimensions from the outermost in memory.
+Tensor empty_in_order(c10::SymIntArrayRef sizes, at::IntArrayRef order, const Tensor& like) {
+  c10::SymDimVector strides(sizes.size());
+  SymInt stride = 1;
+  for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
+    strides[*dim] = stride;
+    stride *= sizes[*dim];
+  }
+  return at::empty_strided_symint(sizes, strides, like.options());
+}
+
+at::DimVector dims_of(const Tensor& x) {
+  at::DimVector dims(x.dim());
+  std::iota(dims.begin(), dims.end(), 0);
+  return dims;
+}
+
+// In the order of x, but with contiguous rows. A compiler must foresee it, which rules out
+// empty_like(): for an expanded x, its real and its fake kernel need not agree.
+Tensor empty_gradient(const Tensor& x) {
+  const auto repeats = [&](int64_t dim) {
+    return TORCH_GUARD_OR_FALSE(x.sym_size(dim).sym_eq(1)) ||
+           TORCH_GUARD_OR_FALSE(x.sym_stride(dim).sym_eq(0));
+  };
+  at::DimVector order = dims_of(x);
+  std::stable_sort(order.begin(), order.end() - 1, [&](int64_t one, int64_t other) {
+    if (repeats(one) || repeats(other)) return !repeats(other);
+    return TORCH_GUARD_OR_FALSE(x.sym_stride(one).sym_gt(x.sym_stride(other)));
+  });
+  return empty_in_order(x.sym_sizes(), order, x);
+}
+
+c10::SymDimVector with_last_size(const Tensor& x, const SymInt& size) {
+  c10::SymDimVector sizes(x.sym_sizes());
+  sizes.back() = size;
+  return sizes;
+}
+
+std::tuple<Tensor, Tensor> attention_kernel(const Tensor& q, const Tensor& k, const Tensor& v,
+                                            const OptionalTensor& mask, const OptionalTensor& seed,
+                                            double dropout_p, bool is_causal,
+                                            std::optional<double> scale, bool tokens_first,
+                                            bool keeps_softmax, bool is_counted) {
+  at::DimVector order = dims_of(q);
+  if (tokens_first) std::swap(order.end()[-3], order.end()[-2]);
+  const Tensor out = empty_in_order(with_last_size(q, v.sym_size(-1)), order, q);
+  const Tensor softmax = at::empty_symint(with_last_size(q, keeps_softmax ? 2 : 0), q.options());
+  if (q.is_meta()) return {out, softmax};
+  run_attention({q, k, v, or_undefined(mask), or_undefined(seed)}, {dropout_p, is_causal, scale},
+                out, keeps_softmax ? softmax : Tensor());
+  if (is_counted) count_attention(Outcome::kTaken);
+  return {out, softmax};
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> backward_kernel(
+    const Tensor& grad, const Tensor& out, const Tensor& softmax, const Tensor& q, const Tensor& k,
+    const Tensor& v, const OptionalTensor& mask, const OptionalTensor& seed, double dropout_p,
+    bool is_causal, std::optional<double> scale, ForEachInput<bool> wanted) {
+  const ForEachInput<Tensor> grads{
+      wanted[0] ? empty_gradient(q) : Tensor(), wanted[1] ? empty_gradient(k) : Tensor(),
+      wanted[2] ? empty_gradient(v) : Tensor(),
+      wanted[3] ? at::empty_symint(mask.value().sym_sizes(), q.options()) : Tensor()};
+  if (!q.is_meta()) {
+    run_attention_backward({q, k, v, or_undefined(mask), or_undefined(seed)},
+                           {dropout_p, is_causal, scale}, out, softmax, grad, grads);
+  }
+  const auto result = [&](int i) { return wanted[i] ? grads[i] : at::empty({0}, q.options()); };
+  return {result(0), result(1), result(2), result(3)};
+}
+
+Tensor dropout_mask_kernel(const Tensor& seed, c10::SymIntArrayRef sizes, double dropout_p) {
+  const Tensor kept = at::empty_symint(sizes, seed.options().dtype(at::kBool));
+  if (!seed.is_meta()) run_dropout_mask(seed, dropout_p, kept);
+  return kept;
+}
+
+Tensor torchs_attention(const AttentionArguments& arguments) {
+  return arguments.pass_to(at::scaled_dot_product_attention);
+}
+
+Tensor by_name(const Tensor& query, const Tensor& key, const Tensor& value,
+               const OptionalTensor& mask, double dropout_p, bool is_causal,
+               std::optional<double> scale, bool enable_gqa) {
+  const AttentionArguments arguments{query,     key,       value, mask,
+                                     dropout_p, is_causal, scale, enable_gqa};
+  if (!arguments.are_dense()) return torchs_attention(arguments);
+  const AttentionCall call(arguments);
+  if (call.coverage() != Outcome::kTaken) return torchs_attention(arguments);
+  const bool torch_fuses = query.dim() == 4;
+  return call.run(/*tokens_first=*/torch_fuses, /*is_counted=*/false);
+}
+
+// Autocast asks for less than float32, which is torch's to compute.
+Tensor under_autocast(const Tensor& query, const Tensor& key, const Tensor& value,
+                      const OptionalTensor& mask, double dropout_p, bool is_causal,
+                      std::optional<double> scale, bool enable_gqa) {
+  if (!autocasts_to_float32(query)) {
+    return torchs_attention({query, key, value, mask, dropout_p, is_causal, scale, enable_gqa});
+  }
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const auto widened = [](const Tensor& x) {
+    return c10::isReducedFloatingType(x.scalar_type()) ? x.to(at::kFloat) : x;
+  };
+  return by_name(widened(query), widened(key), widened(value), mask ? widened(*mask) : mask,
+                 dropout_p, is_causal, scale, enable_gqa);
+}
+
+OptionalTensor if_defined(const Tensor& x) {
+  return x.defined() ? OptionalTensor(x) : std::nullopt;
+}
+
+template <class Op, class... Arguments>
+auto dispatch(const Op& op, std::optional<c10::DispatchKeySet> keys, const Arguments&... values) {
+  if (!keys) return op.call(values...);
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  return op.redispatch(*keys, values...);
+}
+
+}  // namespace
+
+std::tuple<Tensor, Tensor> call_attention(const AttentionInputs& x, const AttentionOptions& options,
+                                          ForwardOptions forward,
+                                          std::optional<c10::DispatchKeySet> keys) {
+  static const auto op = find_op<decltype(attention_kernel)>("sgemm::_attention");
+  return dispatch(op, keys, x.q, x.k, x.v, if_defined(x.mask), if_defined(x.seed),
+                  options.dropout_p, options.is_causal, options.scale, forward.tokens_first,
+                  forward.keeps_softmax, forward.is_counted);
+}
+
+ForEachInput<Tensor> call_attention_backward(const Tensor& grad, const Tensor& out,
+                                             const Tensor& softmax, const AttentionInputs& x,
+                                             const AttentionOptions& options,
+                                             ForEachInput<bool> wanted,
+                                             std::optional<c10::DispatchKeySet> keys) {
+  static const auto op = find_op<decltype(backward_kernel)>("sgemm::_attention_backward");
+  const auto [dq, dk, dv, dmask] =
+      dispatch(op, keys, grad, out, softmax, x.q, x.k, x.v, if_defined(x.mask), if_defined(x.seed),
+               options.dropout_p, options.is_causal, options.scale, wanted);
+  return {dq, dk, dv, dmask};
+}
+
+Tensor call_dropout_mask(const Tensor& seed, c10::SymIntArrayRef sizes, double dropout_p) {
+  static const auto op = find_op<decltype(dropout_mask_kernel)>("sgemm::_attention_dropout_mask");
+  return op.call(seed, sizes, dropout_p);
+}
+
+Tensor repeat_heads(const Tensor& x, const SymInt& heads) {
+  if (TORCH_GUARD_OR_FALSE(x.sym_size(-3).sym_eq(heads))) return x;
+  return x.repeat_interleave_symint(heads / x.sym_size(-3), -3);
+}
+
+TORCH_LIBRARY_FRAGMENT(sgemm, library) {
+  const auto define = [&](const std::string& name, const std::string& signature, auto kernel) {
+    library.def((name + signature).c_str(), {at::Tag::pt2_compliant_tag});
+    library.impl(name.c_str(), DispatchKey::CompositeExplicitAutograd, kernel);
+    library.impl(name.c_str(), DispatchKey::Meta, kernel);
+  };
+  const std::string inputs =
+      "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seed, float dropout_p, bool is_causal, "
+      "float? scale, ";
+  define(
+      "_attention",
+      "(" + inputs + "bool tokens_first, bool keeps_softmax, bool is_counted) -> (Tensor, Tensor)",
+      TORCH_FN(attention_kernel));
+  define("_attention_backward",
+         "(Tensor grad, Tensor result, Tensor softmax, " + inputs +
+             "bool[4] wanted) -> (Tensor, Tensor, Tensor, Tensor)",
+         TORCH_FN(backward_kernel));
+  define("_attention_dropout_mask", "(Tensor seed, SymInt[] sizes, float dropout_p) -> Tensor",
+         TORCH_FN(dropout_mask_kernel));
+
+  const char* name = "_scaled_dot_product_attention";
+  library.def(
+      "_scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, "
+      "float dropout_p, bool is_causal, float? scale, bool enable_gqa) -> Tensor",
+      {at::Tag::pt2_compliant_tag, at::Tag::nondeterministic_seeded});
+  for (const DispatchKey key : kCompositeKeys) library.impl(name, key, TORCH_FN(by_name));
+  for (const DispatchKey key : kAutocastKeys) library.impl(name, key, TORCH_FN(under_autocast));
+}
+
+}  // namespace sgemm

@@ -1,0 +1,56 @@
+// Handles of attention's ops. A call through one passes autograd, vmap and tracing.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+
+namespace sgemm {
+
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+
+// All but the seed have one rank, of 4 or more: batch dimensions, heads, rows and columns. Q, K and
+// V agree in the batch dimensions, and K and V in the heads, which divide Q's. The mask broadcasts.
+struct AttentionInputs {
+  Tensor q, k, v;
+  Tensor mask, seed;  // each may be undefined
+};
+
+struct AttentionOptions {
+  double dropout_p;  // under 1
+  bool is_causal;
+  std::optional<double> scale;
+};
+
+struct ForwardOptions {
+  bool tokens_first;   // the result lies in memory as (..., tokens, heads, size)
+  bool keeps_softmax;  // for backward; autograd sets it
+  bool is_counted;     // by enable(), as it runs, which may be in a compiled graph
+};
+
+// Something for each of Q, K, V and the mask.
+template <class T>
+using ForEachInput = std::array<T, 4>;
+
+// The result, and the Softmax of each query if it is kept. `keys` are those to redispatch to.
+std::tuple<Tensor, Tensor> call_attention(const AttentionInputs& inputs,
+                                          const AttentionOptions& options, ForwardOptions forward,
+                                          std::optional<c10::DispatchKeySet> keys = {});
+
+// Gradients that are not wanted are empty.
+ForEachInput<Tensor> call_attention_backward(const Tensor& grad, const Tensor& out,
+                                             const Tensor& softmax, const AttentionInputs& inputs,
+                                             const AttentionOptions& options,
+                                             ForEachInput<bool> wanted,
+                                             std::optional<c10::DispatchKeySet> keys = {});
+
+// True for the weights that dropout keeps.
+Tensor call_dropout_mask(const Tensor& seed, c10::SymIntArrayRef sizes, double dropout_p);
+
+// Each head of K or V as often as makes `heads`.
+Tensor repeat_heads(const Tensor& x, const c10::SymInt& heads);
+
+inline Tensor or_undefined(const OptionalTensor& x) { return x.value_or(Tensor()); }
+
+}  // namespace sgemm

@@ -1,0 +1,142 @@
+// enable(): our attention in front of aten's.
+//
+// aten's op is a composite, which picks a backend above autograd and may pick the unfused one. So
+// ours takes the composite's own place, and passes a call on by calling torch's function. A kernel
+// for any other key would change how torch dispatches, decomposes and exports the op.
+#include <ATen/Context.h>
+#include <ATen/SDPBackend.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/_fused_sdp_choice.h>
+#include <ATen/ops/scaled_dot_product_attention_compositeimplicitautograd_dispatch.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/library.h>
+
+#include <atomic>
+#include <mutex>
+
+#include "torch/attention_call.h"
+#include "torch/attention_tracing.h"
+#include "torch/hooks.h"
+
+namespace sgemm {
+namespace {
+
+using c10::DispatchKey;
+
+enum class Switch { kOff, kOtherKernel, kAuto };
+std::atomic<Switch> position{Switch::kOff};
+std::atomic<c10::DeviceType> device_type{c10::kCUDA};
+
+bool any_has(const AttentionArguments& arguments, c10::DispatchKeySet keys) {
+  const auto all = arguments.tensors();
+  return std::any_of(all.begin(), all.end(),
+                     [&](const Tensor& x) { return x.key_set().has_any(keys); });
+}
+
+bool is_traced_or_of_a_subclass(const AttentionArguments& arguments) {
+  using Modes = c10::impl::TorchDispatchModeTLS;
+  using Key = c10::impl::TorchDispatchModeKey;
+  return any_has(arguments, c10::DispatchKeySet(DispatchKey::Python)) ||
+         Modes::get_mode(Key::PROXY) || Modes::get_mode(Key::FAKE) ||
+         c10::impl::tls_is_dispatch_key_included(DispatchKey::PreDispatch);
+}
+
+// It raises torch's error if sdpa_kernel() has left no backend.
+bool torch_would_fuse(const AttentionArguments& arguments) {
+  const c10::DispatchKeySet device(arguments.query.is_cpu() ? DispatchKey::CPU : DispatchKey::CUDA);
+  const int64_t backend = arguments.pass_to([&](const auto&... values) {
+    return at::_ops::_fused_sdp_choice::redispatch(device, values...);
+  });
+  return backend != static_cast<int64_t>(at::SDPBackend::math);
+}
+
+Outcome try_ours(const AttentionArguments& arguments, Tensor& result) {
+  constexpr c10::DispatchKeySet kTransforms(
+      {DispatchKey::FuncTorchGradWrapper, DispatchKey::FuncTorchBatched, DispatchKey::Batched});
+  if (!arguments.are_dense() || any_has(arguments, kTransforms)) return Outcome::kNotPlain;
+  if (any_has(arguments, c10::DispatchKeySet(DispatchKey::Named))) return Outcome::kUnusual;
+  std::optional<AttentionCall> call;
+  try {
+    call.emplace(arguments);
+  } catch (const c10::Error&) {
+    return Outcome::kUnusual;  // torch refuses it in its own words
+  }
+  if (const Outcome outcome = call->coverage(); outcome != Outcome::kTaken) return outcome;
+  if (user_allows_tf32()) {
+    warn_of_tf32();
+    return Outcome::kTf32;
+  }
+  if (!at::globalContext().userEnabledMemEfficientSDP()) return Outcome::kOtherBackend;
+  const auto tensors = arguments.tensors();
+  const bool needs_gradients =
+      at::GradMode::is_enabled() &&
+      std::any_of(tensors.begin(), tensors.end(), std::mem_fn(&Tensor::requires_grad));
+  if (!call->beats_torch(needs_gradients)) return Outcome::kSmall;
+
+  // A program may rely on what torch's unfused route gives: an error for two masks, and a
+  // contiguous result that backward does not need, so that it may be viewed and overwritten.
+  const bool is_fused = torch_would_fuse(arguments);
+  if (!is_fused && arguments.mask && arguments.is_causal) return Outcome::kUnusual;
+  try {
+    result = call->run(/*tokens_first=*/is_fused, /*is_counted=*/true);
+  } catch (const c10::OutOfMemoryError&) {
+    if (at::globalContext().deterministicAlgorithms()) throw;
+    return Outcome::kNoWorkspace;
+  }
+  if (!is_fused && needs_gradients) result = result.clone();
+  return Outcome::kTaken;
+}
+
+// Undefined if the call is torch's.
+Tensor take(const AttentionArguments& arguments) {
+  if (!arguments.query.defined() || arguments.query.device().type() != device_type) return {};
+  const Switch now = position;
+  Tensor result;
+  Outcome outcome = Outcome::kOtherKernel;
+  bool is_counted = now != Switch::kOff;
+  if (is_traced_or_of_a_subclass(arguments)) {
+    const TracedCall traced = judge_traced_call(arguments.tensors());
+    is_counted &= traced.is_counted;
+    if (now == Switch::kAuto) outcome = Outcome::kNotPlain;
+    if (traced.may_be_taken) outcome = try_ours(arguments, result);
+  } else if (now == Switch::kAuto) {
+    outcome = try_ours(arguments, result);
+  }
+  if (is_counted && outcome != Outcome::kTaken) count_attention(outcome);
+  return result;
+}
+
+Tensor composite(const Tensor& query, const Tensor& key, const Tensor& value,
+                 const OptionalTensor& mask, double dropout_p, bool is_causal,
+                 std::optional<double> scale, bool enable_gqa) {
+  const AttentionArguments arguments{query,     key,       value, mask,
+                                     dropout_p, is_causal, scale, enable_gqa};
+  if (Tensor result = take(arguments); result.defined()) return result;
+  return arguments.pass_to(at::compositeimplicitautograd::scaled_dot_product_attention);
+}
+
+// Like the products' overrides, it stays once switched off.
+void register_composite() {
+  struct Silence final : c10::WarningHandler {
+    void process(const c10::Warning&) override {}
+  } silence;
+  const c10::WarningUtils::WarningHandlerGuard no_warning_of_an_override(&silence);
+  auto* library = new torch::Library(torch::Library::IMPL, "aten",
+                                     DispatchKey::CompositeImplicitAutograd, __FILE__, __LINE__);
+  library->impl("scaled_dot_product_attention", TORCH_FN(composite));
+}
+
+}  // namespace
+
+void override_attention(std::optional<Choice> choice, bool on_cpu) {
+  if (!choice) {
+    position = Switch::kOff;
+    return;
+  }
+  static std::once_flag registered;
+  std::call_once(registered, register_composite);
+  device_type = on_cpu ? c10::kCPU : c10::kCUDA;
+  position = choice->policy == Policy::kAuto ? Switch::kAuto : Switch::kOtherKernel;
+}
+
+}  // namespace sgemm

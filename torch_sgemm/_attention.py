@@ -1,0 +1,34 @@
+"""torch's scaled dot product attention, with its signature, on our kernels."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import _extension  # noqa: F401  (loading it defines torch.ops.sgemm)
+from ._tracing import PLAIN_TYPES
+
+_attention = torch.ops.sgemm._scaled_dot_product_attention.default
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, fused and in true float32.
+
+    torch computes what the kernels do not cover: tensors that are not on a Hopper GPU, other
+    dtypes, head sizes over 256, nested tensors and tensor subclasses.
+    """
+    tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
+    if all(type(x) in PLAIN_TYPES for x in tensors):
+        return _attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    return F.scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
