@@ -1,0 +1,232 @@
+"""Runs a test of attention on the GPU, and on the CPU with a stand-in for the kernels.
+
+The stand-in computes each launch in float64 on its raw addresses, as csrc/attention/attention.h
+describes it. It fails if a launch breaks that header's rules or reaches outside its operands.
+"""
+
+import ctypes
+import functools
+import math
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from op_routes import CUDA, assert_near, compute, precise
+
+from torch_sgemm import disable
+from torch_sgemm._extension import _C
+
+TILE = 64
+
+
+def _memory(address, shape, strides=None, dtype=np.float32):
+    """Strides count elements; without them it is dense."""
+    strides = strides or [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    item = np.dtype(dtype).itemsize
+    assert min(strides) >= 0 and address % item == 0
+    extent = item * (1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)))
+    assert any(
+        start <= address and address + extent <= start + size
+        for start, size in _C.intercepted_storages()
+    ), "a launch reaches outside its operands"
+    buffer = (ctypes.c_char * extent).from_address(address)
+    return np.ndarray(shape, dtype, buffer, strides=[item * step for step in strides])
+
+
+def _heads(view, *shape, dtype=np.float32):
+    return _memory(view[0], shape, view[1:], dtype)
+
+
+def _kept(p):
+    shape = (p.batch, p.heads, p.queries, p.keys)
+    if not p.seed:
+        assert p.dropout_p == 0
+        return np.ones(shape, bool)
+    assert 0 < p.dropout_p < 1
+    seed = int(_memory(p.seed, [1], dtype=np.int64)[0])
+    streams = (p.first_stream + b * p.streams_per_batch + h for b, h in np.ndindex(shape[:2]))
+    draws = [np.random.default_rng([seed, stream]).random(shape[2:]) for stream in streams]
+    return np.reshape(draws, shape) >= p.dropout_p
+
+
+class _Operands:
+    def __init__(self, p):
+        assert min(p.batch, p.heads, p.kv_heads, p.queries, p.keys, p.head_size, p.value_size) >= 1
+        assert p.heads % p.kv_heads == 0 and max(p.head_size, p.value_size) <= 256
+        assert not (p.bias[0] and p.allowed[0])
+        self.rows, self.key_rows = (p.batch, p.heads, p.queries), (p.batch, p.kv_heads, p.keys)
+        self.q = _heads(p.q, *self.rows, p.head_size).astype(float)
+        self.k, self.v = (
+            _heads(view, *self.key_rows, size).astype(float).repeat(p.heads // p.kv_heads, 1)
+            for view, size in [(p.k, p.head_size), (p.v, p.value_size)]
+        )
+        self.out = _heads(p.out, *self.rows, p.value_size)
+        self.factors = _kept(p) / (1 - p.dropout_p)
+        self.logits = p.scale * self.q @ self.k.swapaxes(2, 3)
+        if p.bias[0]:
+            self.logits += _heads(p.bias, *self.rows, p.keys)
+        if p.allowed[0]:
+            self.logits[~_heads(p.allowed, *self.rows, p.keys, dtype=bool)] = -np.inf
+        if p.is_causal:
+            self.logits[..., ~np.tri(p.queries, p.keys, dtype=bool)] = -np.inf
+
+
+def _launch(method):
+    @functools.wraps(method)
+    def record(self, problem, **arguments):
+        launch = SimpleNamespace(step=method.__name__, **problem, **arguments)
+        self.launches.append(launch)
+        method(self, launch)
+
+    return record
+
+
+class StandIn:
+    """`launches` lists what it was given. Its workspace takes `head_bytes` for each head."""
+
+    def __init__(self, head_bytes=256, is_faster=True):
+        self.head_bytes, self.is_faster = head_bytes, is_faster
+        self.launches, self.judged = [], []
+
+    def run(self, work, **options):
+        results = []
+        _C.intercept_problems(compute, lambda: results.append(work()), attention=self, **options)
+        return results[0]
+
+    def steps(self, name):
+        return [launch for launch in self.launches if launch.step == name]
+
+    def beats_torch(self, problem, needs_gradients):
+        self.judged.append(SimpleNamespace(**problem, needs_gradients=needs_gradients))
+        return self.is_faster
+
+    def workspace_bytes(self, problem, is_backward):
+        return problem["batch"] * problem["heads"] * self.head_bytes * (1 + is_backward)
+
+    def _workspace(self, p):
+        size = self.workspace_bytes(vars(p), p.step != "forward")
+        return _memory(p.workspace, [size], dtype=np.uint8)
+
+    @_launch
+    def forward(self, p):
+        x = _Operands(p)
+        self._workspace(p)[0] = 0
+        peak = np.nan_to_num(x.logits.max(3, keepdims=True), neginf=0).astype(np.float32)
+        weights = np.exp(x.logits - peak)
+        sums = weights.sum(3, keepdims=True)
+        inverse_sum = np.divide(1, sums, out=np.zeros_like(sums), where=sums != 0)
+        x.out[...] = (weights * inverse_sum * x.factors) @ x.v
+        if p.softmax:
+            _memory(p.softmax, (*x.rows, 2))[...] = np.concatenate([peak, inverse_sum], 3)
+
+    def _backward(self, p):
+        x = _Operands(p)
+        peak, inverse_sum = np.split(_memory(p.softmax, (*x.rows, 2)), 2, axis=3)
+        weights = np.exp(x.logits - peak) * inverse_sum
+        grad = _heads(p.grad, *x.rows, p.value_size).astype(float)
+        of_weights = grad @ x.v.swapaxes(2, 3) * x.factors
+        of_logits = weights * (of_weights - (grad * x.out).sum(3, keepdims=True))
+        return x, grad, weights * x.factors, of_logits
+
+    @_launch
+    def key_gradients(self, p):
+        x, grad, weights, of_logits = self._backward(p)
+        self._workspace(p)[0] = len(self.steps("key_gradients")) % 255 + 1
+        for view, left, right in [(p.dk, of_logits, p.scale * x.q), (p.dv, weights, grad)]:
+            if view[0]:
+                size = right.shape[3]
+                groups = (left.swapaxes(2, 3) @ right).reshape(
+                    p.batch, p.kv_heads, -1, p.keys, size
+                )
+                _heads(view, *x.key_rows, size)[...] = groups.sum(2)
+
+    @_launch
+    def query_gradients(self, p):
+        x, _, _, of_logits = self._backward(p)
+        assert self._workspace(p)[0] == len(self.steps("key_gradients")) % 255 + 1
+        first_head, heads, first_query, queries = p.window
+        assert 0 <= first_head < first_head + heads <= p.batch * p.heads
+        assert 0 <= first_query < first_query + queries <= p.queries and first_query % TILE == 0
+        rows = slice(first_query, first_query + queries)
+        for index in range(heads):
+            head = divmod(first_head + index, p.heads)
+            if p.dq[0]:
+                dq = _heads(p.dq, *x.rows, p.head_size)
+                dq[head][rows] = p.scale * of_logits[head][rows] @ x.k[head]
+            if p.dense:
+                _memory(p.dense, (heads, queries, p.keys))[index] = of_logits[head][rows]
+
+    @_launch
+    def dropout_mask(self, p):
+        _memory(p.dense, (p.batch, p.heads, p.queries, p.keys), dtype=bool)[...] = _kept(p)
+
+
+def on_attention_routes(test):
+    """Gives the test a `device`. On "lowered" that is the CPU, with a StandIn."""
+
+    @pytest.mark.parametrize("device", ["lowered", CUDA])
+    @functools.wraps(test)
+    def run(device, **arguments):
+        torch.manual_seed(0)
+        if device == "lowered":
+            StandIn().run(lambda: test(device="cpu", **arguments))
+        elif not _C.device_facts(0).has_wgmma:
+            pytest.skip("attention's kernels need a Hopper GPU")
+        else:
+            test(device=device, **arguments)
+
+    return run
+
+
+def reference(q, k, v, mask=None, *, is_causal=False, scale=None, enable_gqa=False, factors=1):
+    """Attention from its definition, in the inputs' dtype. `factors` are those of dropout."""
+    if enable_gqa:
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    logits = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if mask is not None:
+        logits = logits + mask if mask.is_floating_point() else logits.where(mask, -math.inf)
+    if is_causal:
+        logits = logits.where(torch.ones(logits.shape[-2:], dtype=torch.bool).tril(), -math.inf)
+    is_empty = logits.isneginf().all(-1, keepdim=True)
+    return (logits.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0) * factors) @ v
+
+
+def exact(x):
+    return x.cpu() if isinstance(x, torch.Tensor) and x.dtype == torch.bool else precise(x)
+
+
+def with_gradients(function, *inputs, **options):
+    """The result, and the gradient of each input that wants one."""
+    result = function(*inputs, **options)
+    wanting = [x for x in inputs if x is not None and x.requires_grad]
+    grad = torch.arange(result.numel()).cos().view(result.shape).to(result)
+    return [result, *(torch.autograd.grad(result, wanting, grad) if wanting else [])]
+
+
+def assert_matches_float64(function, *inputs, **options):
+    results = with_gradients(function, *inputs, **options)
+    assert_near(results, with_gradients(reference, *map(exact, inputs), **options))
+    return results
+
+
+@pytest.fixture
+def switch(request, monkeypatch):
+    """On the lowered route, enable() takes the CPU's calls in place of CUDA's."""
+    if not request.node.get_closest_marker("gpu"):
+        override_aten = _C.override_aten
+        monkeypatch.setattr(_C, "override_aten", lambda kernel: override_aten(kernel, on_cpu=True))
+    yield
+    disable()
+
+
+def worth_taking(device, kv_heads=4, longer=0, grad=True):
+    """Q, K and V, which on a GPU are large enough for enable() to take."""
+    tokens, size = (1024 + longer, 64) if device == "cuda" else (6 + longer, 8)
+    shapes = [(2, tokens, heads, size) for heads in (4, kv_heads, kv_heads)]
+    return [torch.randn(s, device=device).transpose(1, 2).requires_grad_(grad) for s in shapes]
+
+
+def outcomes(counts):
+    """Attention's calls, by why they were left to torch; "" for those taken."""
+    return {why: n for (op, why), n in counts._counts().items() if op.endswith("attention")}
