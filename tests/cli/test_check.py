@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from torch_sgemm._bench import measure
-from torch_sgemm._cli import check
+from torch_sgemm._cli import check, check_attention
 from torch_sgemm._cli.hard_inputs import CASES
 from torch_sgemm._program import UserError
 
@@ -15,6 +15,7 @@ def few_cases(monkeypatch):
     names = ["normal", "strides (65, 1)", "K = 0, into a dirty out", "beta = 0 and a NaN addend"]
     cases = {name: CASES[name] for name in names}
     monkeypatch.setattr(check, "CASES", cases)
+    monkeypatch.setattr(check_attention, "CASES", {})
     return cases
 
 

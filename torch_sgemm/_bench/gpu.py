@@ -22,6 +22,10 @@ class Gpu:
         self.facts = _plans.device_facts(index)
         self.properties = torch.cuda.get_device_properties(self.device)
 
+    @property
+    def runs_attention(self) -> bool:
+        return bool(self.facts.has_wgmma)
+
     def time(self, calls: Sequence[Callable[[], Any]], seconds: float) -> list[_timing.Timing]:
         return _timing.time_calls(calls, seconds)
 

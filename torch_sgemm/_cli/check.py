@@ -5,6 +5,7 @@ import functools
 import math
 import pickle
 import statistics
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,17 +21,27 @@ from .._bench.results import OK, TORCH, Results
 from .._program import UserError
 from .._recomputed import recomputed_share
 from .._shapes import Shape
+from .check_attention import check_attention
 from .hard_inputs import CASES
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.attention and (options.tensors or options.kernels):
+        raise UserError("--attention takes no --tensors or --kernels: those are for products")
     if options.tensors:
         return _check_tensors(*read_operands(options.tensors), options.kernels or ["auto"])
-    return _check_hard_inputs(options.kernels or ["all", *gpu.POLICIES])
-
-
-def _check_hard_inputs(names: list[str]) -> int:
     card = gpu.current()
+    tally: Counter[str] = Counter()
+    if not options.attention:
+        tally += _check_products(card, options.kernels or ["all", *gpu.POLICIES])
+    if not options.kernels:
+        print(end="" if options.attention else "\n")
+        tally += check_attention(card)
+    print(f"{tally['passed']} passed, {tally['failed']} failed, {tally['skipped']} skipped.")
+    return int(tally["failed"] > 0)
+
+
+def _check_products(card: gpu.Gpu, names: list[str]) -> Counter[str]:
     kernels = card.choose_kernels(names)
     libraries = {
         kernel: SimpleNamespace(
@@ -40,7 +51,7 @@ def _check_hard_inputs(names: list[str]) -> int:
         for kernel in kernels
     }
     table = display.Table(["input", "torch", "best", "worst", "from", ""], left=(0, 4, 5))
-    failures = skipped = 0
+    tally: Counter[str] = Counter()
     with display.progress(len(CASES)) as begin, torch_precision("ieee"):
         for name, case in CASES.items():
             begin(name)
@@ -50,7 +61,7 @@ def _check_hard_inputs(names: list[str]) -> int:
                 baseline = trial(torch)
             except torch.OutOfMemoryError:
                 table.add(name, *"----", "skipped: out of memory")
-                skipped += 1
+                tally["skipped"] += 1
                 continue
             worst = max(shares, key=shares.__getitem__)
             failed = [kernel for kernel, share in shares.items() if not share <= 1]
@@ -58,15 +69,14 @@ def _check_hard_inputs(names: list[str]) -> int:
             verdict = f"FAILED: {', '.join(failed)}" if failed else "ok"
             source = worst if len(set(shares.values())) > 1 else "all"
             table.add(name, *figures, source, verdict)
-            failures += bool(failed)
+            tally["failed" if failed else "passed"] += 1
     print(f"{card.facts.name}: {', '.join(kernels)}\n")
     table.print()
     print(
         "\nEach figure is the worst entry's error over the accuracy contract's bound, or the bias "
         "over its limit; 1 is allowed."
     )
-    print(f"{len(CASES) - failures - skipped} passed, {failures} failed, {skipped} skipped.")
-    return int(failures > 0)
+    return tally
 
 
 def _check_tensors(a: Tensor, b: Tensor, names: list[str]) -> int:

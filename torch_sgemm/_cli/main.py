@@ -49,6 +49,9 @@ def _check_options(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The exit status is 1 if a kernel breaks the accuracy contract."
     add_kernels_option(parser.add_argument, default="every one, or auto with --tensors")
     parser.add_argument(
+        "--attention", action="store_true", help="attention alone; --kernels tests products alone"
+    )
+    parser.add_argument(
         "--tensors",
         type=Path,
         metavar="FILE",
