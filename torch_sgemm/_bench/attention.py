@@ -36,6 +36,13 @@ def ours(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         return torch_sgemm.scaled_dot_product_attention(query, key, value, **options)
 
 
+def passes(shape: AttentionShape) -> list[AttentionShape]:
+    """Forward, and then with backward too. One query is a step of decoding, which has none."""
+    return [
+        dataclasses.replace(shape, backward=x) for x in (False, True) if shape.queries > 1 or not x
+    ]
+
+
 class _Workload(NamedTuple):
     inputs: Inputs
     contract: Contract
@@ -49,9 +56,8 @@ class AttentionBench(NamedTuple):
     def rows(
         self, shape: AttentionShape, contenders: Mapping[str, Attention]
     ) -> Iterator[AttentionRow]:
-        """Forward, then with backward unless there is one query. torch's row comes first."""
-        passes = [False, True] if shape.queries > 1 else [False]
-        shapes = [dataclasses.replace(shape, backward=backward) for backward in passes]
+        """For each pass, a row for each contender, after one for torch."""
+        shapes = passes(shape)
         workload = None
         if shapes[-1].bytes <= self.gpu.properties.total_memory:
             with contextlib.suppress(torch.OutOfMemoryError):
