@@ -9,20 +9,11 @@
 namespace sgemm::attention {
 namespace {
 
-#ifndef F32
-#define F32 1, 4, 4
-#endif
-#ifndef F64
-#define F64 1, 2, 4
-#endif
-#ifndef F128
-#define F128 3, 4, 1
-#endif
 template <int kSize>
 auto shape_for() {
-  if constexpr (kSize == 32) return Shape<32, F32>{};
-  if constexpr (kSize == 64) return Shape<64, F64>{};
-  if constexpr (kSize == 128) return Shape<128, F128>{};
+  if constexpr (kSize == 32) return Shape<32, 1, 4, 4>{};
+  if constexpr (kSize == 64) return Shape<64, 1, 2, 4>{};
+  if constexpr (kSize == 128) return Shape<128, 3, 4, 1>{};
   if constexpr (kSize == 256) return Shape<256, 1, 2, 1>{};
 }
 

@@ -4,20 +4,11 @@
 namespace sgemm::attention {
 namespace {
 
-#ifndef K32
-#define K32 1, 4, 3
-#endif
-#ifndef K64
-#define K64 1, 4, 2
-#endif
-#ifndef K128
-#define K128 2, 3, 1
-#endif
 template <int kSize>
 auto shape_for() {
-  if constexpr (kSize == 32) return Shape<32, K32>{};
-  if constexpr (kSize == 64) return Shape<64, K64>{};
-  if constexpr (kSize == 128) return Shape<128, K128>{};
+  if constexpr (kSize == 32) return Shape<32, 1, 4, 3>{};
+  if constexpr (kSize == 64) return Shape<64, 1, 4, 2>{};
+  if constexpr (kSize == 128) return Shape<128, 2, 3, 1>{};
 }
 
 }  // namespace

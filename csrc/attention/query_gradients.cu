@@ -4,20 +4,11 @@
 namespace sgemm::attention {
 namespace {
 
-#ifndef Q32
-#define Q32 1, 4, 3
-#endif
-#ifndef Q64
-#define Q64 1, 2, 3
-#endif
-#ifndef Q128
-#define Q128 2, 3, 1
-#endif
 template <int kSize>
 auto shape_for() {
-  if constexpr (kSize == 32) return Shape<32, Q32>{};
-  if constexpr (kSize == 64) return Shape<64, Q64>{};
-  if constexpr (kSize == 128) return Shape<128, Q128>{};
+  if constexpr (kSize == 32) return Shape<32, 1, 4, 3>{};
+  if constexpr (kSize == 64) return Shape<64, 1, 2, 3>{};
+  if constexpr (kSize == 128) return Shape<128, 2, 3, 1>{};
   if constexpr (kSize == 256) return Shape<256, 1, 1, 1>{};
 }
 

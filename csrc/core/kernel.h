@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/device.h"
+#include "core/group_list.h"
 #include "core/problem.h"
 
 namespace sgemm {
@@ -36,6 +37,7 @@ struct Context {
 };
 
 using Launcher = void(const Problem&, const Context&);
+using GroupLauncher = void(const GroupPanel&, const Context&);
 
 enum class Arithmetic { kFloat32, kFp16x3, kTf32x3 };
 
@@ -62,6 +64,8 @@ struct Variant {
   // Null if it takes every problem. A kernel's variants must cover all problems between them.
   bool (*takes)(const Problem&) = nullptr;
   int threads = 0;  // needed only by some CostFamily
+  bool takes_groups = false;
+  bool mirrors = false;  // it computes one triangle of A times its own transpose
 };
 
 // Teaching rungs run as written. Tuned kernels compete under the policies, and the planner may
@@ -79,6 +83,11 @@ struct Kernel {
   bool keeps_order = false;
   // For a kernel that prepares its operands in a pass of their own.
   size_t (*workspace_bytes)(const Problem&, Slices, bool b_is_prepared) = nullptr;
+  // For a kernel with variants that take groups.
+  struct {
+    GroupLauncher* launch;
+    size_t (*workspace_bytes)(const GroupPanel&);
+  } groups{};
 };
 
 }  // namespace sgemm

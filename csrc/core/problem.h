@@ -84,9 +84,15 @@ struct Problem {
   Input c;   // m x n
   Output d;  // m x n
   Activation activation = Activation::kNone;
-  // A hint for when B is A's own transposed view: the caller does not care whether the rest of D is
+  // A hint for when it is_gram(): the caller does not care whether the rest of D is
   // computed or left as it is.
   Triangle needed = Triangle::kBoth;
+
+  // Whether B is A's own transposed view.
+  SGEMM_HOST_DEVICE bool is_gram() const {
+    return a.data && a.data == b.data && m == n && a.row_stride == b.col_stride &&
+           a.col_stride == b.row_stride && a.batch_stride == b.batch_stride;
+  }
 
   // What lies from this matrix, entry of the result and k onward.
   SGEMM_HOST_DEVICE Problem from(int64_t matrix, int64_t row, int64_t col,

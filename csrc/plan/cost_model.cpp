@@ -84,7 +84,7 @@ CostModel::CostModel(const Kernel& kernel, const Variant& variant, const Device&
       2.0 * matrices * m * n * k * device.sm_count / peak_flops(kernel.arithmetic, device);
 }
 
-Amounts CostModel::amounts(const Problem& whole, Slices slices, bool b_is_prepared) const {
+Amounts CostModel::amounts(const Problem& whole, Slices slices, OfB of_b) const {
   const Problem p = into_partials(whole, slices, nullptr);
   const Tile& tile = variant_.tile;
   const NarrowAccess narrow = variant_.cost.narrow_access(p, variant_);
@@ -93,7 +93,9 @@ Amounts CostModel::amounts(const Problem& whole, Slices slices, bool b_is_prepar
   // How the blocks fill the GPU.
   const auto count = [](double size, double unit) { return std::ceil(size / unit); };
   const double rows = count(p.m, tile.m), cols = count(p.n, tile.n);
-  const double blocks = count(p.batch, tile.matrices) * slices.count * rows * cols;
+  const bool mirrors = variant_.mirrors && of_b == OfB::kIsA;
+  const double tiles = mirrors ? rows * (rows + 1) / 2 : rows * cols;
+  const double blocks = count(p.batch, tile.matrices) * slices.count * tiles;
   const double fit = std::floor(device_.shared_per_sm / (variant_.shared_bytes + 1024.0));
   const double per_sm = count(blocks, device_.sm_count);
   const double waves = count(per_sm, std::clamp<double>(fit, 1, variant_.resident_blocks));
@@ -111,7 +113,7 @@ Amounts CostModel::amounts(const Problem& whole, Slices slices, bool b_is_prepar
   x[kNarrowStoreCode] = narrow.d * kMicrosecond;
   x[kSteps] = per_sm * steps * step_seconds_;
   x[kUnpaddedSteps] = per_sm * depth / tile.k * step_seconds_;
-  x[kTiles] = per_sm * tile.matrices * tile.m * tile.n * sm_float;
+  x[kTiles] = rows * cols / tiles * per_sm * tile.matrices * tile.m * tile.n * sm_float;
   x[kNarrowLoads] = per_sm * steps * tile.k * narrow_per_k;
   x[kNarrowStores] = narrow.d * stores;
   x[kColumnStores] = !p.d.is_row_major() * stores;
@@ -124,7 +126,7 @@ Amounts CostModel::amounts(const Problem& whole, Slices slices, bool b_is_prepar
   const double b = (p.b.batch_stride ? p.batch : 1) * per_float * p.n * p.k;
   const double d = p.batch * slices.count * per_float * p.m * p.n;
   x[kOperandBytes] = a + b;
-  x[kRereadBytes] = p.batch * per_float * p.k * (p.m * cols + p.n * rows);
+  x[kRereadBytes] = p.batch * per_float * p.k * (p.m * cols + p.n * rows) * tiles / (rows * cols);
   x[kUnalignedBytes] = a * !p.a.has_aligned_runs(p.m, p.k) + b * !p.b.has_aligned_runs(p.k, p.n);
   x[kUnalignedResultBytes] = d * !p.d.has_aligned_runs(p.m, p.n);
   x[kOperandRuns] = a * runs_in_line(p.a.is_row_major(), p.m, p.k, tile.m, tile.k) +
@@ -134,7 +136,8 @@ Amounts CostModel::amounts(const Problem& whole, Slices slices, bool b_is_prepar
 
   if (kernel_.workspace_bytes) {
     x[kPreparedBytes] =
-        a + b + kernel_.workspace_bytes(p, slices, b_is_prepared) / device_.bytes_per_second;
+        a + b * (of_b != OfB::kIsA) +
+        kernel_.workspace_bytes(p, slices, of_b != OfB::kSplit) / device_.bytes_per_second;
   }
   if (slices.count > 1) {
     x[kSumLaunch] = kMicrosecond;
@@ -161,7 +164,8 @@ double CostModel::seconds(const Amounts& amounts) const {
 double CostModel::least_seconds(const Problem& p) const {
   const auto tiles = [](double size, int tile) { return std::max(size / tile, 1.0); };
   const auto [m, n, k, matrices] = variant_.tile;
-  const double steps = tiles(p.batch, matrices) * tiles(p.m, m) * tiles(p.n, n) * p.k / k;
+  const double share = variant_.mirrors && p.is_gram() ? 0.5 : 1;
+  const double steps = share * tiles(p.batch, matrices) * tiles(p.m, m) * tiles(p.n, n) * p.k / k;
   return weights_[kLaunch] * kMicrosecond +
          (weights_[kSteps] + weights_[kUnpaddedSteps]) * steps * step_seconds_ / device_.sm_count;
 }

@@ -46,13 +46,16 @@ using Amounts = std::array<double, kAmountCount>;
 // Float32 FLOP/s, if every product that the arithmetic needs ran at its peak.
 double peak_flops(Arithmetic arithmetic, const Device& device);
 
+// What a kernel that prepares its operands must do about B.
+enum class OfB { kSplit, kPrepared, kIsA };
+
 // One variant's model, on one GPU.
 class CostModel {
  public:
   CostModel(const Kernel& kernel, const Variant& variant, const Device& device);
 
   // `whole` is already transposed, if the plan says so.
-  Amounts amounts(const Problem& whole, Slices slices, bool b_is_prepared) const;
+  Amounts amounts(const Problem& whole, Slices slices, OfB of_b) const;
 
   double seconds(const Amounts& amounts) const;
 

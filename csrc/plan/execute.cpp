@@ -1,7 +1,9 @@
 #include "plan/execute.h"
 
 #include "core/reshape.h"
+#include "gemm/list_pieces.h"
 #include "gemm/sum_slices.h"
+#include "plan/grouped.h"
 
 namespace sgemm {
 namespace {
@@ -54,6 +56,23 @@ void execute(const Problem& problem, const Plan& plan, Context context) {
         for (int64_t k = 0; k < p.k; k += size.k) {
           run_panel(panel_at(p, {matrix, row, col, k}, size), plan, context);
         }
+      }
+    }
+  }
+}
+
+void execute_groups(const GroupedProblem& p, const GroupedPlan& plan, Context context) {
+  const Arena whole_workspace{context.workspace};
+  context.tile = plan.tile;
+  for (int64_t group = 0; group < p.groups; group += plan.panel.batch) {
+    for (int64_t row = 0; row < p.m; row += plan.panel.m) {
+      for (int64_t col = 0; col < p.n; col += plan.panel.n) {
+        GroupPanel panel = group_panel(p, plan, {group, row, col});
+        Arena arena = whole_workspace;
+        panel.lay_out_list(arena);
+        context.workspace = arena.take<char>(0);
+        launch_list_pieces(p, panel, group + row + col == 0, context);
+        plan.kernel->groups.launch(panel, context);
       }
     }
   }

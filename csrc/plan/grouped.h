@@ -1,8 +1,7 @@
 // Chooses how to run a grouped product, and runs it.
 #pragma once
 
-#include "core/groups.h"
-#include "core/kernel.h"
+#include "plan/planner.h"
 
 namespace sgemm {
 
@@ -10,14 +9,23 @@ namespace sgemm {
 bool runs_groups(const Device& device);
 
 struct GroupedPlan {
-  Arithmetic arithmetic;
+  const Kernel* kernel;
   Tile tile;
   bool transposed;
+  Panel panel;  // its batch counts groups
   size_t workspace_bytes;
+  double seconds;  // predicted
 };
+
+// The best first.
+std::vector<GroupedPlan> group_candidates(const GroupedProblem& problem, const Device& device,
+                                          size_t workspace_cap);
 
 // A pure function, like plan(). Under a cap of 0, the workspace is a few bytes for each group.
 GroupedPlan plan_groups(const GroupedProblem& problem, const Device& device, size_t workspace_cap);
+
+// The panel that starts at this group, row and column. Its list is not laid out yet.
+GroupPanel group_panel(const GroupedProblem& whole, const GroupedPlan& plan, const Panel& first);
 
 // Not in a build without CUDA.
 void execute_groups(const GroupedProblem& problem, const GroupedPlan& plan, Context context);

@@ -13,6 +13,7 @@ namespace sgemm {
 Launcher launch_naive, launch_coalesced, launch_smem, launch_tile1d, launch_tile2d,
     launch_vectorized, launch_warptile, launch_pipelined, launch_large, launch_gemv, launch_thin,
     launch_tiny, launch_small, launch_tf32x3, launch_fp16x3;
+GroupLauncher launch_tf32x3_groups, launch_fp16x3_groups;
 
 #ifdef SGEMM_WITHOUT_CUDA
 #define SGEMM_LAUNCHER(name) nullptr
@@ -54,9 +55,11 @@ const std::vector<Kernel>& kernel_table() {
       {"small", "the warps of a block share K, for the least latency",
        Arithmetic::kFloat32, Role::kTuned, SGEMM_LAUNCHER(small), small_variants()},
       {"tf32x3", "one pass that splits into two TF32 parts on the way to the tensor cores",
-       Arithmetic::kTf32x3, Role::kTuned, SGEMM_LAUNCHER(tf32x3), tf32x3_variants(), /*keeps_order=*/true},
+       Arithmetic::kTf32x3, Role::kTuned, SGEMM_LAUNCHER(tf32x3), tf32x3_variants(), /*keeps_order=*/true, nullptr,
+       {SGEMM_LAUNCHER(tf32x3_groups)}},
       {"fp16x3", "splits into two float16 halves, multiplies on tensor cores, certifies each result",
-       Arithmetic::kFp16x3, Role::kTuned, SGEMM_LAUNCHER(fp16x3), fp16x3_variants(), /*keeps_order=*/false, fp16x3_workspace_bytes},
+       Arithmetic::kFp16x3, Role::kTuned, SGEMM_LAUNCHER(fp16x3), fp16x3_variants(), /*keeps_order=*/false, fp16x3_workspace_bytes,
+       {SGEMM_LAUNCHER(fp16x3_groups), fp16x3_groups_workspace_bytes}},
   };
   // clang-format on
   return table;

@@ -15,7 +15,7 @@ constexpr std::pair<const char*, Policy> kPolicies[] = {
     {"auto", Policy::kAuto}, {"ieee", Policy::kIeee}, {"invariant", Policy::kInvariant}};
 
 constexpr int64_t kMostPerLaunch = int64_t{1} << 30;  // rows, columns or tiles
-constexpr int64_t kShortestSlice = 128;
+constexpr int64_t kShortestSlice = 128, kDeepEnough = 1024;
 
 int64_t count_tiles(const Problem& p, const Tile& tile) {
   return p.batch * ceil_div(p.m, tile.m) * ceil_div(p.n, tile.n);
@@ -25,7 +25,9 @@ int64_t count_tiles(const Problem& p, const Tile& tile) {
 template <class Visit>
 void for_each_slicing(const Problem& p, const Variant& variant, const Device& device, Visit visit) {
   visit(1);
-  const int64_t blocks = ceil_div(count_tiles(p, variant.tile), variant.tile.matrices);
+  int64_t blocks = ceil_div(count_tiles(p, variant.tile), variant.tile.matrices);
+  if (variant.mirrors && p.is_gram())
+    blocks = (blocks + p.batch * ceil_div(p.m, variant.tile.m)) / 2;
   const int64_t most = p.k / std::max<int64_t>(kShortestSlice, variant.tile.k);
   int64_t last = 1;
   for (const int waves : {1, 2, 3, 4, 5, 8, 16}) {
@@ -55,11 +57,6 @@ double handicapped_seconds(const Plan& plan) {
 
 bool is_better(const Plan& a, const Plan& b) {
   return handicapped_seconds(a) < handicapped_seconds(b);
-}
-
-bool may_pay(const Kernel& kernel, const Device& device) {
-  return kernel.arithmetic == Arithmetic::kFloat32 ||
-         peak_flops(kernel.arithmetic, device) > kMargin * device.fma_flops;
 }
 
 // "invariant" needs one arithmetic and one order of K whatever M is, so it gets one kernel.
@@ -123,7 +120,7 @@ struct Search {
       settle_workspace(plan, whole, *panel, slices);
       if (plan.workspace_bytes > request.workspace_cap) return;
       plan.k_slices = k_slices;
-      plan.amounts = model.amounts(*panel, slices, plan.uses_prepared_b);
+      plan.amounts = model.amounts(*panel, slices, of_b(plan, whole, *panel));
       plan.seconds = launches * model.seconds(plan.amounts);
       visit(plan);
     };
@@ -134,6 +131,11 @@ struct Search {
     }
   }
 
+  static OfB of_b(const Plan& plan, const Problem& whole, const Problem& panel) {
+    if (plan.uses_prepared_b) return OfB::kPrepared;
+    return whole.is_gram() && panel.m == whole.m && panel.n == whole.n ? OfB::kIsA : OfB::kSplit;
+  }
+
   // A prepared B is of use only as it is: whole, not transposed, and shared by the batch.
   void settle_workspace(Plan& plan, const Problem& whole, const Problem& panel,
                         Slices slices) const {
@@ -141,8 +143,9 @@ struct Search {
     plan.uses_prepared_b = request.b_is_prepared && own_bytes && !plan.transposed &&
                            whole.b.batch_stride == 0 && panel.n == whole.n &&
                            slices.length == whole.k;
-    plan.workspace_bytes = partials_bytes(panel, slices) +
-                           (own_bytes ? own_bytes(panel, slices, plan.uses_prepared_b) : 0);
+    plan.workspace_bytes =
+        partials_bytes(panel, slices) +
+        (own_bytes ? own_bytes(panel, slices, of_b(plan, whole, panel) != OfB::kSplit) : 0);
   }
 
   // The largest panel that one launch can index and whose workspace fits the cap.
@@ -155,10 +158,13 @@ struct Search {
       const bool indexable = std::max({p.m, p.n, count_tiles(p, tile)}) <= kMostPerLaunch;
       if (indexable) settle_workspace(plan, whole, p, {1, p.k});
       if (indexable && plan.workspace_bytes <= request.workspace_cap) return p;
-      // Cutting K splits no operand twice but rewrites D, so it pays only where K is the longest.
+      // Cutting K splits no operand twice but rewrites D, so it pays only where K is the longest,
+      // or where it keeps a triangle whole.
+      const int64_t deepest =
+          p.is_gram() && plan.variant->mirrors ? kDeepEnough : std::max<int64_t>({p.m, p.n, 64});
       if (p.batch > 1) {
         halve(p.batch, 1);
-      } else if (indexable && p.k > std::max<int64_t>({p.m, p.n, 64})) {
+      } else if (indexable && p.k > deepest) {
         halve(p.k, 64);
       } else if (p.m > tile.m && (p.m >= p.n || p.n <= tile.n)) {
         halve(p.m, tile.m);
@@ -172,6 +178,11 @@ struct Search {
 };
 
 }  // namespace
+
+bool may_pay(const Kernel& kernel, const Device& device) {
+  return kernel.arithmetic == Arithmetic::kFloat32 ||
+         peak_flops(kernel.arithmetic, device) > kMargin * device.fma_flops;
+}
 
 std::optional<Choice> parse_choice(std::string_view name) {
   for (const auto& [policy_name, policy] : kPolicies) {

@@ -51,6 +51,9 @@ struct Plan {
   double seconds;   // predicted
 };
 
+// Whether its arithmetic is fast enough on this GPU for a policy to consider it.
+bool may_pay(const Kernel& kernel, const Device& device);
+
 // Every legal plan, the best first.
 std::vector<Plan> candidates(const Request& request, const Device& device);
 

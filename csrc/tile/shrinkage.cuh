@@ -55,7 +55,7 @@ struct DenseRow {
   unsigned k, counted;
   float followers;  // of an instruction, on average
 
-  DenseRow(int64_t length, Summation sums) : k(at_most(length, 1u << 30)) {
+  SGEMM_HOST_DEVICE DenseRow(int64_t length, Summation sums) : k(at_most(length, 1u << 30)) {
     const unsigned instructions = ceil_div(k, sums.instruction_k);
     counted = k / sums.among * sums.counted + at_most(k % sums.among, sums.counted);
     followers = 1.f * count_followers(0, instructions - 1) / instructions;

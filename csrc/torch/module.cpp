@@ -7,6 +7,7 @@
 #include "core/reshape.h"
 #include "gemm/fp16x3/fp16x3.h"
 #include "plan/execute.h"
+#include "plan/grouped.h"
 #include "runtime/runtime.h"
 #include "torch/attention_stand_in.h"
 #include "torch/frozen.h"
@@ -87,6 +88,10 @@ void bind_planner(py::module_& module) {
       .value("none", Activation::kNone)
       .value("relu", Activation::kRelu)
       .value("gelu", Activation::kGelu);
+  py::enum_<Triangle>(module, "Triangle")
+      .value("both", Triangle::kBoth)
+      .value("lower", Triangle::kLower)
+      .value("upper", Triangle::kUpper);
   py::class_<Problem>(module, "Problem")
       .def(py::init([](int64_t batch, int64_t m, int64_t n, int64_t k, const ViewTuple& a,
                        const ViewTuple& b, const ViewTuple& d, const ViewTuple& c, float alpha,
@@ -112,6 +117,7 @@ void bind_planner(py::module_& module) {
       .def_readonly("alpha", &Problem::alpha)
       .def_readonly("beta", &Problem::beta)
       .def_readonly("activation", &Problem::activation)
+      .def_readwrite("needed", &Problem::needed)
       .def_property_readonly("a", &view_of<&Problem::a>)
       .def_property_readonly("b", &view_of<&Problem::b>)
       .def_property_readonly("c", &view_of<&Problem::c>)
@@ -144,6 +150,35 @@ void bind_planner(py::module_& module) {
   };
   bind("candidates", &candidates);
   bind("plan", &plan);
+}
+
+// The problem's batch counts the groups.
+GroupedProblem in_groups(const Problem& p, bool by_rows, uintptr_t ends) {
+  return {by_rows ? GroupedAxis::kRows : GroupedAxis::kDepth,
+          p.batch,
+          p.m,
+          p.n,
+          p.k,
+          reinterpret_cast<const int32_t*>(ends),
+          p.a,
+          p.b,
+          p.d};
+}
+
+void bind_group_planner(py::module_& module) {
+  py::class_<GroupedPlan>(module, "GroupedPlan")
+      .def_readonly("kernel", &GroupedPlan::kernel)
+      .def_property_readonly("tile",
+                             [](const GroupedPlan& plan) {
+                               return py::make_tuple(plan.tile.m, plan.tile.n, plan.tile.k);
+                             })
+      .def_readonly("transposed", &GroupedPlan::transposed)
+      .def_readonly("workspace_bytes", &GroupedPlan::workspace_bytes)
+      .def_readonly("seconds", &GroupedPlan::seconds);
+  module.def("group_candidates",
+             [](const Problem& problem, bool by_rows, const Device& device, size_t cap) {
+               return group_candidates(in_groups(problem, by_rows, 0), device, cap);
+             });
 }
 
 void bind_hooks(py::module_& module) {
@@ -197,6 +232,13 @@ void bind_runtime(py::module_& module) {
         execute(problem, plan, context);
       },
       "problem"_a, "plan"_a, "device"_a, "stream"_a, "workspace"_a);
+  module.def("execute_groups",
+             [](const Problem& problem, bool by_rows, uintptr_t ends, const GroupedPlan& plan,
+                const Device& device, uintptr_t stream, uintptr_t workspace) {
+               Context context{device, reinterpret_cast<void*>(stream)};
+               context.workspace = reinterpret_cast<void*>(workspace);
+               execute_groups(in_groups(problem, by_rows, ends), plan, context);
+             });
   module.def("b_is_frozen", [](const Problem& problem, int device_index) {
     return find_frozen(problem, device_index) != nullptr;
   });
@@ -222,6 +264,7 @@ PYBIND11_MODULE(_C, module) {
   bind_device(module);
   bind_kernel_table(module);
   bind_planner(module);
+  bind_group_planner(module);
   bind_hooks(module);
 #ifdef SGEMM_WITHOUT_CUDA
   module.attr("HAS_CUDA") = false;

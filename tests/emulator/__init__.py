@@ -61,7 +61,17 @@ class Emulator:
         return {name: [tuple(tile) for tile in tiles] for name, tiles in self.ask(b"kernels\n")}
 
     def plans(
-        self, kernel, a, b, d, c=None, alpha=1, beta=0, workspace_cap=1 << 30, activation="none"
+        self,
+        kernel,
+        a,
+        b,
+        d,
+        c=None,
+        alpha=1,
+        beta=0,
+        workspace_cap=1 << 30,
+        activation="none",
+        needed="both",
     ):
         """Every way to compute d = activation(alpha a b + beta c), the chosen one first.
 
@@ -72,10 +82,23 @@ class Emulator:
             addend = 0 if c is None else 2 if c is d else 1
             last = ["none", "relu", "gelu"].index(activation)
             integers = number, workspace_cap, self.sm_count, addend, last
-            numbers = struct.pack("5q2d", *integers, alpha, beta)
+            gram = ["both", "lower", "upper"].index(needed) + 1 if a.mT.is_set_to(b) else 0
+            numbers = struct.pack("5q2dq", *integers, alpha, beta, gram)
             operands = (a, b, d, c) if addend == 1 else (a, b, d)
             return f"product\n{kernel}\n".encode() + numbers + encode(*operands)
 
+        return self._list(request, d)
+
+    def group_plans(self, a, b, d, ends, workspace_cap=1 << 30):
+        """The same for groups of rows if B is a batch, and of K if D is."""
+
+        def request(number):
+            integers = number, workspace_cap, d.dim() == 3, len(ends), *ends
+            return b"groups\n" + struct.pack(f"{len(integers)}q", *integers) + encode(a, b, d)
+
+        return self._list(request, d)
+
+    def _list(self, request, d):
         def run(number):
             return self.ask(request(number), d)
 

@@ -11,6 +11,7 @@
 #include "memory_bound/memory_bound.h"
 #include "operand.h"
 #include "plan/execute.h"
+#include "plan/grouped.h"
 #include "scheduler.h"
 #include "slabs.h"
 
@@ -79,18 +80,48 @@ void product() {
   const int64_t addend = read_integer();
   const auto activation = static_cast<Activation>(read_integer());
   const float alpha = read_real(), beta = read_real();
+  const int64_t gram = read_integer();  // 0, or one more than the Triangle that is needed
   const Operand a, b, d;
   std::optional<Operand> c;
   if (addend == kOwnAddend) c.emplace();
   const Input c_view = c ? c->input() : addend == kAddendIsOutput ? d.input() : Input{};
-  const Problem problem{d.batch,   d.rows,    d.cols, a.cols,     alpha,     beta,
-                        a.input(), b.input(), c_view, d.output(), activation};
+  Problem problem{d.batch,   d.rows,    d.cols, a.cols,     alpha,     beta,
+                  a.input(), b.input(), c_view, d.output(), activation};
+  if (gram) problem.b = problem.a.transposed(), problem.needed = static_cast<Triangle>(gram - 1);
 
   const std::vector<Plan> plans = candidates({problem, *choice, size_t(workspace_cap)}, device);
   if (number < 0) return list_plans(plans);
   const Allocation workspace(plans.at(number).workspace_bytes);
   execute(problem, plans[number], {device, nullptr, {}, {}, workspace.data()});
   d.send();
+}
+
+// Like product().
+void grouped_product() {
+  const int64_t number = read_integer(), workspace_cap = read_integer();
+  const auto axis = static_cast<GroupedAxis>(read_integer());
+  std::vector<int32_t> ends(read_integer());
+  for (int32_t& end : ends) end = read_integer();
+  const Operand a, b, d;
+  GroupedProblem p{axis,      int64_t(ends.size()), d.rows,    d.cols,
+                   a.cols,    ends.data(),          a.input(), b.input(),
+                   d.output()};
+  p.a.batch_stride = (axis == GroupedAxis::kRows ? p.d.batch_stride : p.b.batch_stride) = 0;
+
+  const Device device = emulated_device();
+  const std::vector<GroupedPlan> plans = group_candidates(p, device, workspace_cap);
+  if (number >= 0) {
+    const Allocation workspace(plans.at(number).workspace_bytes);
+    execute_groups(p, plans[number], {device, nullptr, {}, {}, workspace.data()});
+    return d.send();
+  }
+  std::printf("[");
+  for (const GroupedPlan& plan : plans) {
+    std::printf("('%s', ", plan.kernel->name);
+    print_tile(plan.tile);
+    std::printf("%d, 1, %zu), ", plan.transposed, plan.workspace_bytes);
+  }
+  std::printf("]\n");
 }
 
 // fp16x3's first pass. Each row of the answer holds its highs, its lows, and then its Scale.
@@ -108,8 +139,9 @@ void split() {
   for (int part = 0; part < answer.batch; ++part) {
     for (int row = 0; row < answer.rows; ++row) {
       float* to = answer.output().from(part, row, 0).data;
+      const auto* slabs = operand.slabs + operand.tile_index(part, row / fp16x3::kTile) * w.steps;
       for (int k = 0; k < depth; ++k) {
-        const SplitEntry halves = entry_at(operand, w.steps, part, row, k);
+        const SplitEntry halves = entry_at(slabs, row % fp16x3::kTile, k);
         to[k] = halves.high;
         to[depth + k] = halves.low;
       }
@@ -142,6 +174,7 @@ int main() {
     alarm(kMostSecondsPerRequest);
     if (request == "kernels") list_kernels();
     if (request == "product") product();
+    if (request == "groups") grouped_product();
     if (request == "split") split();
     if (request == "transpose") transpose();
     if (request == "add") add();

@@ -11,15 +11,14 @@ struct SplitEntry {
   float high, low;
 };
 
-inline SplitEntry entry_at(const sgemm::fp16x3::SplitOperand& operand, int steps, unsigned part,
-                           int row, int k) {
+// `slabs` are a tile's, one for each step.
+inline SplitEntry entry_at(const sgemm::fp16x3::Slab* slabs, int row, int k) {
   using namespace sgemm::fp16x3;
-  Slab& slab = operand.slabs[operand.tile_index(part, row / kTile) * steps + k / kStepK];
-  const auto read = [&](int first_piece) {
-    const uint32_t pair = slab.at(row % kTile, first_piece + k % kStepK / 8).pairs[k % 8 / 2];
+  const auto read = [&](const Slab::Plane& plane) {
+    const uint32_t pair = plane.core_matrices[row / 8][k % kStepK / 8][row % 8].pairs[k % 8 / 2];
     return __half2float({static_cast<uint16_t>(pair >> k % 2 * 16)});
   };
-  return {read(operand.first_high), read(operand.first_high ^ Slab::kPieces)};
+  return {read(slabs[k / kStepK].high), read(slabs[k / kStepK].low)};
 }
 
 }  // namespace emulator

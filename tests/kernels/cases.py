@@ -33,6 +33,7 @@ class Case:
     seed: int = 0
     exponents: tuple = ()  # for A and B: the range of powers of two that scale each entry
     workspace_cap: int = _C.WORKSPACE_CAP
+    is_gram: bool = False  # B is A's own transposed view, so n must be m
     terms_repeat: bool = False  # then roundings line up, and only the worst-case bound holds
 
     def but(self, **changes):
@@ -65,10 +66,12 @@ class Product:
         self.machine, self.case = machine, case
         a, b, c = case.values(machine.device)
         self.a, self.b = laid_out(a, case.a), laid_out(b, case.b)
+        if case.is_gram:
+            self.b = self.a.mT
         self.d = poisoned((case.batch, case.m, case.n), case.d, machine.device)
         self.addend = c if case.c in (None, IN_PLACE) else laid_out(c, case.c)
 
-    def plans(self, kernel):
+    def plans(self, kernel, needed="both"):
         case = self.case
         c = self.d if case.c == IN_PLACE else self.addend
         return self.machine.plans(
@@ -81,6 +84,7 @@ class Product:
             case.beta,
             case.workspace_cap,
             case.activation,
+            needed,
         )
 
     def run(self, plan):

@@ -60,8 +60,10 @@ class Gpu:
         beta=0,
         workspace_cap=_C.WORKSPACE_CAP,
         activation="none",
+        needed="both",
     ):
         problem = _plans.problem(a, b, d, c, alpha, beta, activation)
+        problem.needed = getattr(_C.Triangle, needed)
         return [
             Plan(
                 plan.kernel.name,
@@ -69,17 +71,31 @@ class Gpu:
                 plan.transposed,
                 plan.k_slices,
                 plan.workspace_bytes,
-                functools.partial(self._run, problem, plan),
+                functools.partial(self._run, plan, _C.execute, problem),
             )
             for plan in _plans.candidates(problem, kernel, self.facts, workspace_cap)
         ]
 
-    def _run(self, problem, plan):
+    def group_plans(self, a, b, d, ends, workspace_cap=_C.WORKSPACE_CAP):
+        by_rows, ends = d.dim() == 2, torch.tensor(ends, dtype=torch.int32, device="cuda")
+        problem = _plans.problem(a, b, d.expand(len(ends), -1, -1))
+
+        def run(plan):
+            return self._run(plan, _C.execute_groups, problem, by_rows, ends.data_ptr())
+
+        return [
+            Plan(
+                x.kernel.name, x.tile, x.transposed, 1, x.workspace_bytes, functools.partial(run, x)
+            )
+            for x in _C.group_candidates(problem, by_rows, self.facts, workspace_cap)
+        ]
+
+    def _run(self, plan, execute, *problem):
         """Poisons the workspace first. Returns whether the kernel wrote past its end."""
         size = plan.workspace_bytes
         workspace = torch.full((size + 4096,), 255, dtype=torch.uint8, device="cuda")
         stream = torch.cuda.current_stream().cuda_stream
-        _C.execute(problem, plan, self.facts, stream, workspace.data_ptr())
+        execute(*problem, plan, self.facts, stream, workspace.data_ptr())
         return (workspace[size:] != 255).any()
 
     def transpose(self, x):

@@ -2,11 +2,11 @@
 // the rest for repair. One warp takes a range of a tile's rows.
 #pragma once
 
-#include "gemm/fp16x3/fp16x3.h"
+#include "gemm/fp16x3/schedules.cuh"
 #include "tile/epilogue.cuh"
 #include "tile/shrinkage.cuh"
 #include "tile/split.cuh"
-#include "tile/tile_scheduler.cuh"
+#include "tile/vector_access.cuh"
 #include "tile/warp_sum.cuh"
 
 namespace sgemm::fp16x3 {
@@ -41,24 +41,23 @@ __device__ __forceinline__ float unscaled(float scaled, const Scale& row, const 
   return scaled * (row.first * col.first) * (row.second * col.second);
 }
 
-template <class Functor>
+// With kIsMirror, the staged tile is the transpose of its own.
+template <class Functor, bool kIsMirror = false>
 class Certifier {
  public:
   // Fetches the scales. The staged values need not be there yet.
-  __device__ __forceinline__ Certifier(const Problem& whole, const Workspace& w, TileCorner at,
-                                       StagedTile& staged, int first_group, int end_group)
-      : p_(at.of(whole)),
+  __device__ __forceinline__ Certifier(const TileWork& work, const Workspace& w, StagedTile& staged,
+                                       int first_group, int end_group)
+      : p_(work.p),
         w_(w),
         staged_(staged),
         first_group_(first_group),
         end_group_(end_group),
-        record_(w.group_index(at.part, at.row, at.col / kTile)) {
-    const Scale* cols = w.b.scales_from(at.part, at.col);
-    const Scale* rows = w.a.scales_from(at.part, at.row);
+        record_(work.record) {
 #pragma unroll
-    for (int j = 0; j < kColumns; ++j) col_scales_[j] = cols[lane() + 32 * j];
+    for (int j = 0; j < kColumns; ++j) col_scales_[j] = work.b.scales[lane() + 32 * j];
     for (int row = first_group * kGroupRows + lane(); row < end_group * kGroupRows; row += 32) {
-      staged.row_scales[row] = rows[row];
+      staged.row_scales[row] = work.a.scales[row];
     }
     __syncwarp();
   }
@@ -86,6 +85,15 @@ class Certifier {
 
   static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
 
+  // In row i of a group, and the lane's column j.
+  __device__ __forceinline__ float staged_at(int group, int i, int j) const {
+    if constexpr (kIsMirror) {
+      const float4 four = four_at(staged_.at(lane() + 32 * j, group * kGroupRows));
+      return i == 0 ? four.x : i == 1 ? four.y : i == 2 ? four.z : four.w;
+    }
+    return (&staged_.at(i, lane()))[group * kGroupRows * kTile + 32 * j];
+  }
+
   // The common case, in half the instructions. If any result fails, it stores none and says so.
   __device__ __forceinline__ bool store_whole_group(int group) {
     const int first_row = group * kGroupRows;
@@ -104,7 +112,7 @@ class Certifier {
       const Scale row = staged_.row_scales[first_row + i];
 #pragma unroll
       for (int j = 0; j < kColumns; ++j) {
-        const float scaled = (&staged_.at(i, lane()))[first_row * kTile + 32 * j];
+        const float scaled = staged_at(group, i, j);
         passed &= is_certified(scaled, row, col_scales_[j]);
         results[i][j] = finish<Functor>(p_, unscaled(scaled, row, col_scales_[j]), results[i][j]);
       }
@@ -147,7 +155,7 @@ class Certifier {
     Scale row;
     for_each_entry(group, p_.d, [&](int i, int j, float* to, bool inside) {
       if (j == 0) row = staged_.row_scales[group * kGroupRows + i];
-      const float scaled = (&staged_.at(i, lane()))[group * kGroupRows * kTile + 32 * j];
+      const float scaled = staged_at(group, i, j);
       const float result =
           finish<Functor>(p_, unscaled(scaled, row, col_scales_[j]), addends[i][j]);
       const bool passed = is_certified(scaled, row, col_scales_[j]);
@@ -173,5 +181,18 @@ class Certifier {
   const int64_t record_;
   Scale col_scales_[kColumns];
 };
+
+// The same range of the tile's mirror image, if it has one. The whole tile must be staged.
+template <class Functor, class Schedule>
+__device__ __forceinline__ void store_mirror(const Problem& p, const Workspace& w,
+                                             const Schedule& schedule, unsigned tile,
+                                             StagedTile& staged, int first_group, int end_group) {
+  if constexpr (Schedule::kMirrors) {
+    if (!schedule.has_mirror(p, tile)) return;
+    __syncwarp();  // before its scales replace the tile's
+    Certifier<Functor, true>(schedule.work(p, w, tile, true), w, staged, first_group, end_group)
+        .store();
+  }
+}
 
 }  // namespace sgemm::fp16x3

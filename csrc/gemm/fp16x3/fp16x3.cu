@@ -5,11 +5,18 @@ namespace sgemm {
 void launch_fp16x3(const Problem& p, const Context& context) {
   const auto prepared_b =
       context.prepared_b ? std::optional(Arena{context.prepared_b}) : std::nullopt;
-  const fp16x3::Workspace workspace =
-      fp16x3::lay_out_workspace(p, context.slices, {context.workspace}, prepared_b);
+  const fp16x3::Workspace workspace = fp16x3::lay_out_workspace(
+      p, context.slices, {context.workspace}, prepared_b, !prepared_b && p.is_gram());
   if (prepared_b) fp16x3::launch_check_prepared(p, workspace, context);
   fp16x3::launch_split(p, workspace, context);
   fp16x3::launch_multiply(p, workspace, context);
+}
+
+void launch_fp16x3_groups(const GroupPanel& panel, const Context& context) {
+  fp16x3::Workspace workspace = fp16x3::lay_out_groups(panel, {context.workspace});
+  fp16x3::launch_split_groups(panel, workspace, context);
+  if (panel.transposed) std::swap(workspace.a, workspace.b);
+  fp16x3::launch_multiply_groups(panel, workspace, context);
 }
 
 }  // namespace sgemm

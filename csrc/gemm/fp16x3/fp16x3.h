@@ -23,14 +23,16 @@ struct alignas(16) EightHalves {
 };
 
 // One step of one tile, exactly as the tensor cores read it: core matrices of 8 rows by a piece of
-// 8 k. A has its four pieces of high halves first and then the low ones, and B the other way round.
+// 8 k. A's and B's are alike, so A times its own transpose needs only one set.
 struct Slab {
   static constexpr int kPieces = kStepK / 8;
-  EightHalves core_matrices[kTile / 8][2 * kPieces][8];
+  struct Plane {
+    EightHalves core_matrices[kTile / 8][kPieces][8];
 
-  SGEMM_HOST_DEVICE EightHalves& at(int row, int piece) {
-    return core_matrices[row / 8][piece][row % 8];
-  }
+    SGEMM_HOST_DEVICE EightHalves& at(int row, int piece) {
+      return core_matrices[row / 8][piece][row % 8];
+    }
+  } high, low;
 };
 
 // For one row of A or column of B.
@@ -49,7 +51,6 @@ struct SplitOperand {
   Scale* scales;   // parts x tiles x kTile
   unsigned parts;  // fewer than the problem's if the batch shares this operand
   unsigned tiles;
-  int first_high;  // of a Slab's pieces
 
   SGEMM_HOST_DEVICE int64_t tile_index(unsigned part, unsigned tile) const {
     return int64_t{part < parts ? part : part % parts} * tiles + tile;
@@ -78,39 +79,80 @@ struct Workspace {
   }
 };
 
-inline int64_t count_steps(Slices slices) { return round_up(slices.length, kChunkK) / kStepK; }
+SGEMM_HOST_DEVICE int count_steps(int64_t k) { return round_up(k, kChunkK) / kStepK; }
 
-inline SplitOperand lay_out_operand(int64_t matrices, int64_t rows, Slices slices, int first_high,
+inline SplitOperand lay_out_operand(int64_t parts, int64_t rows, int64_t steps_of_all_parts,
                                     Arena& arena) {
-  const int64_t parts = matrices * slices.count, tiles = ceil_div(rows, kTile);
-  return {arena.take<Slab>(parts * tiles * count_steps(slices)),
-          arena.take<Scale>(parts * tiles * kTile), static_cast<unsigned>(parts),
-          static_cast<unsigned>(tiles), first_high};
+  const int64_t tiles = ceil_div(rows, kTile);
+  return {arena.take<Slab>(tiles * steps_of_all_parts), arena.take<Scale>(parts * tiles * kTile),
+          static_cast<unsigned>(parts), static_cast<unsigned>(tiles)};
 }
 
-// B lies in `prepared_b` if that is given, and otherwise in `arena` with the rest.
-inline Workspace lay_out_workspace(const Problem& p, Slices slices, Arena arena,
-                                   std::optional<Arena> prepared_b = {}) {
-  Workspace w;
-  w.steps = static_cast<int>(count_steps(slices));
-  w.groups = p.batch * slices.count * ceil_div(p.m, kTile) * ceil_div(p.n, kTile) * kGroups;
+inline void lay_out_failures(int64_t tiles, Arena& arena, Workspace& w) {
+  w.groups = tiles * kGroups;
   w.failure_counts = arena.take<uint16_t>(w.groups);
   w.masks = arena.take<FailureMask>(w.groups);
-  w.a = lay_out_operand(p.a.batch_stride ? p.batch : 1, p.m, slices, 0, arena);
-  w.b = lay_out_operand(p.b.batch_stride ? p.batch : 1, p.n, slices, Slab::kPieces,
-                        prepared_b ? *prepared_b : arena);
+}
+
+// B lies in `prepared_b` if that is given. Otherwise it is A, or lies in `arena` with the rest.
+inline Workspace lay_out_workspace(const Problem& p, Slices slices, Arena arena,
+                                   std::optional<Arena> prepared_b = {}, bool b_is_a = false) {
+  Workspace w;
+  w.steps = count_steps(slices.length);
+  lay_out_failures(p.batch * slices.count * ceil_div(p.m, kTile) * ceil_div(p.n, kTile), arena, w);
+  const auto operand = [&](Input x, int64_t rows, Arena& place) {
+    const int64_t parts = (x.batch_stride ? p.batch : 1) * slices.count;
+    return lay_out_operand(parts, rows, parts * w.steps, place);
+  };
+  w.a = operand(p.a, p.m, arena);
+  w.b = b_is_a ? w.a : operand(p.b, p.n, prepared_b ? *prepared_b : arena);
   w.bytes = arena.bytes;
   return w;
 }
 
+// With grouped rows, A has a tile for each piece, and B a part for each group. With a grouped K,
+// both have a part for each piece, of as many steps as it needs.
+inline Workspace lay_out_groups(const GroupPanel& panel, Arena arena) {
+  static_assert(kGroupChunk == kChunkK);
+  const Problem& p = panel.problem;
+  const int64_t pieces = panel.most_pieces();
+  Workspace w;
+  w.steps = count_steps(p.k);
+  if (panel.axis == GroupedAxis::kRows) {
+    lay_out_failures(pieces * ceil_div(p.n, kTile), arena, w);
+    const int64_t parts = p.b.batch_stride ? p.batch : 1;
+    w.a = lay_out_operand(1, pieces * kTile, w.steps, arena);
+    w.b = lay_out_operand(parts, p.n, parts * w.steps, arena);
+  } else {
+    lay_out_failures(pieces * ceil_div(p.m, kTile) * ceil_div(p.n, kTile), arena, w);
+    const int64_t steps = w.steps + (pieces - 1) * count_steps(1);
+    w.a = lay_out_operand(pieces, p.m, steps, arena);
+    w.b = lay_out_operand(pieces, p.n, steps, arena);
+  }
+  w.bytes = arena.bytes;
+  return w;
+}
+
+// Of a tile of a piece of a grouped K.
+SGEMM_HOST_DEVICE int64_t first_slab(const SplitOperand& x, Piece piece, int64_t tile) {
+  return int64_t{piece.earlier_chunks} * count_steps(1) * x.tiles +
+         tile * count_steps(piece.length);
+}
+
 using Pass = void(const Problem&, const Workspace&, const Context&);
 Pass launch_check_prepared, launch_split, launch_multiply;
+using GroupPass = void(const GroupPanel&, const Workspace&, const Context&);
+GroupPass launch_split_groups, launch_multiply_groups;
 
 }  // namespace fp16x3
 
 inline size_t fp16x3_workspace_bytes(const Problem& p, Slices slices, bool b_is_prepared) {
   const auto prepared_b = b_is_prepared ? std::optional(Arena{}) : std::nullopt;
   return fp16x3::lay_out_workspace(p, slices, {}, prepared_b).bytes;
+}
+
+inline size_t fp16x3_groups_workspace_bytes(const GroupPanel& panel) {
+  return fp16x3::lay_out_groups(panel, {}).bytes;
 }
 
 // A B of k x n that many products share can be split once. This is the memory that takes, or 0
@@ -128,7 +170,9 @@ inline std::vector<Variant> fp16x3_variants() {
   const CostFamily cost{"fp16x3", [](const Problem& p, const Variant&) {
                           return NarrowAccess{false, false, p.d.col_stride != 1 || p.n < kTile};
                         }};
-  return {{{kTile, kTile, kChunkK}, cost}, {{kTile / 2, kTile, kChunkK}, cost}};
+  Variant square{{kTile, kTile, kChunkK}, cost};
+  square.takes_groups = square.mirrors = true;
+  return {square, {{kTile / 2, kTile, kChunkK}, cost}};
 }
 
 }  // namespace sgemm

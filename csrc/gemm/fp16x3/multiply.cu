@@ -24,7 +24,7 @@ using Ring = StageRing<kStages>;
 
 struct Storage {
   struct Stage {
-    Slab a, b;
+    Slab::Plane a_high, a_low, b_low, b_high;  // see StageProducts::cross()
   };
   union {
     Stage stages[kStages];
@@ -35,38 +35,40 @@ struct Storage {
   Barrier tile_full, tile_free;
 };
 
-// A tile has kTile rows, or half as many: that idles four multipliers, but makes twice the tiles.
-struct Schedule : TileScheduler<16> {
-  using TileScheduler::TileScheduler;
-
-  __device__ int multipliers() const { return tile_rows() / 16; }
-  __device__ bool goes_to_certifiers(unsigned tile) const {
-    return tile + gridDim.x < tiles();  // nothing would hide the last tile
-  }
-};
+constexpr unsigned kBand = 16;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-__device__ __forceinline__ void run_loader(Storage& shared, const Workspace& w,
+template <class Schedule>
+__device__ __forceinline__ bool goes_to_certifiers(const Schedule& schedule, unsigned tile) {
+  return tile + gridDim.x < schedule.tiles();  // nothing would hide the last tile
+}
+
+template <class Schedule>
+__device__ __forceinline__ void run_loader(Storage& shared, const Problem& p, const Workspace& w,
                                            const Schedule& schedule) {
-  const unsigned a_bytes = schedule.tile_rows() * (sizeof(Slab) / kTile);
+  constexpr unsigned kPlaneBytes = sizeof(Slab::Plane);
+  const unsigned a_bytes = schedule.tile_rows() * (kPlaneBytes / kTile);
   Ring::Cursor cursor;
   for (unsigned tile = blockIdx.x; tile < schedule.tiles(); tile += gridDim.x) {
-    const TileCorner at = schedule.corner(tile);
-    Slab* a = w.a.slabs + w.a.tile_index(at.part, at.row / kTile) * w.steps;
-    const Slab* b = w.b.slabs + w.b.tile_index(at.part, at.col / kTile) * w.steps;
-    for (int step = 0; step < w.steps; ++step, cursor.advance()) {
+    const TileWork work = schedule.work(p, w, tile);
+    const Slab *a = work.a.slabs, *b = work.b.slabs;
+    const int first = work.a.first_row / 8;
+    for (int step = 0; step < work.steps; ++step, ++a, ++b, cursor.advance()) {
       Storage::Stage& stage = shared.stages[cursor.stage];
-      Barrier& full = shared.ring.begin_filling(cursor, a_bytes + sizeof(Slab));
-      bulk_copy(&stage.a, &a[step].at(at.row % kTile, 0), a_bytes, full);
-      bulk_copy(&stage.b, b + step, sizeof(Slab), full);
+      Barrier& full = shared.ring.begin_filling(cursor, 2 * (a_bytes + kPlaneBytes));
+      bulk_copy(&stage.a_high, a->high.core_matrices[first], a_bytes, full);
+      bulk_copy(&stage.b_high, &b->high, kPlaneBytes, full);
+      bulk_copy(&stage.a_low, a->low.core_matrices[first], a_bytes, full);
+      bulk_copy(&stage.b_low, &b->low, kPlaneBytes, full);
     }
   }
 }
 
 using Accumulator = float[kTile / 8][4];
 
-using Operand = CoreMatrices<sizeof(Slab::core_matrices[0])>;
+using Operand = CoreMatrices<sizeof(Slab::Plane::core_matrices[0])>;
+constexpr int kNextPlane = kTile / 8 * Slab::kPieces;  // in core matrices
 
 template <class Visit>
 __device__ __forceinline__ void for_each_result(Visit visit) {
@@ -82,15 +84,15 @@ struct StageProducts {
   Operand a, b;
 
   __device__ __forceinline__ void high(Accumulator& sum, bool accumulate) const {
-    wgmma_fp16(sum, a.pair(0), b.pair(Slab::kPieces), accumulate);
-    wgmma_fp16(sum, a.pair(2), b.pair(Slab::kPieces + 2), true);
+    wgmma_fp16(sum, a.pair(0), b.pair(kNextPlane), accumulate);
+    wgmma_fp16(sum, a.pair(2), b.pair(kNextPlane + 2), true);
   }
-  // One instruction takes both cross products of eight k. The order of its terms does not matter,
-  // so swapping A and B changes no bit.
+  // One instruction takes both cross products of eight k, since B has its planes the other way
+  // round. The order of its terms does not matter, so swapping A and B changes no bit.
   __device__ __forceinline__ void cross(Accumulator& sum, bool accumulate) const {
 #pragma unroll
     for (int i = 0; i < Slab::kPieces; ++i) {
-      wgmma_fp16(sum, a.pair(i, Slab::kPieces), b.pair(i, Slab::kPieces), accumulate || i > 0);
+      wgmma_fp16(sum, a.pair(i, kNextPlane), b.pair(i, kNextPlane), accumulate || i > 0);
     }
   }
 };
@@ -99,10 +101,10 @@ struct StageProducts {
 // loop.
 class TileShrinkage {
  public:
-  __device__ __forceinline__ TileShrinkage(const Workspace& w, TileCorner at, int warp) {
+  __device__ __forceinline__ TileShrinkage(const TileWork& work, int warp) {
     const int lane = threadIdx.x % 32;
-    const Scale* rows = w.a.scales_from(at.part, at.row) + 16 * warp + lane / 4;
-    const Scale* cols = w.b.scales_from(at.part, at.col) + lane;
+    const Scale* rows = work.a.scales + 16 * warp + lane / 4;
+    const Scale* cols = work.b.scales + lane;
 #pragma unroll
     for (int i = 0; i < 2; ++i) rows_[i] = rows[8 * i].shrinkage;
 #pragma unroll
@@ -128,7 +130,7 @@ class TileShrinkage {
 __device__ __forceinline__ void multiply_tile(Storage& shared, Ring::Cursor& cursor, int steps,
                                               int first_row, const TileShrinkage& shrinkage,
                                               Accumulator& total) {
-  const Operand a(&shared.stages[0].a.at(first_row, 0)), b(&shared.stages[0].b);
+  const Operand a(&shared.stages[0].a_high.at(first_row, 0)), b(&shared.stages[0].b_low);
   const auto next_stage = [&] {
     // The shuffle tells the compiler that the warp agrees, so descriptors stay in uniform
     // registers.
@@ -171,7 +173,7 @@ __device__ __forceinline__ void multiply_tile(Storage& shared, Ring::Cursor& cur
   pin_registers(total);  // or this would wait until the certifiers are done
 }
 
-template <class Functor>
+template <class Functor, class Schedule>
 __device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p,
                                                const Workspace& w, const Schedule& schedule,
                                                int warp) {
@@ -180,8 +182,9 @@ __device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p
   for (unsigned tile = blockIdx.x, parity = 0; tile < schedule.tiles();
        tile += gridDim.x, parity ^= 1) {
     Accumulator total = {};
-    const TileShrinkage shrinkage(w, schedule.corner(tile), warp);
-    multiply_tile(shared, cursor, w.steps, warp / 4 * 64, shrinkage, total);
+    const TileWork work = schedule.work(p, w, tile);
+    const TileShrinkage shrinkage(work, warp);
+    multiply_tile(shared, cursor, work.steps, warp / 4 * 64, shrinkage, total);
     shared.tile_free.wait(parity ^ 1);
 #pragma unroll
     for (int i = 0; i < kTile / 8; ++i) {
@@ -190,26 +193,28 @@ __device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p
       *reinterpret_cast<float2*>(upper + 8 * kTile) = {total[i][2], total[i][3]};
     }
     __syncwarp();
-    if (!schedule.goes_to_certifiers(tile)) {
-      constexpr int kOwn = kGroups / kMultipliers;
-      Certifier<Functor>(p, w, schedule.corner(tile), shared.staged, kOwn * warp, kOwn * (warp + 1))
-          .store();
-    } else {
-      shared.tile_full.arrive();
+    const bool is_last = !goes_to_certifiers(schedule, tile);
+    if (!is_last || Schedule::kMirrors) shared.tile_full.arrive();
+    if (is_last) {
+      const int first = kGroups / kMultipliers * warp, end = first + kGroups / kMultipliers;
+      Certifier<Functor>(schedule.work(p, w, tile), w, shared.staged, first, end).store();
+      if (Schedule::kMirrors) shared.tile_full.wait(parity);
+      store_mirror<Functor>(p, w, schedule, tile, shared.staged, first, end);
     }
   }
 }
 
-template <class Functor>
+template <class Functor, class Schedule>
 __device__ __forceinline__ void run_certifier(Storage& shared, const Problem& p, const Workspace& w,
                                               const Schedule& schedule, int warp) {
   const int groups = schedule.tile_rows() / kGroupRows;
-  for (unsigned tile = blockIdx.x, parity = 0; schedule.goes_to_certifiers(tile);
+  const int first = groups * warp / kCertifiers, end = groups * (warp + 1) / kCertifiers;
+  for (unsigned tile = blockIdx.x, parity = 0; goes_to_certifiers(schedule, tile);
        tile += gridDim.x, parity ^= 1) {
-    Certifier<Functor> certifier(p, w, schedule.corner(tile), shared.staged,
-                                 groups * warp / kCertifiers, groups * (warp + 1) / kCertifiers);
+    Certifier<Functor> certifier(schedule.work(p, w, tile), w, shared.staged, first, end);
     shared.tile_full.wait(parity);
     certifier.store();
+    store_mirror<Functor>(p, w, schedule, tile, shared.staged, first, end);
     shared.tile_free.arrive();
     __syncwarp();  // before the next tile's scales replace these
   }
@@ -217,15 +222,16 @@ __device__ __forceinline__ void run_certifier(Storage& shared, const Problem& p,
 
 #endif  // sm_90a
 
-template <class Functor>
+template <class Functor, class Schedule>
 __global__ void __launch_bounds__(kThreads, 1)
     multiply(const __grid_constant__ Problem p, const __grid_constant__ Workspace w,
              const __grid_constant__ Schedule schedule) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   Storage& shared = dynamic_shared<Storage>();
+  const int multipliers = schedule.tile_rows() / 16;
   if (threadIdx.x == 0) {
-    shared.ring.init(schedule.multipliers());
-    shared.tile_full.init(32 * schedule.multipliers());
+    shared.ring.init(multipliers);
+    shared.tile_full.init(32 * multipliers);
     shared.tile_free.init(32 * kCertifiers);
     shared.staged.any_failed = false;
     publish_barriers();
@@ -248,14 +254,14 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (warp < kMultipliers + kCertifiers) {
       run_certifier<Functor>(shared, p, w, schedule, warp - kMultipliers);
     } else if (threadIdx.x % 32 == 0) {
-      run_loader(shared, w, schedule);
+      run_loader(shared, p, w, schedule);
     }
     __syncwarp();
     if (!needs_repair(kOthersWait, kMultipliersWait)) return;
     grow_registers_to<kEvenShare>();
   } else {
     grow_registers_to<216>();
-    if (warp < schedule.multipliers()) run_multiplier<Functor>(shared, p, w, schedule, warp);
+    if (warp < multipliers) run_multiplier<Functor>(shared, p, w, schedule, warp);
     if (!needs_repair(kMultipliersWait, kOthersWait)) return;
     shrink_registers_to<kEvenShare>();
   }
@@ -263,14 +269,25 @@ __global__ void __launch_bounds__(kThreads, 1)
 #endif
 }
 
+template <class Functor, class Schedule>
+void launch_tiles(const Problem& p, const Workspace& w, const Schedule& schedule, int64_t tiles,
+                  const Context& context) {
+  Grid grid{at_most(tiles, context.device.sm_count), dim3(kThreads), sizeof(Storage)};
+  grid.starts_early = true;
+  launch(multiply<Functor, Schedule>, grid, context, p, w, schedule);
+}
+
 }  // namespace
 
 void launch_multiply(const Problem& p, const Workspace& w, const Context& context) {
-  const Schedule schedule(p, context);
-  Grid grid{at_most(schedule.tiles(), context.device.sm_count), dim3(kThreads), sizeof(Storage)};
-  grid.starts_early = true;
-  with_functor(
-      p, [&](auto functor) { launch(multiply<decltype(functor)>, grid, context, p, w, schedule); });
+  with_schedule<kBand>(p, w, context, [&](const auto& schedule, auto functor) {
+    launch_tiles<decltype(functor)>(p, w, schedule, schedule.tiles(), context);
+  });
+}
+
+void launch_multiply_groups(const GroupPanel& panel, const Workspace& w, const Context& context) {
+  const GroupSchedule schedule(panel, context);
+  launch_tiles<Identity>(panel.as_computed(), w, schedule, schedule.most_tiles(panel), context);
 }
 
 }  // namespace sgemm::fp16x3

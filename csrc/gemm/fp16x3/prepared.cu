@@ -29,7 +29,7 @@ struct Prepared {
 
 Prepared lay_out_prepared(int64_t k, int64_t n, const void* memory) {
   Arena arena{memory};
-  return {lay_out_operand(1, n, {1, k}, Slab::kPieces, arena), arena.take<int*>(1),
+  return {lay_out_operand(1, n, count_steps(k), arena), arena.take<int*>(1),
           arena.take<uint64_t>(ceil_div(n * k, kWarpFloats)), arena.bytes};
 }
 

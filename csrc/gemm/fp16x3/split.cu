@@ -32,6 +32,8 @@ struct Arguments {
   unsigned k_slices, strips_of_a;
   int steps, strip_rows, cluster_blocks;
   DenseRow dense_row;
+  GroupedAxis axis;  // these two are for grouped products
+  GroupList list;
 };
 
 struct Storage {
@@ -122,7 +124,7 @@ __device__ __forceinline__ unsigned count_tiny(const Octet& octet, RowScaling sc
 }
 
 __device__ __forceinline__ void write_halves(const Octet& octet, RowScaling scaled, Slab& slab,
-                                             int row, int high_piece) {
+                                             int row, int piece) {
   union {
     EightHalves packed;
     __half2 pairs[4];
@@ -131,21 +133,20 @@ __device__ __forceinline__ void write_halves(const Octet& octet, RowScaling scal
   for (int i = 0; i < 4; ++i) {
     split_to_fp16(scaled(octet.x[2 * i]), scaled(octet.x[2 * i + 1]), high.pairs[i], low.pairs[i]);
   }
-  slab.at(row, high_piece) = high.packed;
-  slab.at(row, high_piece ^ Slab::kPieces) = low.packed;
+  slab.high.at(row, piece) = high.packed;
+  slab.low.at(row, piece) = low.packed;
 }
 
 // Where one thread works: on every `stride`-th step from `first` to `end`, in one row.
 struct Share {
-  int row_in_strip, row_in_tile, piece, high_piece;
+  int row_in_strip, row_in_tile, piece;
   int first, end, stride;
   Slab* slabs;
   Scale* scale;  // null unless this thread writes it
 };
 
 __device__ __forceinline__ void split_share(const OctetReader& reader, const Share& share,
-                                            const Arguments& args) {
-  const int cluster_blocks = args.cluster_blocks;
+                                            int cluster_blocks, DenseRow dense_row) {
   Storage& shared = dynamic_shared<Storage>();
   const int first_unheld = share.first + kHeld * share.stride;
 
@@ -209,7 +210,7 @@ __device__ __forceinline__ void split_share(const OctetReader& reader, const Sha
     reader.read(octet, step);
     if (has_tiny) tiny += count_tiny(octet[0], scaled);
     if (step >= first_unheld) {
-      write_halves(octet[0], scaled, share.slabs[step], share.row_in_tile, share.high_piece);
+      write_halves(octet[0], scaled, share.slabs[step], share.row_in_tile, share.piece);
     }
   }
   if (tiny > 0) atomicAdd(&in_cluster_block(&shared, 0)->tiny_count[share.row_in_strip], tiny);
@@ -220,57 +221,101 @@ __device__ __forceinline__ void split_share(const OctetReader& reader, const Sha
   for (int i = 0; i < kHeld; ++i) {
     const int step = share.first + i * share.stride;
     if (step < share.end)
-      write_halves(held[i], scaled, share.slabs[step], share.row_in_tile, share.high_piece);
+      write_halves(held[i], scaled, share.slabs[step], share.row_in_tile, share.piece);
   }
   cluster_blocks > 1 ? cluster_wait() : __syncthreads();
   if (share.scale) {
     // A row of zeros gives exact zeros, however many tiny entries the other side has.
     const float floor =
         top == 0 ? -INFINITY : kFloorPerTiny * shared.tiny_count[share.row_in_strip];
-    const float loss = estimate_loss(census, kSummation, args.dense_row);
+    const float loss = estimate_loss(census, kSummation, dense_row);
     *share.scale = {scaled.first_inverse(), scaled.second_inverse(), floor,
                     shrinkage_of(census, loss * (kUnitRoundoff * kLowScale))};
   }
 }
 
+// What a row of the workspace is made from, and where its slabs begin.
+struct Source {
+  Input from;
+  bool is_padding;
+  int64_t k;  // of the slice or the group
+  int steps;
+  int64_t first_slab;
+  DenseRow dense_row;
+};
+
+__device__ __forceinline__ Source source_of(const Arguments& args, const Job& job,
+                                            unsigned padded_row) {
+  const unsigned part = padded_row / (job.to.tiles * kTile),
+                 row = padded_row % (job.to.tiles * kTile);
+  const int64_t first_k = part % args.k_slices * args.slice_k;
+  return {job.from.from(part / args.k_slices, row, first_k), row >= job.rows,
+          at_most(args.k - first_k, args.slice_k),           args.steps,
+          int64_t{padded_row / kTile} * args.steps,          args.dense_row};
+}
+
+// Returns false if no tile will read the row.
+__device__ __forceinline__ bool place_in_group(const Arguments& args, const Job& job, bool is_of_a,
+                                               unsigned padded_row, Source& source) {
+  const unsigned tile = padded_row / kTile, part = tile / job.to.tiles;
+  if (args.axis == GroupedAxis::kRows && !is_of_a) {
+    return job.to.parts == 1 || args.list.has_pieces[part];
+  }
+  const unsigned index = args.axis == GroupedAxis::kRows ? tile : part;
+  if (index >= *args.list.count) return false;
+  const Piece piece = args.list.pieces[index];
+  if (args.axis == GroupedAxis::kRows) {
+    source.from = job.from.from(0, piece.first + int64_t{padded_row % kTile}, 0);
+    source.is_padding = padded_row % kTile >= piece.length;
+  } else {
+    source.from = source.from.from(0, 0, piece.first);
+    source.k = piece.length, source.steps = count_steps(piece.length);
+    source.first_slab = first_slab(job.to, piece, tile % job.to.tiles);
+    source.dense_row = DenseRow(piece.length, kSummation);
+  }
+  return true;
+}
+
+template <bool kIsGrouped>
 __global__ void __launch_bounds__(kMostThreads, 2) split(const __grid_constant__ Arguments args) {
   let_next_kernel_start();
   const unsigned rank = blockIdx.x % args.cluster_blocks;
   unsigned strip = blockIdx.x / args.cluster_blocks;
-  const Job& job = args.jobs[strip >= args.strips_of_a];
-  if (strip >= args.strips_of_a) strip -= args.strips_of_a;
+  const bool is_of_a = strip < args.strips_of_a;
+  const Job& job = args.jobs[!is_of_a];
+  if (!is_of_a) strip -= args.strips_of_a;
 
   const unsigned quad = threadIdx.x / 4;
   const unsigned padded_row = strip * args.strip_rows + quad % args.strip_rows;
-  const unsigned part = padded_row / (job.to.tiles * kTile),
-                 row = padded_row % (job.to.tiles * kTile);
-  const int steps_in_block = ceil_div(args.steps, args.cluster_blocks);
+  Source source = source_of(args, job, padded_row);
+  if (kIsGrouped && !place_in_group(args, job, is_of_a, padded_row, source)) return;
+  const int steps_in_block = ceil_div(source.steps, args.cluster_blocks);
   Share share;
   share.row_in_strip = quad % args.strip_rows;
-  share.row_in_tile = row % kTile;
+  share.row_in_tile = padded_row % kTile;
   share.piece = threadIdx.x % 4;
-  share.high_piece = job.to.first_high + share.piece;
   share.first = rank * steps_in_block + quad / args.strip_rows;
-  share.end = min(args.steps, static_cast<int>(rank + 1) * steps_in_block);
+  share.end = min(source.steps, static_cast<int>(rank + 1) * steps_in_block);
   share.stride = blockDim.x / 4 / args.strip_rows;
-  share.slabs = job.to.slabs + int64_t{padded_row / kTile} * args.steps;
+  share.slabs = job.to.slabs + source.first_slab;
   share.scale = share.first == 0 && share.piece == 0 ? job.to.scales + padded_row : nullptr;
 
-  const int64_t first_k = part % args.k_slices * args.slice_k;
-  const int k = at_most(at_most(args.k - first_k, args.slice_k), share.end * kStepK);
-  const int length = row < job.rows ? k - 8 * share.piece : 0;
-  const float* first = job.from.from(part / args.k_slices, row, first_k + 8 * share.piece).data;
-  const bool aligned = job.from.has_aligned_rows() && args.k % 4 == 0;
-  split_share({first, job.from.col_stride, length, aligned}, share, args);
+  const int length =
+      source.is_padding ? 0 : at_most(source.k, share.end * kStepK) - 8 * share.piece;
+  const bool aligned =
+      kIsGrouped ? source.from.has_rows_of_fours(source.k) : job.from.has_rows_of_fours(args.k);
+  split_share({&source.from(0, 8 * share.piece), job.from.col_stride, length, aligned}, share,
+              args.cluster_blocks, source.dense_row);
 }
 
-}  // namespace
-
-void launch_split(const Problem& p, const Workspace& w, const Context& context) {
-  const int threads = w.steps <= 4 ? kMostThreads / 2 : kMostThreads;
+// The blocks are shaped for rows of `usual_steps`, and can split any.
+template <bool kIsGrouped>
+void launch_strips(const Problem& p, const Workspace& w, int usual_steps, const GroupPanel& panel,
+                   const Context& context) {
+  const int threads = usual_steps <= 4 ? kMostThreads / 2 : kMostThreads;
   const int most_blocks = at_most(context.device.cluster_blocks, kMostClusterBlocks);
   const auto blocks_to_hold = [&](int rows) {
-    return ceil_div(w.steps, kHeld * threads / 4 / rows);
+    return ceil_div(usual_steps, kHeld * threads / 4 / rows);
   };
   // Clusters cost time, so narrow the strip first: down to one 32-byte sector across the rows,
   // or further where both operands lie along K.
@@ -292,10 +337,26 @@ void launch_split(const Problem& p, const Workspace& w, const Context& context) 
                             w.steps,
                             strip_rows,
                             cluster_blocks,
-                            DenseRow(context.slices.length, kSummation)};
-  const int64_t blocks =
-      int64_t{strips(w.a) + (context.prepared_b ? 0 : strips(w.b))} * cluster_blocks;
-  launch(split, {blocks, dim3(threads), sizeof(Storage), cluster_blocks}, context, arguments);
+                            DenseRow(context.slices.length, kSummation),
+                            panel.axis,
+                            panel.list};
+  const bool splits_b = !context.prepared_b && w.b.slabs != w.a.slabs;
+  const int64_t blocks = int64_t{strips(w.a) + (splits_b ? strips(w.b) : 0)} * cluster_blocks;
+  launch(split<kIsGrouped>, {blocks, dim3(threads), sizeof(Storage), cluster_blocks}, context,
+         arguments);
+}
+
+}  // namespace
+
+void launch_split(const Problem& p, const Workspace& w, const Context& context) {
+  launch_strips<false>(p, w, w.steps, {}, context);
+}
+
+void launch_split_groups(const GroupPanel& panel, const Workspace& w, const Context& context) {
+  const Problem& p = panel.problem;
+  const int64_t usual_k = panel.axis == GroupedAxis::kRows ? p.k : ceil_div(p.k, p.batch);
+  launch_strips<true>(p, w, count_steps(usual_k), panel,
+                      {context.device, context.stream, context.tile, {1, p.k}});
 }
 
 }  // namespace sgemm::fp16x3

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/tf32x3/round.cuh"
+#include "tile/group_scheduler.cuh"
 #include "tile/line_copy.cuh"
 #include "tile/shrinkage.cuh"
 
@@ -19,17 +20,18 @@ __device__ __forceinline__ void copy_step(RawTile<kRows>& to, Input from, Layout
   }
 }
 
+template <class Scheduler>
 struct Arguments {
   Problem problem;
   Layout a, b;
   Scheduler scheduler;
-  DenseRow dense_row;
+  DenseRow dense_row;  // unless K is grouped
 };
 
-template <class S>
+template <class S, class Scheduler>
 class Loader {
  public:
-  __device__ __forceinline__ Loader(const Arguments& args, Round<S>& round)
+  __device__ __forceinline__ Loader(const Arguments<Scheduler>& args, Round<S>& round)
       : args_(args), round_(round) {}
 
   // Starts the copies of the next step, if the round has one.
@@ -62,7 +64,7 @@ class Loader {
   }
 
  private:
-  const Arguments& args_;
+  const Arguments<Scheduler>& args_;
   Round<S>& round_;
   const float *a_ = nullptr, *b_ = nullptr;
   int m_ = 0, n_ = 0;

@@ -9,11 +9,8 @@
 
 #include "gemm/tf32x3/tf32x3.h"
 #include "tile/repair.cuh"
-#include "tile/tile_scheduler.cuh"
 
 namespace sgemm::tf32x3 {
-
-using Scheduler = TileScheduler<8>;
 
 // Every thread keeps its own, and all come to the same end.
 template <class S>
@@ -39,7 +36,7 @@ class Round {
   }
 
   // All threads call it, once all have ended the round.
-  template <class Functor>
+  template <class Functor, class Scheduler>
   __device__ __forceinline__ void repair(Storage<S>& shared, const Problem& whole,
                                          const Scheduler& scheduler) const {
     using GroupRepair = Repair<32 * Log::kWords>;

@@ -26,10 +26,19 @@ namespace {
 constexpr int kTaken = 1, kReady = 2, kReadyThreads = kLoaders + 128;
 constexpr int kCounted = 4;  // where the loaders meet to merge a census
 
-template <class S>
-__device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments& args,
+template <class Scheduler>
+__device__ __forceinline__ DenseRow dense_row_of(const Arguments<Scheduler>& args, unsigned tile) {
+  if constexpr (std::is_same_v<Scheduler, GroupScheduler>) {
+    return DenseRow(args.scheduler.problem(args.problem, tile).k, kSummation);
+  }
+  return args.dense_row;
+}
+
+template <class S, class Scheduler>
+__device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments<Scheduler>& args,
                                             Round<S>& round) {
-  Loader<S> loader(args, round);
+  Loader<S, Scheduler> loader(args, round);
+  unsigned counted_tile = round.tile();
   ColumnCensus<S::kN> census;
   int buffer = 0, slot = 0;
   bool filled = false;
@@ -47,7 +56,9 @@ __device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments&
     census.add_step(pieces);
     pieces.split_into(shared.operands.split_b[buffer]);
     if (loader.pop()) {
-      census.finish(args.dense_row, shared.partial_census, kCounted, shared.of_columns[slot]);
+      census.finish(dense_row_of(args, counted_tile), shared.partial_census, kCounted,
+                    shared.of_columns[slot]);
+      counted_tile += gridDim.x;
       slot = slot + 1 == FailureLog<S>::kSlots ? 0 : slot + 1;
     }
     buffer ^= 1;
@@ -55,9 +66,9 @@ __device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments&
   }
 }
 
-template <class Functor, class S>
-__device__ __forceinline__ void run_multipliers(Storage<S>& shared, const Arguments& args,
-                                                Round<S>& round) {
+template <class Functor, class S, class Scheduler>
+__device__ __forceinline__ void run_multipliers(Storage<S>& shared,
+                                                const Arguments<Scheduler>& args, Round<S>& round) {
   // An id that is no constant reserves all 16 barriers, which is harmless with one block to an SM.
   static_assert(S::kM == 64 || S::kResident == 1);
   const int ready = kReady + (S::kM > 64 && __any_sync(~0u, threadIdx.x >= kReadyThreads));
@@ -84,16 +95,16 @@ __device__ __forceinline__ void run_multipliers(Storage<S>& shared, const Argume
     };
     args.a.along_k ? multiply_steps(std::true_type{}) : multiply_steps(std::false_type{});
     Shrinkage of_rows[2];
-    census.finish(args.dense_row, of_rows);
+    census.finish(dense_row_of(args, round.tile()), of_rows);
     restore(total, of_rows, shared.of_columns[round.slot()]);
     log_failures(total, shared.failures, round.slot());
     store_tile<Functor>(p, total);
   }
 }
 
-template <class S, class Functor>
+template <class S, class Functor, class Scheduler>
 __global__ void __launch_bounds__(S::kThreads, S::kResident)
-    multiply(const __grid_constant__ Arguments args) {
+    multiply(const __grid_constant__ Arguments<Scheduler> args) {
   Storage<S>& shared = dynamic_shared<Storage<S>>();
   // The square tiles have the most results for a thread, and take registers from the loaders.
   constexpr bool kTradesRegisters = S::kM == S::kN;
@@ -128,16 +139,36 @@ void launch_tf32x3(const Problem& p, const Context& context) {
   for_each_shape([&](auto shape) {
     using S = decltype(shape);
     if (!(context.tile == Tile{S::kM, S::kN, kStepK})) return;
+    using Scheduler = TileScheduler<8>;
     const Scheduler scheduler(p, context);
     const int blocks = at_most(scheduler.tiles(), context.device.sm_count * S::kResident);
     // Streaming pays where a long-K matrix passes by a few rows, and loses a little elsewhere.
     const bool streams = streams_a(p, context) && p.m > S::kM && p.k >= 8 * kStepK;
     with_functor(p, [&](auto functor) {
-      launch(multiply<S, decltype(functor)>, {blocks, dim3(S::kThreads), sizeof(Storage<S>)},
-             context,
+      launch(multiply<S, decltype(functor), Scheduler>,
+             {blocks, dim3(S::kThreads), sizeof(Storage<S>)}, context,
              {p, Layout(p.a, streams), Layout(p.b.transposed(), false), scheduler,
               DenseRow(context.slices.length, kSummation)});
     });
+  });
+}
+
+void launch_tf32x3_groups(const GroupPanel& panel, const Context& context) {
+  using namespace tf32x3;
+  Layout a(panel.problem.a, false), b(panel.problem.b.transposed(), false);
+  a.aligned &= !panel.cuts_runs_of_a(), b.aligned &= !panel.cuts_runs_of_b();
+  if (panel.transposed) std::swap(a, b);
+  for_each_shape([&](auto shape) {
+    using S = decltype(shape);
+    if constexpr (S::kTakesGroups) {
+      if (!(context.tile == Tile{S::kM, S::kN, kStepK})) return;
+      const GroupScheduler scheduler(panel, context);
+      const int blocks =
+          at_most(scheduler.most_tiles(panel), context.device.sm_count * S::kResident);
+      launch(multiply<S, Identity, GroupScheduler>, {blocks, dim3(S::kThreads), sizeof(Storage<S>)},
+             context,
+             {panel.as_computed(), a, b, scheduler, DenseRow(panel.problem.k, kSummation)});
+    }
   });
 }
 

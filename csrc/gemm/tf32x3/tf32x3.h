@@ -15,6 +15,7 @@ template <int kRows, int kColumns, int kStageCount, int kResidentBlocks>
 struct Shape {
   static constexpr int kM = kRows, kN = kColumns, kStages = kStageCount;
   static constexpr int kResident = kResidentBlocks, kThreads = kLoaders + kM / 16 * 32;
+  static constexpr bool kTakesGroups = kM == kN || kN == 16;  // more would slow the build
   static_assert(kM % 64 == 0 && kN % 16 == 0 && kStages >= 3);
 };
 
@@ -85,6 +86,7 @@ inline std::vector<Variant> tf32x3_variants() {
                         {"tf32x3", tf32x3_access},
                         S::kResident,
                         sizeof(tf32x3::Storage<S>)});
+    variants.back().takes_groups = S::kTakesGroups;
   });
   return variants;
 }

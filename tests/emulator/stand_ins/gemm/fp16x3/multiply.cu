@@ -13,7 +13,7 @@ namespace {
 using emulator::Factor;
 constexpr int kInstructionK = 16, kSmallestExponent = -14;
 
-using Scheduler = TileScheduler<2>;  // so that small products have several bands
+constexpr unsigned kBand = 2;  // so that small products have several bands
 
 struct Storage {
   TileRepair::Storage repair[kRepairGroups];
@@ -26,15 +26,13 @@ struct Row {
   Shrinkage shrinkage;
 };
 
-std::vector<Row> read_rows(const SplitOperand& operand, int steps, unsigned part, unsigned first,
-                           int count) {
-  const bool high_first = operand.first_high == 0;
+std::vector<Row> read_rows(const SplitRows& from, int steps, int count, bool high_first) {
   const int depth = steps * kStepK;
   std::vector<Row> rows(count, {std::vector<Factor>(depth), std::vector<Factor>(2 * depth)});
   for (int i = 0; i < count; ++i) {
-    rows[i].shrinkage = operand.scales_from(part, first)[i].shrinkage;
+    rows[i].shrinkage = from.scales[i].shrinkage;
     for (int k = 0; k < depth; ++k) {
-      const auto [high, low] = emulator::entry_at(operand, steps, part, first + i, k);
+      const auto [high, low] = emulator::entry_at(from.slabs, from.first_row + i, k);
       Factor* mixed = &rows[i].mixed[k / 8 * 16 + k % 8];
       mixed[high_first ? 0 : 8] = rows[i].high[k] = {high, kSmallestExponent};
       mixed[high_first ? 8 : 0] = {low, kSmallestExponent};
@@ -54,40 +52,54 @@ float scaled_product(const Row& a, const Row& b) {
   return joined(total, cross, a.shrinkage, b.shrinkage);
 }
 
-__global__ void multiply(Problem p, Workspace w, Scheduler scheduler) {
+template <class Schedule>
+__global__ void multiply(Problem p, Workspace w, Schedule schedule) {
   Storage& shared = dynamic_shared<Storage>();
   if (threadIdx.x == 0) shared.staged.any_failed = false;
-  for (unsigned index = blockIdx.x; index < scheduler.tiles(); index += gridDim.x) {
-    const TileCorner at = scheduler.corner(index);
-    const Problem tile = scheduler.problem(p, index);
+  __syncthreads();
+  for (unsigned tile = blockIdx.x; tile < schedule.tiles(); tile += gridDim.x) {
+    const TileWork work = schedule.work(p, w, tile);
     if (threadIdx.x == 0) {
-      const std::vector<Row> a = read_rows(w.a, w.steps, at.part, at.row, tile.m);
-      const std::vector<Row> b = read_rows(w.b, w.steps, at.part, at.col, tile.n);
-      for (int row = 0; row < tile.m; ++row) {
-        for (int col = 0; col < tile.n; ++col)
+      const int rows = at_most(work.p.m, schedule.tile_rows()), cols = at_most(work.p.n, kTile);
+      const std::vector<Row> a = read_rows(work.a, work.steps, rows, true);
+      const std::vector<Row> b = read_rows(work.b, work.steps, cols, false);
+      for (int row = 0; row < rows; ++row) {
+        for (int col = 0; col < cols; ++col)
           shared.staged.at(row, col) = scaled_product(a[row], b[col]);
       }
     }
     __syncthreads();
     constexpr int kGroupsForWarp = 4;
-    const int first_group = threadIdx.x / warpSize * kGroupsForWarp;
-    if (first_group * kGroupRows < scheduler.tile_rows()) {
-      Certifier<Activate>(p, w, at, shared.staged, first_group, first_group + kGroupsForWarp)
-          .store();
+    const int first = threadIdx.x / warpSize * kGroupsForWarp, end = first + kGroupsForWarp;
+    if (first * kGroupRows < schedule.tile_rows()) {
+      Certifier<Activate>(work, w, shared.staged, first, end).store();
+      store_mirror<Activate>(p, w, schedule, tile, shared.staged, first, end);
     }
     __syncthreads();
   }
-  if (shared.staged.any_failed) repair_failures<Activate>(shared.repair, p, w, scheduler);
+  if (shared.staged.any_failed) repair_failures<Activate>(shared.repair, p, w, schedule);
+}
+
+template <class Schedule>
+void launch_tiles(const Problem& p, const Workspace& w, const Schedule& schedule, int64_t tiles,
+                  const Context& context) {
+  launch(multiply<Schedule>,
+         {at_most(tiles, context.device.sm_count), kRepairGroups * Warpgroup::kThreads,
+          sizeof(Storage)},
+         context, p, w, schedule);
 }
 
 }  // namespace
 
 void launch_multiply(const Problem& p, const Workspace& w, const Context& context) {
-  const Scheduler scheduler(p, context);
-  launch(multiply,
-         {at_most(scheduler.tiles(), context.device.sm_count), kRepairGroups * Warpgroup::kThreads,
-          sizeof(Storage)},
-         context, p, w, scheduler);
+  with_schedule<kBand>(p, w, context, [&](const auto& schedule, auto) {
+    launch_tiles(p, w, schedule, schedule.tiles(), context);
+  });
+}
+
+void launch_multiply_groups(const GroupPanel& panel, const Workspace& w, const Context& context) {
+  const GroupSchedule schedule(panel, context);
+  launch_tiles(panel.as_computed(), w, schedule, schedule.most_tiles(panel), context);
 }
 
 }  // namespace sgemm::fp16x3

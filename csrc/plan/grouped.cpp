@@ -1,0 +1,109 @@
+#include "plan/grouped.h"
+
+#include <algorithm>
+
+namespace sgemm {
+namespace {
+
+constexpr int64_t kMostTiles = 1 << 27;  // for one launch, with room for the scheduler's bands
+constexpr int kLeastPanel = 128;         // rows or columns
+
+size_t workspace_bytes(GroupPanel panel, const Kernel& kernel) {
+  Arena arena{};
+  panel.lay_out_list(arena);
+  return arena.bytes + (kernel.groups.workspace_bytes ? kernel.groups.workspace_bytes(panel) : 0);
+}
+
+// Halves the panel until one launch can index it and its workspace fits the cap. A cut between
+// groups or rows costs least, because little is split twice.
+bool fit_panel(const GroupedProblem& p, GroupedPlan& plan, size_t cap) {
+  Panel& size = plan.panel = {p.groups, p.m, p.n, p.k};
+  const auto halve = [](int64_t& x) { x = round_up(ceil_div(x, 2), kLeastPanel); };
+  for (const bool by_rows = p.axis == GroupedAxis::kRows;;) {
+    const GroupPanel panel = group_panel(p, plan, {});
+    const double tiles =
+        1.0 * panel.most_pieces() * ceil_div(size.n, 16) * (by_rows ? 1 : ceil_div(size.m, 16));
+    if (tiles <= kMostTiles) {
+      plan.workspace_bytes = workspace_bytes(panel, *plan.kernel);
+      if (!plan.kernel->groups.workspace_bytes || plan.workspace_bytes <= cap) return true;
+    }
+    if (size.batch > 1 && (by_rows ? size.batch * size.n > size.m : tiles > kMostTiles)) {
+      size.batch = ceil_div(size.batch, 2);
+    } else if (std::max(size.m, size.n) > kLeastPanel) {
+      halve(size.m > size.n ? size.m : size.n);
+    } else if (size.batch > 1) {
+      size.batch = ceil_div(size.batch, 2);
+    } else {
+      return false;
+    }
+  }
+}
+
+// That of a batch of groups of the mean size, but with the padding that uneven ones have.
+double predicted_seconds(const GroupedProblem& whole, const GroupedPlan& plan,
+                         const CostModel& model) {
+  const bool by_rows = whole.axis == GroupedAxis::kRows;
+  const GroupPanel panel = group_panel(whole, plan, {});
+  Problem p = panel.problem;
+  p.m = whole.m, p.n = whole.n;
+  int64_t& length = by_rows ? p.m : p.k;
+  p.batch = std::min(whole.groups, length);
+  length = ceil_div(length, p.batch);
+  const int unit = by_rows ? panel.piece_length : plan.tile.k;
+  const double padding = std::max<double>(length + unit / 2, unit) / round_up(length, unit);
+  // No matrix is shared. The strides need only keep the alignment.
+  if (!p.a.batch_stride) p.a.batch_stride = panel.cuts_runs_of_a() ? 1 : 4;
+  if (!p.b.batch_stride) p.b.batch_stride = panel.cuts_runs_of_b() ? 1 : 4;
+  Amounts amounts = model.amounts(plan.transposed ? p.transposed() : p, {1, p.k}, OfB::kSplit);
+  for (const Amount amount : {kSteps, kSerialSteps}) amounts[amount] *= padding;
+  if (by_rows) amounts[kUnpaddedSteps] *= padding, amounts[kTiles] *= padding;
+  amounts[kPreparedBytes] *= ceil_div(whole.n, plan.panel.n);
+  return model.seconds(amounts);
+}
+
+}  // namespace
+
+bool runs_groups(const Device& device) {
+  return std::any_of(kernel_table().begin(), kernel_table().end(), [&](const Kernel& kernel) {
+    return kernel.arithmetic == Arithmetic::kTf32x3 && is_usable(kernel, device) &&
+           may_pay(kernel, device);
+  });
+}
+
+GroupPanel group_panel(const GroupedProblem& whole, const GroupedPlan& plan, const Panel& first) {
+  Problem p{whole.groups, whole.m, whole.n, whole.k, 1, 0, whole.a, whole.b, {}, whole.d};
+  p = p.from(first.batch, first.m, first.n);
+  p.batch = at_most(p.batch, plan.panel.batch);
+  p.m = at_most(p.m, plan.panel.m), p.n = at_most(p.n, plan.panel.n);
+  const int piece_length = whole.axis == GroupedAxis::kDepth ? whole.k
+                           : plan.transposed                 ? plan.tile.n
+                                                             : plan.tile.m;
+  return {whole.axis, p, int(first.batch), int(first.m), piece_length, plan.transposed};
+}
+
+std::vector<GroupedPlan> group_candidates(const GroupedProblem& problem, const Device& device,
+                                          size_t workspace_cap) {
+  std::vector<GroupedPlan> plans;
+  for (const Kernel& kernel : kernel_table()) {
+    if (!is_usable(kernel, device)) continue;
+    for (const Variant& variant : kernel.variants) {
+      if (!variant.takes_groups || variant.shared_bytes > device.shared_per_block) continue;
+      const CostModel model(kernel, variant, device);
+      for (const bool transposed : {false, true}) {
+        GroupedPlan plan{&kernel, variant.tile, transposed};
+        if (!fit_panel(problem, plan, workspace_cap)) continue;
+        plan.seconds = predicted_seconds(problem, plan, model);
+        plans.push_back(plan);
+      }
+    }
+  }
+  std::stable_sort(plans.begin(), plans.end(),
+                   [](const auto& a, const auto& b) { return a.seconds < b.seconds; });
+  return plans;
+}
+
+GroupedPlan plan_groups(const GroupedProblem& problem, const Device& device, size_t workspace_cap) {
+  return group_candidates(problem, device, workspace_cap).at(0);
+}
+
+}  // namespace sgemm

@@ -1,0 +1,181 @@
+"""The attention kernels' own source in the emulator, which also shows the guard's verdicts."""
+
+import math
+import re
+import shutil
+
+import pytest
+import torch
+from attention_checks import PADDED_SIZES, check_inputs, differing
+from emulator import Emulator
+from emulator.attention import EmulatedAttention
+from emulator.build import ROOT
+
+from torch_sgemm._attention_contract import FAMILIES, HARD_INPUTS, LAYOUTS, MASKS, Case
+
+each = pytest.mark.parametrize
+both_routes = each("family", ["normal", "units_in_v"])
+SMALL = Case(heads=1)
+
+
+@pytest.fixture
+def attention(emulator):
+    return EmulatedAttention(emulator)
+
+
+def check(attention, *cases):
+    check_inputs(((case, case.inputs()) for case in cases), attention)
+
+
+@each("family", FAMILIES)
+def test_values(attention, family):
+    check(attention, Case(40, 70, family=family), Case(3, 70, family=family, backward=False))
+
+
+@each("name", [name for name in HARD_INPUTS if "384" not in name])
+def test_hard_inputs(attention, name):
+    check_inputs(enumerate(HARD_INPUTS[name]("cpu")), attention)
+
+
+@both_routes
+@each("size", PADDED_SIZES)
+def test_head_sizes(attention, size, family):
+    case = Case(70, 130, size - 3, size // 2, heads=1, family=family)
+    check(attention, case, case.but(queries=2, size=size, backward=False))
+
+
+@both_routes
+@each("mask", MASKS)
+def test_masks(attention, mask, family):
+    few = Case(2, 70, batch=2, heads=4, key_heads=2, mask=mask, family=family, backward=False)
+    check(attention, SMALL.but(mask=mask, family=family), few)
+
+
+@each("size", [32, 128])
+@each("mask", ["causal", "window", "bias"])
+def test_many_tiles_and_grouped_queries(attention, size, mask):
+    """Neighbouring warpgroups then need different tiles, and the rings go round."""
+    check(attention, Case(200, 135, size, heads=2, key_heads=1, mask=mask, family="units_in_v"))
+
+
+def test_more_steps_than_a_warp_looks_at(attention):
+    case = Case(30, 33 * 64 + 1, 8, heads=1, mask="window", family="units_in_v")
+    check(attention, case, case.but(queries=case.keys, keys=30))
+
+
+def test_sections_of_causal_heads(attention):
+    check(attention, Case(66, 20, 8, batch=3, heads=7, mask="causal", family="units_in_v"))
+
+
+@each("layout", LAYOUTS)
+def test_layouts(attention, layout):
+    case = Case(64, 64, 8, mask="slopes", layouts=(layout,) * 4, mask_layout=layout)
+    check(attention, case, case.but(queries=3, backward=False))
+
+
+@each("mask", ["none", "causal"])
+def test_every_few_queries_and_groups(attention, mask):
+    case = Case(keys=70, size=8, key_heads=1, mask=mask, backward=False)
+    check(
+        attention, *(case.but(queries=n, heads=heads) for n in range(1, 10) for heads in (1, 2, 3))
+    )
+    assert not attention.plain_forward.isnan().any()  # the last had too many
+
+
+@both_routes
+def test_dropout_uses_one_mask_in_every_pass(attention, family):
+    inputs = Case(family=family).inputs().but(dropout_p=0.3)
+    inputs.run(attention)
+    kept = attention.kept
+    assert abs(kept.float().mean() - 0.7) < 0.02 and not torch.equal(kept[0, 0], kept[0, 1])
+    check_inputs([("dropout", inputs.but(kept=kept))], attention)
+
+
+def test_hidden_tiles_are_never_multiplied(attention):
+    """A weight of zero would spread the NaN."""
+    inputs = Case(70, 192, heads=1, family="units_in_v").inputs()
+    inputs = inputs.but(mask=(torch.arange(192) // 64 != 1).expand(1, 1, 70, 192))
+    expected = inputs.run(attention)
+    inputs.value[:, :, 100] = math.nan
+    assert differing(inputs.run(attention), expected) == []
+
+
+@each(
+    "family, forward, backward",
+    [
+        ("normal", [0, 0], [0, 0]),
+        ("zeros", [0, 0], [0, 0]),
+        ("tiny_gradient", [0, 0], [0, 0]),
+        ("token_sizes_in_v", [0, 0], [0, 0]),
+        ("sink_token", [0, 0], [0, 0]),
+        ("units_in_gradient", [0, 0], [1, 1]),
+        ("units_in_one_head", [0, 1], [0, 1]),
+    ],
+)
+def test_the_guard_refuses_only_what_it_must(attention, family, forward, backward):
+    Case(30, 30, family=family).inputs().run(attention)
+    assert attention.plain_forward[0].tolist() == forward
+    assert attention.plain_backward[0].tolist() == backward
+
+
+def one_faint_entry_in_a_huge_token(inputs):
+    inputs.value[:, :, 5] *= 1e10
+    inputs.value[:, :, 5, 0] = 0.7
+
+
+def a_faint_channel_beside_a_hidden_token(inputs):
+    inputs.value[:, :, :-1, 0] *= 1e-10
+    return inputs.but(mask=torch.arange(40)[None] < 39)
+
+
+def a_faint_token_beside_a_hidden_one(inputs):
+    inputs.value[:, :, 5, 0] = 1e10
+    inputs.value[:, :, -1] *= 1e10
+    return inputs.but(mask=torch.arange(40)[None] < 39)
+
+
+def a_faint_entry_that_decides_a_logit(inputs):
+    inputs.query[:, :, 5] *= 1e10
+    inputs.query[..., 0] = 3.3
+    inputs.key[..., 1:] = 0
+    return inputs.but(gradient=None)
+
+
+def results_near_overflow(inputs):
+    inputs.value.mul_(1e33)
+
+
+# Each is caught by only one of the guard's tests.
+GUARDED = [
+    one_faint_entry_in_a_huge_token,
+    a_faint_channel_beside_a_hidden_token,
+    a_faint_token_beside_a_hidden_one,
+    a_faint_entry_that_decides_a_logit,
+    results_near_overflow,
+]
+
+
+def guarded(alter):
+    inputs = Case(30, 40, heads=1).inputs()
+    return [(alter.__name__, alter(inputs) or inputs)]
+
+
+@each("alter", GUARDED)
+def test_the_guard_catches(attention, alter):
+    check_inputs(guarded(alter), attention)
+
+
+def test_the_contract_fails_without_the_guard(tmp_path):
+    folder = tmp_path / "csrc/attention"
+    folder.mkdir(parents=True)
+    for name in ("split.cu", "guard.cuh"):
+        shutil.copy(ROOT / "csrc/attention" / name, folder)
+    text, count = re.subn(r"return logits <.*;", "return true;", (folder / "guard.cuh").read_text())
+    assert count == 1
+    (folder / "guard.cuh").write_text(text)
+
+    emulator = Emulator(overlay=tmp_path)
+    for alter in GUARDED:
+        with pytest.raises(AssertionError, match="over their limits"):
+            check_inputs(guarded(alter), EmulatedAttention(emulator))
+    emulator.close()
