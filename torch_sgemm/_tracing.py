@@ -36,7 +36,7 @@ def judge(tensors: list[Tensor]) -> tuple[bool, bool]:
         return False, False
     if is_first_pass:
         _tie_graph_to_switch(translator)
-    return torch.compiler.config.cache_key_tag.endswith(_CACHE_TAG), is_first_pass
+    return _is_tagged(translator.output), is_first_pass
 
 
 def _dynamos_translator() -> Any:
@@ -54,8 +54,16 @@ def _tie_graph_to_switch(translator: Any) -> None:
 
     flag = AttrSource(translator.import_source(_switch.__name__), "takes_attention")
     install_guard(flag.make_guard(GuardBuilder.CONSTANT_MATCH))
-    config = torch.compiler.config
-    tag = config.cache_key_tag
-    if _switch.takes_attention and not tag.endswith(_CACHE_TAG):
-        config.cache_key_tag = tag + _CACHE_TAG
-        translator.output.add_cleanup_hook(lambda: setattr(config, "cache_key_tag", tag))
+    output, config = translator.output, torch.compiler.config
+    if _switch.takes_attention and not _is_tagged(output):
+        compile_graph = output.call_user_compiler
+
+        def compile_with_tag(*arguments: Any, **keywords: Any) -> Any:
+            with config.patch(cache_key_tag=config.cache_key_tag + _CACHE_TAG):
+                return compile_graph(*arguments, **keywords)
+
+        output.call_user_compiler = compile_with_tag
+
+
+def _is_tagged(output: Any) -> bool:
+    return "call_user_compiler" in vars(output)
