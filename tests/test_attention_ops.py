@@ -1,5 +1,6 @@
 """scaled_dot_product_attention by name: what it takes and refuses, and the rest of torch."""
 
+import functools
 import inspect
 
 import pytest
@@ -17,6 +18,7 @@ from op_routes import assert_near, invented_hopper, randn
 from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.nn.attention.bias import causal_lower_right
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -136,6 +138,23 @@ def test_a_bad_dtype_or_device_is_named():
         attention(x, None, x)
 
 
+def test_the_inner_op_refuses_what_the_kernels_would_misread():
+    x = torch.ones(2, 2, 3, 3)
+    for inputs in [
+        (x[0], x[0], x[0], None),
+        (x, x.half(), x, None),
+        (x, x[:1], x[:1], None),
+        (x, x, x[:, :, 1:], None),
+        (x, x[..., 1:], x, None),
+        (x[:, :1], x, x, None),
+        (x, x, x, x[..., 1:]),
+        (x, x, x, x.half()),
+    ]:
+        call = functools.partial(ops._attention, *inputs, None, 0, False, None, True, True, False)
+        with pytest.raises(RuntimeError, match="would not give it"):
+            StandIn().run(call)
+
+
 def test_what_the_kernels_do_not_cover_is_torchs():
     x, wide = randn("cpu", (2, 2, 5, 8), (2, 2, 5, 257))
     nested = torch.nested.nested_tensor([x[0], x[1, :, :3]])
@@ -151,6 +170,7 @@ def test_what_the_kernels_do_not_cover_is_torchs():
         compare(x, x, wide)
         compare(nested, nested, nested)
         compare(x[:, :, :3], x, x, causal_lower_right(3, 5))
+        assert type(attention(*[TwoTensor(x, x.clone())] * 3)) is TwoTensor
         with torch.autocast("cpu"):
             compare(x, x.bfloat16(), x)
         assert attention(*[x.to("meta")] * 3).shape == x.shape

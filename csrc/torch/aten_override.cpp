@@ -75,13 +75,6 @@ std::optional<Choice> choice_for(DispatchKey backend) {
   return Choice{policy, policy == Policy::kNamed ? &kernel_table()[now.kernel] : nullptr};
 }
 
-// Only torch's kernels carry the names of dimensions along, in the versions that have them.
-template <class T>
-auto has_names(const T& x, int) -> decltype(x.has_names()) {
-  return x.has_names();
-}
-[[maybe_unused]] bool has_names(const Tensor&, long) { return false; }
-
 // Null for CPU tensors, unless a test has invented a GPU.
 const Device* facts_for(const Tensor& x) {
   if (x.is_cuda()) return &gpu_facts(x.device());

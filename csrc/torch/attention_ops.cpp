@@ -2,6 +2,7 @@
 // _attention, which is the op that autograd, vmap and compilers see.
 #include "torch/attention_ops.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
@@ -58,6 +59,30 @@ c10::SymDimVector with_last_size(const Tensor& x, const SymInt& size) {
   return sizes;
 }
 
+// A saved graph may give the ops anything, and the kernels trust what they are given.
+void check_inputs(const AttentionInputs& x) {
+  const auto is = [&](const Tensor& y, at::ScalarType dtype) {
+    return y.scalar_type() == dtype && y.device() == x.q.device();
+  };
+  const int64_t rank = x.q.dim();
+  bool fit = rank >= 4 && x.k.dim() == rank && x.v.dim() == rank && is(x.q, at::kFloat) &&
+             is(x.k, at::kFloat) && is(x.v, at::kFloat) &&
+             (!x.seed.defined() || is(x.seed, at::kLong));
+  fit = fit && x.q.sizes().slice(0, rank - 3) == x.k.sizes().slice(0, rank - 3) &&
+        x.k.sizes().slice(0, rank - 1) == x.v.sizes().slice(0, rank - 1) &&
+        (x.k.size(-3) == 0 ? x.q.size(-3) : x.q.size(-3) % x.k.size(-3)) == 0 &&
+        x.q.size(-1) == x.k.size(-1) &&
+        std::max(x.q.size(-1), x.v.size(-1)) <= attention::kMostHeadSize;
+  if (fit && x.mask.defined()) {
+    fit = x.mask.dim() == rank && (is(x.mask, at::kFloat) || is(x.mask, at::kBool));
+    for (int64_t dim = -rank; fit && dim < 0; ++dim) {
+      fit = x.mask.size(dim) == 1 || x.mask.size(dim) == (dim == -1 ? x.k.size(-2) : x.q.size(dim));
+    }
+  }
+  TORCH_CHECK(fit,
+              "sgemm._attention: got tensors that scaled_dot_product_attention would not give it");
+}
+
 std::tuple<Tensor, Tensor> attention_kernel(const Tensor& q, const Tensor& k, const Tensor& v,
                                             const OptionalTensor& mask, const OptionalTensor& seed,
                                             double dropout_p, bool is_causal,
@@ -68,8 +93,9 @@ std::tuple<Tensor, Tensor> attention_kernel(const Tensor& q, const Tensor& k, co
   const Tensor out = empty_in_order(with_last_size(q, v.sym_size(-1)), order, q);
   const Tensor softmax = at::empty_symint(with_last_size(q, keeps_softmax ? 2 : 0), q.options());
   if (q.is_meta()) return {out, softmax};
-  run_attention({q, k, v, or_undefined(mask), or_undefined(seed)}, {dropout_p, is_causal, scale},
-                out, keeps_softmax ? softmax : Tensor());
+  const AttentionInputs inputs{q, k, v, or_undefined(mask), or_undefined(seed)};
+  check_inputs(inputs);
+  run_attention(inputs, {dropout_p, is_causal, scale}, out, keeps_softmax ? softmax : Tensor());
   if (is_counted) count_attention(Outcome::kTaken);
   return {out, softmax};
 }

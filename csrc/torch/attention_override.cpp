@@ -16,6 +16,7 @@
 
 #include "torch/attention_call.h"
 #include "torch/attention_tracing.h"
+#include "torch/forms.h"
 #include "torch/hooks.h"
 
 namespace sgemm {
@@ -54,7 +55,10 @@ Outcome try_ours(const AttentionArguments& arguments, Tensor& result) {
   constexpr c10::DispatchKeySet kTransforms(
       {DispatchKey::FuncTorchGradWrapper, DispatchKey::FuncTorchBatched, DispatchKey::Batched});
   if (!arguments.are_dense() || any_has(arguments, kTransforms)) return Outcome::kNotPlain;
-  if (any_has(arguments, c10::DispatchKeySet(DispatchKey::Named))) return Outcome::kUnusual;
+  const auto tensors = arguments.tensors();
+  for (const Tensor& x : tensors) {
+    if (has_names(x, 0)) return Outcome::kUnusual;
+  }
   std::optional<AttentionCall> call;
   try {
     call.emplace(arguments);
@@ -67,7 +71,6 @@ Outcome try_ours(const AttentionArguments& arguments, Tensor& result) {
     return Outcome::kTf32;
   }
   if (!at::globalContext().userEnabledMemEfficientSDP()) return Outcome::kOtherBackend;
-  const auto tensors = arguments.tensors();
   const bool needs_gradients =
       at::GradMode::is_enabled() &&
       std::any_of(tensors.begin(), tensors.end(), std::mem_fn(&Tensor::requires_grad));
