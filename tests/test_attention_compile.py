@@ -214,7 +214,8 @@ def test_other_tracers_get_torchs_op(device):
     with enable():
         for mode in ["real", "fake", "symbolic"]:
             assert "sgemm" not in make_fx(Attend(sdpa), tracing_mode=mode)(*inputs).code
-        assert "sgemm" not in str(torch.jit.trace(Attend(sdpa), inputs).graph)
+        if hasattr(torch.jit, "trace"):  # newer torch has none
+            assert "sgemm" not in str(torch.jit.trace(Attend(sdpa), inputs).graph)
 
 
 @pytest.mark.slow
