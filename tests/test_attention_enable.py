@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,15 @@ def tf32():
         torch.backends.cuda.matmul.allow_tf32 = False
 
 
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def within(context):
     def call(*inputs):
         with context(inputs[0].device.type):
@@ -115,23 +125,18 @@ def test_an_older_gpu_and_a_call_that_we_would_lose_are_left_to_torch():
         assert (p.needs_gradients, bool(p.bias[0]), not p.allowed[0]) == (trains,) * 3
 
 
-@pytest.mark.parametrize("is_deterministic", [False, True])
-def test_without_room_for_one_head_torch_takes_over(is_deterministic):
+def test_without_room_for_one_head_torch_takes_over_unless_the_bits_must_repeat():
     class Full(StandIn):
         def workspace_bytes(self, problem, is_backward):
             return None
 
     inputs = worth_taking("cpu", grad=False)
-    torch.use_deterministic_algorithms(is_deterministic)
-    try:
-        with enable() as counts:
-            if is_deterministic:
-                with pytest.raises(torch.OutOfMemoryError):
-                    Full().run(lambda: sdpa(*inputs))
-                return
-            result = Full().run(lambda: sdpa(*inputs))
-    finally:
-        torch.use_deterministic_algorithms(False)
+    with enable() as counts:
+        result = Full().run(lambda: sdpa(*inputs))
+        with pytest.raises(torch.OutOfMemoryError):
+            Full().run(lambda: sdpa(*inputs, dropout_p=0.5))
+        with deterministic(), pytest.raises(torch.OutOfMemoryError):
+            Full().run(lambda: sdpa(*inputs))
     assert outcomes(counts) == {"there is no memory for the workspace": 1}
     assert torch.equal(result, sdpa(*inputs))
 
@@ -198,6 +203,56 @@ def test_backward_may_follow_the_block(device):
             return sdpa(*inputs)
 
     assert_matches_float64(in_a_block, *worth_taking(device))
+
+
+def checkpointed_forward(inputs, reentrant):
+    """Returns its backward pass, which checks that it sees the same dropout."""
+    q, k, v = inputs
+    v = torch.ones_like(v, requires_grad=True)
+    result = checkpoint(sdpa, q, k, v, None, 0.5, use_reentrant=reentrant)
+
+    def backward():
+        result.backward(result.detach())
+        assert_near(v.grad.sum(2), result.square().sum(2))
+
+    return backward
+
+
+def switched(is_on):
+    return enable() if is_on else contextlib.nullcontext()
+
+
+@on_attention_routes
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_recomputes_as_it_computed_wherever_backward_is(device, reentrant):
+    inputs = worth_taking(device)
+    with enable():  # a backward pass ends whatever earlier tests have left waiting
+        checkpointed_forward(inputs, reentrant)()
+    for first, second in itertools.product([True, False], repeat=2):
+        with switched(first):
+            backward = checkpointed_forward(inputs, reentrant)
+        with switched(not first), torch.no_grad():
+            sdpa(*inputs)  # as a teacher would
+        with switched(second):
+            backward()
+
+    waiting = {}
+    for is_on in [True, False]:
+        with switched(is_on):
+            waiting[is_on] = checkpointed_forward(inputs, reentrant)
+    for is_on, backward in waiting.items():
+        with switched(is_on):
+            backward()
+
+
+def test_both_passes_of_a_reentrant_checkpoint_get_one_verdict():
+    class FasterInTraining(StandIn):
+        def beats_torch(self, problem, needs_gradients):
+            return needs_gradients
+
+    with enable() as counts:
+        FasterInTraining().run(lambda: checkpointed_forward(worth_taking("cpu"), True)())
+    assert outcomes(counts) == {"": 2}
 
 
 @on_attention_routes

@@ -15,6 +15,7 @@
 #include <mutex>
 
 #include "torch/attention_call.h"
+#include "torch/attention_checkpoints.h"
 #include "torch/attention_tracing.h"
 #include "torch/forms.h"
 #include "torch/hooks.h"
@@ -74,7 +75,9 @@ Outcome try_ours(const AttentionArguments& arguments, Tensor& result) {
   const bool needs_gradients =
       at::GradMode::is_enabled() &&
       std::any_of(tensors.begin(), tensors.end(), std::mem_fn(&Tensor::requires_grad));
-  if (!call->beats_torch(needs_gradients)) return Outcome::kSmall;
+  // With dropout, a reentrant checkpoint's two passes must agree, and only one needs gradients.
+  const bool has_dropout = arguments.dropout_p > 0;
+  if (!call->beats_torch(needs_gradients || has_dropout)) return Outcome::kSmall;
 
   // A program may rely on what torch's unfused route gives: an error for two masks, and a
   // contiguous result that backward does not need, so that it may be viewed and overwritten.
@@ -83,7 +86,7 @@ Outcome try_ours(const AttentionArguments& arguments, Tensor& result) {
   try {
     result = call->run(/*tokens_first=*/is_fused, /*is_counted=*/true);
   } catch (const c10::OutOfMemoryError&) {
-    if (at::globalContext().deterministicAlgorithms()) throw;
+    if (has_dropout || at::globalContext().deterministicAlgorithms()) throw;
     return Outcome::kNoWorkspace;
   }
   if (!is_fused && needs_gradients) result = result.clone();
@@ -102,8 +105,10 @@ Tensor take(const AttentionArguments& arguments) {
     is_counted &= traced.is_counted;
     if (now == Switch::kAuto) outcome = Outcome::kNotPlain;
     if (traced.may_be_taken) outcome = try_ours(arguments, result);
-  } else if (now == Switch::kAuto) {
+  } else if (follow_checkpoints(now == Switch::kAuto, arguments.dropout_p > 0)) {
     outcome = try_ours(arguments, result);
+  } else if (now == Switch::kAuto) {
+    outcome = Outcome::kRecomputed;
   }
   if (is_counted && outcome != Outcome::kTaken) count_attention(outcome);
   return result;

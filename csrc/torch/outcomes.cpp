@@ -34,6 +34,7 @@ constexpr const char* kReasons[] = {
     "a size is 0, or 2^31 or more",
     "torch is faster at these sizes",
     "there is no memory for the workspace",
+    "a checkpoint first computed it without enable()",
 };
 static_assert(std::size(kReasons) == kOutcomes);
 

@@ -26,6 +26,7 @@ enum class Outcome {
   kEmptyOrHuge,
   kSmall,
   kNoWorkspace,
+  kRecomputed,
   kCount
 };
 
