@@ -152,6 +152,16 @@ def test_a_compiled_function_follows_the_switch(device, mode):
 
 
 @on_attention_routes
+def test_a_compiled_checkpoint_is_taken(device):
+    compiled = torch.compile(
+        lambda *x: checkpoint(sdpa, *x, use_reentrant=False), backend="aot_eager", fullgraph=True
+    )
+    with enable() as counts:
+        assert_matches_float64(compiled, *worth_taking(device))
+    assert outcomes(counts) == {"": 2}
+
+
+@on_attention_routes
 def test_multihead_attention_is_taken_when_compiled(device):
     x = worth_taking(device)[0].transpose(1, 2).flatten(2)
     layer = torch.nn.MultiheadAttention(x.shape[2], 4, batch_first=True).to(device)

@@ -54,7 +54,8 @@ def _tie_graph_to_switch(translator: Any) -> None:
 
     flag = AttrSource(translator.import_source(_switch.__name__), "takes_attention")
     install_guard(flag.make_guard(GuardBuilder.CONSTANT_MATCH))
-    output, config = translator.output, torch.compiler.config
+    output = translator.output
+    config: Any = torch.compiler.config
     if _switch.takes_attention and not _is_tagged(output):
         compile_graph = output.call_user_compiler
 
