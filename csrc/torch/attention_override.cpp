@@ -15,7 +15,9 @@
 #include <mutex>
 
 #include "torch/attention_call.h"
+#include "torch/attention_checkpoints.h"
 #include "torch/attention_tracing.h"
+#include "torch/forms.h"
 #include "torch/hooks.h"
 
 namespace sgemm {
@@ -54,7 +56,10 @@ Outcome try_ours(const AttentionArguments& arguments, Tensor& result) {
   constexpr c10::DispatchKeySet kTransforms(
       {DispatchKey::FuncTorchGradWrapper, DispatchKey::FuncTorchBatched, DispatchKey::Batched});
   if (!arguments.are_dense() || any_has(arguments, kTransforms)) return Outcome::kNotPlain;
-  if (any_has(arguments, c10::DispatchKeySet(DispatchKey::Named))) return Outcome::kUnusual;
+  const auto tensors = arguments.tensors();
+  for (const Tensor& x : tensors) {
+    if (has_names(x, 0)) return Outcome::kUnusual;
+  }
   std::optional<AttentionCall> call;
   try {
     call.emplace(arguments);
@@ -67,11 +72,12 @@ Outcome try_ours(const AttentionArguments& arguments, Tensor& result) {
     return Outcome::kTf32;
   }
   if (!at::globalContext().userEnabledMemEfficientSDP()) return Outcome::kOtherBackend;
-  const auto tensors = arguments.tensors();
   const bool needs_gradients =
       at::GradMode::is_enabled() &&
       std::any_of(tensors.begin(), tensors.end(), std::mem_fn(&Tensor::requires_grad));
-  if (!call->beats_torch(needs_gradients)) return Outcome::kSmall;
+  // With dropout, a reentrant checkpoint's two passes must agree, and only one needs gradients.
+  const bool has_dropout = arguments.dropout_p > 0;
+  if (!call->beats_torch(needs_gradients || has_dropout)) return Outcome::kSmall;
 
   // A program may rely on what torch's unfused route gives: an error for two masks, and a
   // contiguous result that backward does not need, so that it may be viewed and overwritten.
@@ -80,7 +86,7 @@ Outcome try_ours(const AttentionArguments& arguments, Tensor& result) {
   try {
     result = call->run(/*tokens_first=*/is_fused, /*is_counted=*/true);
   } catch (const c10::OutOfMemoryError&) {
-    if (at::globalContext().deterministicAlgorithms()) throw;
+    if (has_dropout || at::globalContext().deterministicAlgorithms()) throw;
     return Outcome::kNoWorkspace;
   }
   if (!is_fused && needs_gradients) result = result.clone();
@@ -99,8 +105,10 @@ Tensor take(const AttentionArguments& arguments) {
     is_counted &= traced.is_counted;
     if (now == Switch::kAuto) outcome = Outcome::kNotPlain;
     if (traced.may_be_taken) outcome = try_ours(arguments, result);
-  } else if (now == Switch::kAuto) {
+  } else if (follow_checkpoints(now == Switch::kAuto, arguments.dropout_p > 0)) {
     outcome = try_ours(arguments, result);
+  } else if (now == Switch::kAuto) {
+    outcome = Outcome::kRecomputed;
   }
   if (is_counted && outcome != Outcome::kTaken) count_attention(outcome);
   return result;
