@@ -5,6 +5,7 @@ from ._attention import scaled_dot_product_attention
 from ._convert import convert
 from ._enable import disable, enable, is_enabled
 from ._freeze import freeze, unfreeze
+from ._grouped import grouped_mm
 from ._inspect import explain, kernels
 from .functional import addmm, baddbmm, bmm, linear, matmul, mm, mv, transpose
 
@@ -19,6 +20,7 @@ __all__ = [
     "enable",
     "explain",
     "freeze",
+    "grouped_mm",
     "is_enabled",
     "kernels",
     "linear",

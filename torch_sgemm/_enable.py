@@ -18,7 +18,7 @@ from ._extension import _C
 
 _MEASURED_GPUS = re.compile(r"\bH[12]00\b")
 _TAKEN = ""  # in place of a reason for leaving a call to torch
-_ATTENTION = "scaled_dot_product_attention"
+_ONLY_IN_REPORT = ("scaled_dot_product_attention", "grouped_mm")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -77,7 +77,7 @@ class Enabled:
         return sum(
             calls
             for (op, reason), calls in self._counts().items()
-            if op != _ATTENTION and (reason == _TAKEN) == are_taken
+            if op not in _ONLY_IN_REPORT and (reason == _TAKEN) == are_taken
         )
 
     @property

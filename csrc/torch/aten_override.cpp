@@ -236,6 +236,7 @@ void register_overrides() {
 
 void override_aten(std::optional<Choice> choice, bool on_cpu) {
   override_attention(choice, on_cpu);
+  override_grouped(choice, on_cpu);
   if (!choice) {
     setting = Setting{DispatchKey::Undefined, 0, 0};
     return;

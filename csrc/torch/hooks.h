@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 
+#include "core/groups.h"
 #include "plan/planner.h"
 
 namespace sgemm {
@@ -20,7 +21,8 @@ struct Interception {
   size_t scratch_cap = kWorkspaceCap;  // see scratch.h
   bool always_copy = false;            // make each copy that can pay, whether it does or not
 
-  const AttentionKernels* attention = nullptr;  // without it, the CPU's attention is torch's
+  const AttentionKernels* attention = nullptr;      // without it, the CPU's attention is torch's
+  std::function<void(GroupedProblem)> groups = {};  // without it, they go unseen
 };
 
 // Runs `work`. The Problems of this thread's products, those of CPU tensors too, are intercepted.
@@ -37,8 +39,9 @@ std::vector<std::pair<uintptr_t, size_t>> intercepted_storages();
 // products in place of CUDA's, for tests that intercept the Problems.
 void override_aten(std::optional<Choice> choice, bool on_cpu);
 
-// The part of that which routes attention.
+// The parts of that which route attention and grouped products.
 void override_attention(std::optional<Choice> choice, bool on_cpu);
+void override_grouped(std::optional<Choice> choice, bool on_cpu);
 
 // The calls since the library was loaded, by op and by why they were left to torch. The reason is
 // empty for those that were taken.

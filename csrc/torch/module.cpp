@@ -10,6 +10,7 @@
 #include "runtime/runtime.h"
 #include "torch/attention_stand_in.h"
 #include "torch/frozen.h"
+#include "torch/grouped_stand_in.h"
 #include "torch/hooks.h"
 
 namespace sgemm {
@@ -155,14 +156,17 @@ void bind_hooks(py::module_& module) {
   module.def(
       "intercept_problems",
       [](const std::function<void(Problem)>& handler, const std::function<void()>& work,
-         const Device* device, size_t scratch_cap, bool always_copy, const py::object& attention) {
+         const Device* device, size_t scratch_cap, bool always_copy, const py::object& attention,
+         const py::object& groups) {
         const AttentionStandIn stand_in(attention);
         intercept_problems(
-            {handler, device, scratch_cap, always_copy, attention.is_none() ? nullptr : &stand_in},
+            {handler, device, scratch_cap, always_copy, attention.is_none() ? nullptr : &stand_in,
+             grouped_stand_in(groups, device)},
             work);
       },
       "handler"_a, "work"_a, py::kw_only(), "device"_a = py::none(),
-      "scratch_cap"_a = kWorkspaceCap, "always_copy"_a = false, "attention"_a = py::none());
+      "scratch_cap"_a = kWorkspaceCap, "always_copy"_a = false, "attention"_a = py::none(),
+      "groups"_a = py::none());
   module.def("intercepted_storages", &intercepted_storages);
   module.def(
       "override_aten",

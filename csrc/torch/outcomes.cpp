@@ -34,6 +34,8 @@ constexpr const char* kReasons[] = {
     "a size is 0, or 2^31 or more",
     "torch is faster at these sizes",
     "there is no memory for the workspace",
+    "only kernel='auto' takes all groups at once",
+    "the GPU has no tensor cores that beat float32 FMA",
 };
 static_assert(std::size(kReasons) == kOutcomes);
 

@@ -26,6 +26,9 @@ enum class Outcome {
   kEmptyOrHuge,
   kSmall,
   kNoWorkspace,
+  // Grouped products' own.
+  kGroupsNeedAuto,
+  kNoTensorCores,
   kCount
 };
 

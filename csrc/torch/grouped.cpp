@@ -1,0 +1,149 @@
+#include "torch/grouped.h"
+
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/mm.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "plan/grouped.h"
+#include "torch/forms.h"
+#include "torch/gpu.h"
+#include "torch/hooks.h"
+#include "torch/lowering.h"
+#include "torch/scratch.h"
+
+namespace sgemm {
+namespace {
+
+constexpr const char* kGot = "sgemm.grouped_mm: got ";
+
+template <class T>
+View<T> view_of(T* data, const Tensor& x) {
+  return {data, x.stride(-2), x.stride(-1), x.dim() == 3 ? x.stride(0) : 0};
+}
+
+GroupedProblem problem_of(const Tensor& a, const Tensor& b, const Tensor& ends, const Tensor& d) {
+  // Groups of columns are the transposed product's groups of rows.
+  if (a.dim() == 3) return problem_of(b.t(), a.transpose(1, 2), ends, d.t());
+  return {b.dim() == 3 ? GroupedAxis::kRows : GroupedAxis::kDepth,
+          ends.size(0),
+          d.size(-2),
+          d.size(-1),
+          a.size(-1),
+          ends.const_data_ptr<int32_t>(),
+          view_of(a.const_data_ptr<float>(), a),
+          view_of(b.const_data_ptr<float>(), b),
+          view_of(d.mutable_data_ptr<float>(), d)};
+}
+
+bool is_intercepted() { return current_interception() && current_interception()->groups; }
+
+void launch_groups([[maybe_unused]] const GroupedProblem& problem, c10::Device device) {
+  with_gpu_context(device, [&]([[maybe_unused]] Context context) {
+#ifndef SGEMM_WITHOUT_CUDA
+    GroupedPlan plan = plan_groups(problem, context.device, scratch_left());
+    // Freed on return, which is safe: the allocator reuses a block only in its stream's order.
+    c10::DataPtr workspace;
+    const auto allocate = [&] {
+      workspace = c10::GetAllocator(c10::kCUDA)->allocate(plan.workspace_bytes);
+    };
+    if (!try_allocating(plan.workspace_bytes, device, allocate)) {
+      plan = plan_groups(problem, context.device, 0);
+      allocate();  // if there is no room, this raises torch's error
+    }
+    context.workspace = workspace.get();
+    execute_groups(problem, plan, context);
+#endif
+  });
+}
+
+// torch's route: the offsets on the host, and its mm for each group. Its own op would refuse most
+// strides, and leave what lies past the last group uninitialised.
+void multiply_each_group(const GroupedProduct& p, const Tensor& d) {
+  const Tensor ends = p.offs.cpu().contiguous();
+  d.zero_();
+  int64_t begin = 0;
+  for (int64_t group = 0; group < ends.size(0); ++group) {
+    const int64_t end = std::max<int64_t>(begin, ends.const_data_ptr<int32_t>()[group]);
+    const auto part = [&](const Tensor& x, int64_t dim) {
+      return x.dim() == 3 ? x[group] : x.slice(dim, begin, end);
+    };
+    const bool cuts_k = d.dim() == 3;
+    Tensor out = part(d, p.a.dim() == 3);
+    at::mm_out(out, part(p.a, cuts_k), part(p.b, !cuts_k));
+    begin = end;
+  }
+}
+
+}  // namespace
+
+void GroupedProduct::check() const {
+  for (const Tensor* x : {&a, &b}) {
+    TORCH_CHECK(x->defined() && x->scalar_type() == at::kFloat, kGot, "a matrix of dtype ",
+                x->scalar_type(), ", but takes two of one dtype, such as torch.float32");
+    check_operand("grouped_mm", *x);
+  }
+  check_alike("grouped_mm", a, b);
+
+  const auto require = [&](bool holds, const char* what) {
+    TORCH_CHECK(holds, kGot, "shapes ", a.sym_sizes(), " and ", b.sym_sizes(), ", but takes ",
+                what);
+  };
+  const auto equal = [](const c10::SymInt& x, const c10::SymInt& y) {
+    return x.sym_eq(y).expect_true(__FILE__, __LINE__);
+  };
+  require(std::min(a.dim(), b.dim()) >= 2 && std::max(a.dim(), b.dim()) <= 3, "2-D or 3-D tensors");
+  require(equal(a.sym_size(-1), b.sym_size(-2)), "equal inner sizes");
+  if (a.dim() == 3 && b.dim() == 3) {
+    require(equal(a.sym_size(0), b.sym_size(0)), "equal batch sizes");
+    return require(!offs.defined(), "no offs with two 3-D tensors");
+  }
+  require(offs.defined(), "a 2-D tensor only with offs");
+  TORCH_CHECK(offs.scalar_type() == at::kInt, kGot, "offs of dtype ", offs.scalar_type(),
+              ", but takes torch.int32");
+  TORCH_CHECK(offs.dim() == 1, kGot, "offs of shape ", offs.sym_sizes(),
+              ", but takes a 1-D tensor");
+  for (const Tensor* x : {&a, &b}) {
+    TORCH_CHECK(x->dim() == 2 || equal(x->sym_size(0), offs.sym_size(0)), kGot, offs.sym_size(0),
+                " offsets for ", x->sym_size(0), " matrices, but takes one for each");
+  }
+}
+
+Tensor GroupedProduct::new_result() const {
+  const c10::SymInt m = a.sym_size(-2), n = b.sym_size(-1);
+  const c10::SymInt row = (n + 3) / 4 * 4;  // torch pads rows to 16 bytes
+  if (a.dim() != b.dim()) return at::empty_strided_symint({m, n}, {row, 1}, a.options());
+  const c10::SymInt groups = (offs.defined() ? offs : a).sym_size(0);
+  return at::empty_strided_symint({groups, m, n}, {m * row, row, 1}, a.options());
+}
+
+Outcome GroupedProduct::coverage() const {
+  const Device* device = a.is_cuda()        ? &gpu_facts(a.device())
+                         : is_intercepted() ? current_interception()->device
+                                            : nullptr;
+  if (device && device->code_capability == 0) return Outcome::kNoCode;
+  if (!device || !runs_groups(*device)) return Outcome::kNoTensorCores;
+  const int64_t largest = std::max({a.size(-2), a.size(-1), b.size(-1), offs.numel()});
+  return largest > std::numeric_limits<int>::max() ? Outcome::kEmptyOrHuge : Outcome::kTaken;
+}
+
+Tensor GroupedProduct::run() const {
+  Tensor d = new_result();
+  if (d.numel() == 0) return d;
+  if (!offs.defined()) {
+    multiply_into({a, b}, d, Choice{Policy::kAuto, nullptr});
+  } else if (a.size(-1) == 0 || offs.numel() == 0) {
+    d.zero_();
+  } else if (coverage() != Outcome::kTaken) {
+    multiply_each_group(*this, d);
+  } else {
+    const Tensor ends = offs.to(a.device()).contiguous();
+    const GroupedProblem problem = problem_of(a, b, ends, d);
+    if (is_intercepted()) note_storages({a, b, ends, d});
+    is_intercepted() ? current_interception()->groups(problem) : launch_groups(problem, a.device());
+  }
+  return d;
+}
+
+}  // namespace sgemm

@@ -1,0 +1,159 @@
+// How the dispatcher reaches grouped products: as sgemm::_grouped_mm, and under enable() as aten's.
+#include <ATen/ops/_grouped_mm.h>
+#include <ATen/ops/bmm.h>
+#include <torch/library.h>
+
+#include <atomic>
+#include <mutex>
+
+#include "torch/backward_node.h"
+#include "torch/grouped.h"
+#include "torch/hooks.h"
+#include "torch/ops.h"
+
+namespace sgemm {
+namespace {
+
+using autograd::variable_list;
+using c10::DispatchKey;
+using OptionalTensor = std::optional<Tensor>;
+
+GroupedProduct checked(const Tensor& a, const Tensor& b, const OptionalTensor& offs) {
+  GroupedProduct product{a, b, offs.value_or(Tensor())};
+  product.check();
+  return product;
+}
+
+Tensor grouped_kernel(const Tensor& a, const Tensor& b, const OptionalTensor& offs) {
+  return checked(a, b, offs).run();
+}
+
+Tensor grouped_meta(const Tensor& a, const Tensor& b, const OptionalTensor& offs) {
+  return checked(a, b, offs).new_result();
+}
+
+const auto& grouped_op() {
+  static const auto op = find_op<decltype(grouped_kernel)>("sgemm::_grouped_mm");
+  return op;
+}
+
+bool is_column_major(const Tensor& x) {
+  return TORCH_GUARD_OR_FALSE(x.sym_stride(-2).sym_eq(1)) &&
+         TORCH_GUARD_OR_TRUE(x.sym_stride(-1).sym_ne(1));
+}
+
+// In every form, a gradient is another of the forms with the same offsets.
+struct GroupedRule {
+  static constexpr const char* kName = "SgemmGroupedBackward";
+  static constexpr size_t kSaved = 3;
+  bool a_is_column_major, b_is_column_major;
+
+  variable_list operator()(const variable_list& of_result, const variable_list& saved,
+                           Wanted wanted) const {
+    const Tensor &grad = of_result[0], &a = saved[0], &b = saved[1];
+    const auto offs = saved[2].defined() ? OptionalTensor(saved[2]) : std::nullopt;
+    // A gradient has its factor's layout, so that accumulating it needs no copy.
+    const auto product = [&](const Tensor& x, const Tensor& y, bool column_major) {
+      return column_major ? grouped_op().call(y.mT(), x.mT(), offs).mT()
+                          : grouped_op().call(x, y, offs);
+    };
+    return {wanted[0] ? product(grad, b.mT(), a_is_column_major) : Tensor(),
+            wanted[1] ? product(a.mT(), grad, b_is_column_major) : Tensor()};
+  }
+
+  void collect(autograd::CompiledNodeArgs& args) const {
+    args.collect(a_is_column_major);
+    args.collect(b_is_column_major);
+  }
+};
+
+Tensor grouped_autograd(c10::DispatchKeySet keys, const Tensor& a, const Tensor& b,
+                        const OptionalTensor& offs) {
+  Tensor d = [&] {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    return grouped_op().redispatch(keys & c10::after_autograd_keyset, a, b, offs);
+  }();
+  if (autograd::compute_requires_grad(a, b)) {
+    const auto node = make_node(GroupedRule{is_column_major(a), is_column_major(b)}, a, b);
+    node->save({node->should_compute_output(1) ? a : Tensor(),
+                node->should_compute_output(0) ? b : Tensor(), offs.value_or(Tensor())});
+    autograd::set_history(d, node);
+  }
+
+  Tensor sum;
+  if (const Tensor da = tangent(a); da.defined()) sum = grouped_op().call(da, primal(b), offs);
+  if (const Tensor db = tangent(b); db.defined()) {
+    const Tensor term = grouped_op().call(primal(a), db, offs);
+    sum = sum.defined() ? sum.add(term) : term;
+  }
+  if (sum.defined()) set_tangent(d, sum);
+  return d;
+}
+
+struct alignas(4) Setting {
+  DispatchKey backend;  // Undefined while it is off
+  bool is_auto;
+};
+std::atomic<Setting> setting{{DispatchKey::Undefined, false}};
+
+// kTaken, or why the call is torch's. Two batches need no grouped kernel.
+Outcome judge(const GroupedProduct& product) {
+  if (product.a.scalar_type() != at::kFloat) return Outcome::kNotFloat32;
+  try {
+    product.check();
+  } catch (const c10::Error&) {
+    return Outcome::kUnusual;  // torch refuses it in its own words
+  }
+  if (user_allows_tf32()) return Outcome::kTf32;
+  return product.offs.defined() ? product.coverage() : Outcome::kTaken;
+}
+
+// Like the products' overrides it sits below autograd, so torch's own derivative comes back here.
+// A call that is passed on becomes a loop over mm, which those overrides take, count and warn of.
+Tensor override_kernel(c10::DispatchKeySet keys, const Tensor& a, const Tensor& b,
+                       const OptionalTensor& offs, const OptionalTensor& bias,
+                       std::optional<at::ScalarType> out_dtype) {
+  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
+  const Setting now = setting;
+  if (now.backend != DispatchKey::Undefined && now.backend == keys.highestPriorityTypeId()) {
+    const GroupedProduct product{a, b, offs.value_or(Tensor())};
+    const bool asks_for_more = bias || (out_dtype && *out_dtype != a.scalar_type());
+    const Outcome outcome = !now.is_auto    ? Outcome::kGroupsNeedAuto
+                            : asks_for_more ? Outcome::kUnusual
+                                            : judge(product);
+    static Tally& tally = tally_of("grouped_mm");
+    count(tally, outcome);
+    if (outcome == Outcome::kTaken) {
+      if (product.offs.defined()) return product.run();
+      Tensor d = product.new_result();
+      return at::bmm_out(d, a, b);  // which is counted as a product, as on torch's route
+    }
+  }
+  return at::_ops::_grouped_mm::redispatch(keys, a, b, offs, bias, out_dtype);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(sgemm, library) {
+  library.def("_grouped_mm(Tensor a, Tensor b, Tensor? offs) -> Tensor",
+              {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
+  library.impl("_grouped_mm", DispatchKey::CompositeExplicitAutograd, TORCH_FN(grouped_kernel));
+  library.impl("_grouped_mm", DispatchKey::Meta, TORCH_FN(grouped_meta));
+  library.impl("_grouped_mm", DispatchKey::Autograd, TORCH_FN(grouped_autograd));
+}
+
+void override_grouped(std::optional<Choice> choice, bool on_cpu) {
+  if (!choice) {
+    setting = Setting{DispatchKey::Undefined, false};
+    return;
+  }
+  static std::once_flag registered;  // it stays once switched off, as the products' do
+  std::call_once(registered, [] {
+    auto* library = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::BackendSelect,
+                                       __FILE__, __LINE__);
+    library->impl("_grouped_mm", TORCH_FN(override_kernel));
+  });
+  setting = Setting{on_cpu ? DispatchKey::CPU : DispatchKey::CUDA, choice->policy == Policy::kAuto};
+}
+
+}  // namespace sgemm
