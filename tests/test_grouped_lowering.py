@@ -1,0 +1,62 @@
+"""Grouped products down to their launches, on the CPU, against float64 exactly.
+
+The operands are small integers that lie far apart in one buffer of NaN, so a stray read shows.
+"""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from grouped_routes import FORMS, lowered, offsets, reference, shapes_of, with_gradients
+from lowering_check import Arena, random_layout
+
+# For an axis of length 5. The last ones are empty, stop short, fall, or pass an end.
+ENDS = [[5], [2, 5], [1, 1, 5], [0, 5, 5], [], [0], [1, 3], [4, 2, 5], [-3, 2], [3, 2**31 - 1, 4]]
+
+
+def check(form, sizes, ends, chance, enabled):
+    shapes = shapes_of(form, len(ends), *sizes)
+    result = reference(*map(torch.zeros, shapes), ends).shape
+    named = zip(("a", "b", "seed"), (*shapes, result), strict=True)
+    arena = Arena({name: (s, random_layout(chance, len(s))) for name, s in named}, torch.float32)
+    before = arena.memory.copy()
+    offs = None if form == "batch" else offsets(ends)
+    if offs is not None and chance.random() < 0.3:
+        offs = torch.stack([offs + 1, offs], 1)[:, 1]
+
+    a, b, seed = arena.tensors.values()
+    got = with_gradients(a, b, offs, seed, enabled)[:3]
+    a, b, seed = (x.requires_grad_() for x in arena.values.values())
+    exact = reference(a, b, ends)
+    for x, expected in zip(got, [exact, *torch.autograd.grad(exact, (a, b), seed)], strict=True):
+        assert torch.equal(x.double(), expected), (sizes, ends, a.stride(), b.stride())
+    assert np.array_equal(arena.memory, before, equal_nan=True), "a stray write"
+
+
+@pytest.mark.parametrize("route", ["by name", "enabled", "torch's loop"])
+@pytest.mark.parametrize("form", FORMS)
+def test_every_small_case(form, route):
+    chance = random.Random(0)
+
+    def work():
+        for index, sizes in enumerate(itertools.product([0, 1, 5], [0, 1, 5], [0, 1, 5])):
+            for ends in ENDS if min(sizes) else ENDS[index % 5 :: 5]:
+                check(form, sizes, ends, chance, enabled=route == "enabled")
+
+    if route == "torch's loop":
+        work()
+    else:
+        axes = {problem["cuts_k"] for problem in lowered(work)}
+        assert axes == (set() if form == "batch" else {False, True})
+
+
+@pytest.mark.parametrize("form", FORMS[:3])
+def test_a_call_and_each_gradient_are_one_launch_on_the_operands_themselves(form):
+    a, b = (torch.randn(shape) for shape in shapes_of(form, 2, 5, 6, 7))
+    offs, seed = offsets([2, 5]), torch.ones(()).expand(reference(a, b, [2, 5]).shape)
+    problems = lowered(lambda: with_gradients(a, b, offs, seed))
+    assert [{p["a"][0], p["b"][0], p["ends"]} for p in problems] == [
+        {x.data_ptr(), y.data_ptr(), offs.data_ptr()} for x, y in [(a, b), (seed, b), (a, seed)]
+    ]
