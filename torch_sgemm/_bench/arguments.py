@@ -10,6 +10,7 @@ from .._attention_shapes import parse_attention_shapes
 from .._extension import _C
 from .._shapes import parse_shape, parse_size
 from .gpu import POLICIES
+from .structured import parse_structured_shapes
 
 SHAPE_HELP = "(M x K) times (K x N); also BATCHxMxNxK, and :NT, :TN or :TT for transposed operands"
 
@@ -30,6 +31,15 @@ def add_bench_options(parser: argparse.ArgumentParser) -> None:
         type=Path,
         metavar="FILE.csv",
         help="a table with the columns m, n and k, and optionally batch, layout, name and class",
+    )
+    add(
+        "--structured",
+        type=_list_of(parse_structured_shapes),
+        nargs="?",
+        const="all",
+        action="extend",
+        metavar="NAME,...",
+        help="the built-in products with structure, or those of a class (grouped, symmetric)",
     )
     parser.add_argument_group("attention, in place of products").add_argument(
         "--attention",

@@ -61,6 +61,8 @@ class Bench(NamedTuple):
     ceilings: Ceilings
     seconds: float = 0.2  # of timed calls, for each row
     backward: bool = False
+    baseline: Contender = BASELINE
+    make_workload: Callable[[Tensor, Tensor, bool], Workload] = Workload
 
     def rows(
         self,
@@ -72,7 +74,8 @@ class Bench(NamedTuple):
         workload = None
         if shape.bytes <= self.gpu.properties.total_memory:
             with contextlib.suppress(torch.OutOfMemoryError):
-                workload = Workload(*(operands or shape.operands(self.gpu.device)), self.backward)
+                a, b = operands or shape.operands(self.gpu.device)
+                workload = self.make_workload(a, b, self.backward)
         needs_baseline = True
         for contender in contenders:
             rows = []
@@ -85,10 +88,10 @@ class Bench(NamedTuple):
     def _compare(
         self, shape: Shape, workload: Workload, contender: Contender, with_baseline: bool
     ) -> list[Row]:
-        calls = [functools.partial(workload.run, side) for side in (BASELINE, contender)]
+        calls = [functools.partial(workload.run, side) for side in (self.baseline, contender)]
         spoil_free_memory(calls)
         baseline, timing = self.gpu.time(calls, self.seconds)
-        sides = [(BASELINE, baseline)] * with_baseline + [(contender, timing)]
+        sides = [(self.baseline, baseline)] * with_baseline + [(contender, timing)]
         return [self._row(shape, workload, *side, baseline.seconds) for side in sides]
 
     def _row(

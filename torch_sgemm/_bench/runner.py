@@ -11,7 +11,7 @@ from .._attention_contract import Attention
 from .._program import INTERRUPTED, UserError
 from .._shapes import Shape
 from .._shapes_file import SUITE_FILE, read_shapes
-from . import attention, display, gpu, report
+from . import attention, display, gpu, report, structured
 from .measure import TF32_REFERENCE, Bench, Contender, ours
 from .results import ATTENTION, Results, Row, read_json
 
@@ -26,7 +26,14 @@ def run(
     """The exit status. Peers are other libraries' functions, which are timed too."""
     _check_outputs(options)
     names_products = any(
-        [options.suite, options.sizes, options.shape, options.shapes, options.kernels]
+        [
+            options.suite,
+            options.sizes,
+            options.shape,
+            options.shapes,
+            options.structured,
+            options.kernels,
+        ]
     )
     if options.saved:
         if names_products or options.attention:
@@ -50,7 +57,9 @@ def _run_products(options: argparse.Namespace, peers: Sequence[Contender]) -> in
     contenders += [TF32_REFERENCE] * (options.tf32 and card.facts.capability >= 80)
     bench = Bench(card, card.measure_ceilings(), options.seconds, options.backward)
     results = Results(card.environment(), bench.ceilings, options.backward)
-    return _measure(shapes, lambda shape: bench.rows(shape, contenders), results, options)
+    return _measure(
+        shapes, lambda shape: structured.rows(bench, shape, contenders), results, options
+    )
 
 
 def _run_attention(options: argparse.Namespace, peers: Mapping[str, Attention]) -> int:
@@ -89,6 +98,7 @@ def _chosen_shapes(options: argparse.Namespace) -> list[Shape]:
     shapes = read_shapes(SUITE_FILE) if options.suite else []
     shapes += read_shapes(options.shapes) if options.shapes else []
     shapes += options.shape or []
+    shapes += dict.fromkeys(shape for chosen in options.structured or [] for shape in chosen)
     sizes = options.sizes or ([] if shapes else DEFAULT_SIZES)
     return shapes + [Shape(size, size, size) for size in sizes]
 
