@@ -35,6 +35,8 @@ constexpr const char* kReasons[] = {
     "torch is faster at these sizes",
     "there is no memory for the workspace",
     "a checkpoint first computed it without enable()",
+    "only kernel='auto' takes all groups at once",
+    "the GPU has no tensor cores that beat float32 FMA",
 };
 static_assert(std::size(kReasons) == kOutcomes);
 

@@ -27,6 +27,9 @@ enum class Outcome {
   kSmall,
   kNoWorkspace,
   kRecomputed,
+  // Grouped products' own.
+  kGroupsNeedAuto,
+  kNoTensorCores,
   kCount
 };
 
