@@ -129,7 +129,10 @@ def test_compiled_dropout_follows_the_generator_into_backward(device, backend, i
         assert_near(dv[:, 0], (first + second).sum((0, 1)))
         assert not torch.equal(first, second)
         seen.append(first)
-    assert torch.equal(seen[0], seen[2]) and not torch.equal(seen[0], seen[1])
+    assert not torch.equal(seen[0], seen[1])
+    # On a GPU, torch gives a compiled checkpoint generators of its own, seeded on the first call.
+    if not (is_checkpointed and device == "cuda"):
+        assert torch.equal(seen[0], seen[2])
 
 
 @on_attention_routes
