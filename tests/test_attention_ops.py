@@ -238,6 +238,7 @@ def test_each_replay_of_a_graph_drops_other_weights():
         step()
     with torch.cuda.graph(graph, stream=stream):
         weights, dv = step()
+    torch.cuda.synchronize()  # capturing writes the seed too, in its own stream
     for seed in [1, None, 1]:
         if seed:
             torch.manual_seed(seed)

@@ -5,8 +5,7 @@
 #pragma once
 
 #include "attention/dropout.cuh"
-#include "attention/pipeline.cuh"
-#include "attention/products.cuh"
+#include "attention/logits.cuh"
 #include "ptx/exponential.cuh"
 
 namespace sgemm::attention {
@@ -39,20 +38,22 @@ __device__ __forceinline__ void differentiate(const Pass& pass, const BackwardOu
 
   pipeline.for_each_step([&](Step step) {
     Scores weights, gradients;
+    Logits<Products, kOwns> logits;
+    typename Products::template Product<kOwns, kGradientRun> g_times_v;
     const Tokens<S::kSize>* logit_tile;
     const auto start_logits = [&] {
       logit_tile = &pipeline.take();
-      Products::template start_scores<kOwns>(weights, pipeline.own(0), logit_tile->entries);
+      logits.start(weights, pipeline.own(0), logit_tile->entries);
     };
     const auto& value_tile = pipeline.take();
     if constexpr (kSums & kOfOwn) {
-      Products::template start_scores<kOwns>(gradients, pipeline.own(1), value_tile.entries);
+      g_times_v.start(gradients, pipeline.own(1), value_tile.entries);
     }
     if constexpr (S::kSlots > 1) start_logits();
     Kept kept;
     if (p.dropout.seed) kept = Kept::draw<kOwns>(p, step.at);
     if constexpr (kSums & kOfOwn) {
-      Products::template finish_scores<(S::kSlots > 1)>(gradients);
+      g_times_v.template finish<(S::kSlots > 1)>(gradients);
       Scores products = gradients;
       if (p.dropout.seed) kept.drop_others(products);
       products.for_each([&](float x, int row, int col) {
@@ -64,8 +65,7 @@ __device__ __forceinline__ void differentiate(const Pass& pass, const BackwardOu
     if constexpr (kSums == kOfOwn) pipeline.template release<0>();
     if constexpr (S::kSlots == 1) start_logits();
 
-    Products::finish_scores(weights);
-    make_logits<Products, kOwns>(weights, p, step, own_logit, logit_tile->notes);
+    logits.finish(weights, pass, step, own_logit, logit_tile->notes);
     weights.for_each([&](float& x, int row, int col) {
       x = flushed_exp(
           x - (kByQueries ? own_logit.extra[row] : of_column(logit_tile->notes.extra, col)));
@@ -81,8 +81,8 @@ __device__ __forceinline__ void differentiate(const Pass& pass, const BackwardOu
       if (kByQueries && to.of_logits) {
         const int query = step.at.query_tile * kTile - to.window.first_query,
                   key = step.at.key_tile * kTile;
-        const Output logits{to.of_logits, p.keys, 1, int64_t{to.window.queries} * p.keys};
-        gradients.store(logits.from(step.at.head - to.window.first_head, query, key),
+        const Output window{to.of_logits, p.keys, 1, int64_t{to.window.queries} * p.keys};
+        gradients.store(window.from(pipeline.head() - to.window.first_head, query, key),
                         to.window.queries - query, p.keys - key,
                         {1 / Products::kExcess, 1 / Products::kExcess});
       }
@@ -96,11 +96,10 @@ __device__ __forceinline__ void differentiate(const Pass& pass, const BackwardOu
   if (!pipeline.has_tile()) return;
   const auto store = [&](Fragment<S::kSize>& totals, Heads<float> x, int size, float factor) {
     if (!x.data) return;
-    const int heads = kByQueries ? p.heads : p.kv_heads, first = pipeline.tile() * kTile;
+    const int first = pipeline.tile() * kTile;
     const int end = to.window.first_query + to.window.queries;
     factor /= Products::kExcess;
-    totals.store(x.of(pipeline.head() / heads, pipeline.head() % heads).from(0, first, 0),
-                 end - first, size, {factor, factor});
+    totals.store(pipeline.own_matrix_of(x).from(0, first, 0), end - first, size, {factor, factor});
   };
   if constexpr (kSums & kOfOwn) store(of_own, to.of_own, p.head_size, p.scale);
   if constexpr (kSums & kOfValues) store(of_values, to.of_values, p.value_size, scale_of_kept(p));
@@ -123,7 +122,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
 template <Owns kOwns, Sums kSums, class S>
 void launch_backward(S shape, const Problem& p, const BackwardOutputs& to, const Context& context) {
   const Workspace w = lay_out_workspace(p, Direction::kBackward, {context.workspace});
-  const auto schedule = Schedule::of(shape, p, to.window, context.device);
+  const auto schedule = Schedule::of(shape, kOwns, p, to.window, context.device);
   const Pass pass = kOwns == Owns::kQueries
                         ? Pass{p, w, schedule, {w.q, w.g}, {w.v, w.k}, to.of_logits != nullptr}
                         : Pass{p, w, schedule, {w.k, w.v}, {w.g, w.q}, false};

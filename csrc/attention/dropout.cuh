@@ -32,8 +32,8 @@ class Kept {
   static __device__ __forceinline__ Kept draw(const Problem& p, Place at) {
     constexpr bool kByQueries = kOwns == Owns::kQueries;
     const uint64_t seed = __ldg(p.dropout.seed);
-    const uint64_t stream = p.dropout.first_stream +
-                            at.head / p.heads * p.dropout.streams_per_batch + at.head % p.heads;
+    const uint64_t stream =
+        p.dropout.first_stream + at.batch * p.dropout.streams_per_batch + at.head;
     const unsigned least = p.dropout.probability * 0x1p32f, row = Scores::first_row();
     Kept kept;
 #pragma unroll 2

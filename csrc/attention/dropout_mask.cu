@@ -7,14 +7,15 @@ namespace {
 
 __global__ void write_mask(const __grid_constant__ Problem p, uint8_t* to) {
   const unsigned query_tiles = ceil_div(p.queries, kTile), key_tiles = ceil_div(p.keys, kTile);
-  const Place at{int(blockIdx.x / key_tiles / query_tiles),
-                 int(blockIdx.x / key_tiles % query_tiles), int(blockIdx.x % key_tiles)};
+  const int head = blockIdx.x / key_tiles / query_tiles;
+  const Place at{head / p.heads, head % p.heads, int(blockIdx.x / key_tiles % query_tiles),
+                 int(blockIdx.x % key_tiles)};
   const Kept kept = Kept::draw<Owns::kQueries>(p, at);
   Scores{}.for_each([&](float, int row, int col) {
     const int query = at.query_tile * kTile + Scores::first_row() + 8 * row,
               key = at.key_tile * kTile + Scores::first_col() + col;
     if (query >= p.queries || key >= p.keys) return;
-    to[(int64_t{at.head} * p.queries + query) * p.keys + key] = kept(row, col);
+    to[(int64_t{head} * p.queries + query) * p.keys + key] = kept(row, col);
   });
 }
 

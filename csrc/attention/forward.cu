@@ -1,8 +1,7 @@
 // Forward. A warpgroup owns 64 queries, and K and V pass by. The softmax is kept relative to the
 // largest logit so far, and the totals fade whenever that rises.
 #include "attention/dropout.cuh"
-#include "attention/pipeline.cuh"
-#include "attention/products.cuh"
+#include "attention/logits.cuh"
 #include "ptx/exponential.cuh"
 #include "tile/warp_sum.cuh"
 
@@ -77,12 +76,12 @@ __device__ __forceinline__ void attend(const Pass& pass, Forward<S>& pipeline) {
   Fragment<S::kSize> totals = {};
   pipeline.for_each_step([&](Step step) {
     Scores scores;
+    Logits<Products, Owns::kQueries> logits;
     const auto& keys = pipeline.take();
-    Products::template start_scores<Owns::kQueries>(scores, pipeline.own(0), keys.entries);
+    logits.start(scores, pipeline.own(0), keys.entries);
     Kept kept;
     if (p.dropout.seed) kept = Kept::draw<Owns::kQueries>(p, step.at);
-    Products::finish_scores(scores);
-    make_logits<Products, Owns::kQueries>(scores, p, step, queries, keys.notes);
+    logits.finish(scores, pass, step, queries, keys.notes);
     pipeline.template release<0>();
     softmax.add(scores);
     if (p.dropout.seed) kept.drop_others(scores);
@@ -114,8 +113,8 @@ __device__ __forceinline__ void attend(const Pass& pass, Forward<S>& pipeline) {
     }
   }
   if (is_for_backward) return;
-  totals.store(p.out.of(head / p.heads, head % p.heads).from(0, first_query, 0),
-               p.queries - first_query, p.value_size, factor);
+  totals.store(pipeline.own_matrix_of(p.out).from(0, first_query, 0), p.queries - first_query,
+               p.value_size, factor);
 }
 
 #endif  // sm_90a
@@ -137,7 +136,7 @@ void launch_weighted_sums(const Problem& p, const Workspace& w, const Context& c
   with_padded_size(p, [&](auto size) {
     using S = decltype(shape_for<size>());
     const auto schedule =
-        Schedule::of(S{}, p, {0, p.batch * p.heads, 0, p.queries}, context.device);
+        Schedule::of(S{}, Owns::kQueries, p, {0, p.batch * p.heads, 0, p.queries}, context.device);
     launch(forward<S>, Forward<S>::grid_for(schedule), context,
            {p, w, schedule, {w.q}, {w.k, w.v}, false});
   });

@@ -13,70 +13,67 @@ namespace sgemm::attention {
 __device__ __forceinline__ float addend_of(float bias) { return bias; }
 __device__ __forceinline__ float addend_of(uint8_t allowed) { return allowed ? 0 : -INFINITY; }
 
+// Of the user's mask, in the workspace.
+__device__ __forceinline__ const Coverage* surveyed(const Workspace& w, Place at) {
+  return &w.coverage.of(at.batch, at.head)(at.query_tile, at.key_tile);
+}
+
 // Only passing tokens count as padding: rows beyond the end are never stored.
 template <Owns kOwns>
 __device__ __forceinline__ Coverage coverage_of(const Problem& p, const Workspace& w, Place at) {
   if (p.is_causal && at.key_tile > at.query_tile) return Coverage::kHidden;
-  Coverage coverage = Coverage::kClear;
-  if (w.coverage.data) {
-    coverage = w.coverage.of(at.head / p.heads, at.head % p.heads)(at.query_tile, at.key_tile);
-  }
+  const Coverage coverage = w.coverage.data ? *surveyed(w, at) : Coverage::kClear;
   const bool is_ragged = kOwns == Owns::kQueries ? p.keys - at.key_tile * kTile < kTile
                                                  : p.queries - at.query_tile * kTile < kTile;
   const bool is_cut = is_ragged || (p.is_causal && at.key_tile == at.query_tile);
   return coverage == Coverage::kClear && is_cut ? Coverage::kMixed : coverage;
 }
 
-// Adds a mask's entries from the tile's corner on. With kMayBeNan, a masked logit becomes -Inf even
-// if it was NaN.
-template <Owns kOwns, bool kMayBeNan, class T>
-__device__ __forceinline__ void add_mask(Scores& logits, View<const T> mask, int rows, int cols) {
-  const auto add = [&](int row, int col, float addend) {
-    float& logit = logits(row, col);
-    logit = kMayBeNan && addend == -INFINITY ? addend : logit + addend;
-  };
-  struct alignas(2 * sizeof(T)) Pair {
-    T at[2];
-  };
-  const bool is_usual = rows >= kTile && cols >= kTile && mask.col_stride == 1 &&
-                        mask.row_stride % 2 == 0 &&
-                        reinterpret_cast<uintptr_t>(mask.data) % sizeof(Pair) == 0;
-  if (kOwns == Owns::kKeys) mask = mask.transposed();
-  if (is_usual) {
-    const T* first = &mask(logits.first_row(), logits.first_col());
-    logits.for_each([&](float, int row, int col) {
-      if (kOwns == Owns::kKeys) return add(row, col, addend_of(first[col * mask.col_stride + 8 * row]));
-      if (col % 2) return;
-      const Pair pair = reinterpret_cast<const Pair&>(first[8 * row * mask.row_stride + col]);
-      add(row, col, addend_of(pair.at[0])), add(row, col + 1, addend_of(pair.at[1]));
-    });
-    return;
-  }
+// Calls use(row, col, addend) for a thread's part of a tile of the user's mask, with zeros beyond
+// its last column.
+template <Owns kOwns, class T, class Use>
+__device__ __forceinline__ void read_mask(Heads<const T> mask, const Problem& p, Place at,
+                                          Use use) {
+  const int query = at.query_tile * kTile, key = at.key_tile * kTile;
+  View<const T> tile = mask.of(at.batch, at.head).from(0, query, key);
+  int rows = p.queries - query, cols = p.keys - key;
+  if (kOwns == Owns::kKeys) tile = tile.transposed(), rows = p.keys - key, cols = p.queries - query;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const T* entry = mask.from(0, min(logits.first_row() + 8 * row, rows - 1), logits.first_col()).data;
+    const T* entry = &tile(min(Scores::first_row() + 8 * row, rows - 1), Scores::first_col());
 #pragma unroll
     for (int i = 0; i < kTile / 4; ++i) {
       const int col = i / 2 * 8 + i % 2;
-      add(row, col, col < cols - logits.first_col() ? addend_of(*entry) : 0);
-      entry += (i % 2 ? 7 : 1) * mask.col_stride;
+      use(row, col, col < cols - Scores::first_col() ? addend_of(*entry) : 0);
+      entry += (i % 2 ? 7 : 1) * tile.col_stride;
     }
   }
 }
 
+// For a tile of kMixed coverage. With kMayBeNan, a masked logit becomes -Inf even if it was NaN.
 template <Owns kOwns, bool kMayBeNan>
-__device__ __forceinline__ void apply_masks(Scores& logits, const Problem& p, Place at) {
+__device__ __forceinline__ void apply_masks(Scores& logits, const Problem& p, const Workspace& w,
+                                            Place at) {
+  const auto add = [&](int row, int col, float addend) {
+    logits(row, col) = kMayBeNan && addend == -INFINITY ? addend : logits(row, col) + addend;
+  };
+  if (const MaskTile* copies = w.mask_tiles[static_cast<int>(kOwns)]) {
+    const MaskTile& tile = copies[surveyed(w, at) - w.coverage.data];
+#pragma unroll
+    for (int i = 0; i < kTile / 8; ++i) {
+      const MaskTile::Four four = tile.fours[i][threadIdx.x % 128];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) add(j / 2, 8 * i + j % 2, four.at[j]);
+    }
+  } else if (p.bias.data) {
+    read_mask<kOwns>(p.bias, p, at, add);
+  } else if (p.allowed.data) {
+    read_mask<kOwns>(p.allowed, p, at, add);
+  }
+
   constexpr bool kByQueries = kOwns == Owns::kQueries;
   const int query = at.query_tile * kTile, key = at.key_tile * kTile;
-  const int rows = kByQueries ? p.queries - query : p.keys - key;
   const int cols = kByQueries ? p.keys - key : p.queries - query;
-  const auto add = [&](const auto& mask) {
-    if (!mask.data) return;
-    add_mask<kOwns, kMayBeNan>(
-        logits, mask.of(at.head / p.heads, at.head % p.heads).from(0, query, key), rows, cols);
-  };
-  add(p.bias), add(p.allowed);
-
   if (!p.is_causal && cols >= kTile) return;
   const int own_cols = cols - logits.first_col();
   int begin[2], end[2];

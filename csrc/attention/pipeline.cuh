@@ -28,9 +28,10 @@ struct Schedule {
   int first_head, heads, first_tile, end_tile;
   int blocks_per_head, section_heads;
   Divisor group;  // the heads of Q that share one of K
+  Divisor per_section, per_batch;
 
   template <class S>
-  static Schedule of(S, const Problem& p, Window window, const Device& device) {
+  static Schedule of(S, Owns owns, const Problem& p, Window window, const Device& device) {
     const int first_tile = window.first_query / kTile, tiles = ceil_div(window.queries, kTile);
     const int blocks = ceil_div(tiles, S::kGroups);
     const int section = p.is_causal ? ceil_div(2 * S::kResident * device.sm_count, blocks) : 1;
@@ -40,7 +41,9 @@ struct Schedule {
             first_tile + tiles,
             blocks,
             section,
-            Divisor(p.heads / p.kv_heads)};
+            Divisor(p.heads / p.kv_heads),
+            Divisor(section * blocks),
+            Divisor(owns == Owns::kQueries ? p.heads : p.kv_heads)};
   }
 
   int64_t blocks() const { return int64_t{heads} * blocks_per_head; }
@@ -83,19 +86,20 @@ class Pipeline {
       : pass_(pass), shared_(dynamic_shared<Storage>()) {
     const Schedule& schedule = pass.schedule;
     // Backwards, so that a section with fewer heads is not the last.
-    const unsigned block = gridDim.x - 1 - blockIdx.x;
-    const unsigned per_section = schedule.section_heads * schedule.blocks_per_head;
-    const int earlier_heads = block / per_section * schedule.section_heads;
-    const int heads = min(schedule.section_heads, schedule.heads - earlier_heads);
-    const int inside = block % per_section, length = inside / heads;
-    head_ = schedule.first_head + earlier_heads + inside % heads;
+    unsigned section = gridDim.x - 1 - blockIdx.x;
+    const unsigned inside = schedule.per_section.divide(section);
+    const unsigned earlier_heads = section * schedule.section_heads;
+    const unsigned heads = min(schedule.section_heads, int(schedule.heads - earlier_heads));
+    const int length = heads == 1 ? inside : inside / heads;
+    batch_ = head_ = schedule.first_head + earlier_heads + inside - length * heads;
+    head_in_batch_ = schedule.per_batch.divide(batch_);
     first_tile_ =
         schedule.first_tile +
         S::kGroups * (kOwns == Owns::kQueries ? length : schedule.blocks_per_head - 1 - length);
     // The shuffle tells the compiler that the warp agrees.
     warp_ = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (threadIdx.x == 0) {
-      shared_.ring.init(S::kThreads / 32);
+      shared_.ring.init(S::kThreads);
       shared_.own_are_in.init(1);
       publish_barriers();
     }
@@ -104,7 +108,11 @@ class Pipeline {
     wait_for_previous_kernel();
   }
 
+  // Of the own tokens, and numbered through the batch.
   __device__ __forceinline__ int head() const { return head_; }
+  __device__ __forceinline__ Output own_matrix_of(Heads<float> x) const {
+    return x.of(batch_, head_in_batch_);
+  }
   __device__ __forceinline__ int tile() const { return first_tile_ + group(); }
   __device__ __forceinline__ bool has_tile() const { return tile() < pass_.schedule.end_tile; }
   __device__ __forceinline__ bool is_plain() const {
@@ -158,8 +166,7 @@ class Pipeline {
 
   template <int kWhich>
   __device__ __forceinline__ void release() {
-    __syncwarp();
-    shared_.ring.release(filling_.stage);
+    shared_.ring.release_for_thread(filling_.stage);
     refill((kWhich + S::kSlots) % 2);
   }
 
@@ -181,10 +188,10 @@ class Pipeline {
 
   // Queries pass from the last to the first, so that causal blocks keep in step.
   __device__ __forceinline__ Place place_of(unsigned step, int own_tile) const {
-    if (kOwns == Owns::kQueries) return {head_, own_tile, int(step)};
+    if (kOwns == Owns::kQueries) return {int(batch_), head_in_batch_, own_tile, int(step)};
     const int member = pass_.schedule.group.divide(step);
-    return {head_ * int(pass_.schedule.group.value()) + member, pass_.w.q.tiles - 1 - int(step),
-            own_tile};
+    return {int(batch_), head_in_batch_ * int(pass_.schedule.group.value()) + member,
+            pass_.w.q.tiles - 1 - int(step), own_tile};
   }
 
   __device__ __forceinline__ void advance(Walk& walk) const {
@@ -216,8 +223,9 @@ class Pipeline {
         const Place at = place_of(ahead_.step, 0);
         const Operand& from = pass_.passing[which];
         bulk_copy(&shared_.slots[filling_.stage],
-                  kOwns == Owns::kKeys ? &from.at<kSize>(at.head, at.query_tile)
-                                       : &from.at<kSize>(kv_head_of(head_), at.key_tile),
+                  kOwns == Owns::kKeys
+                      ? &from.at<kSize>(at.batch * pass_.p.heads + at.head, at.query_tile)
+                      : &from.at<kSize>(kv_head_of(head_), at.key_tile),
                   sizeof(Tokens<kSize>),
                   shared_.ring.begin_filling(filling_, sizeof(Tokens<kSize>)));
       }
@@ -228,22 +236,10 @@ class Pipeline {
 
   const Pass& pass_;
   Storage& shared_;
-  int head_, first_tile_, warp_;
+  unsigned batch_;
+  int head_, head_in_batch_, first_tile_, warp_;
   typename Ring::Cursor taking_, filling_;
   Walk ahead_;
 };
-
-// Turns a tile's products of entries into its masked logits. All but one factor are powers of two,
-// so the bits do not depend on which tokens are owned.
-template <class Products, Owns kOwns>
-__device__ __forceinline__ void make_logits(Scores& scores, const Problem& p, Step step,
-                                            const RowNotes& own, const Notes& passing) {
-  const float scale = p.scale / Products::kExcess;
-  const float factor[2] = {own.unit[0] * scale, own.unit[1] * scale};
-  scores.for_each([&](float& x, int row, int col) {
-    x = __fmul_rn(x * of_column(passing.unit, col), factor[row]);
-  });
-  if (step.coverage == Coverage::kMixed) apply_masks<kOwns, Products::kIsPlain>(scores, p, step.at);
-}
 
 }  // namespace sgemm::attention

@@ -12,6 +12,10 @@
 
 namespace sgemm::attention {
 
+// Truncation grows with the length of a sum. G V' gets the shorter runs, because what it loses
+// stays when G . out, which is nearly equal if V has an offset, is taken from it.
+constexpr int kLogitRun = 128, kGradientRun = 64;
+
 // Three float16 products for each. Tensor cores truncate as they add, so the two small ones come
 // first, and each tile's sum starts from zero and joins the totals by a rounded FMA.
 template <class Shape>
@@ -21,32 +25,55 @@ struct Halves {
   static constexpr float kExcess = kHalvesScale * kHalvesScale;  // in scores and in totals
   static constexpr unsigned kLowBytes = sizeof(Entries<kSize>) / 2;
 
-  // The order of the terms depends on which tokens are queries, and not on which are owned, so
-  // every pass finds the same bits.
-  template <Owns kOwns>
-  static __device__ __forceinline__ void start_scores(Scores& scores, const Entries<kSize>& own,
-                                                      const Entries<kSize>& passing) {
-    const CoreMatrices<16 * kSize> a(&own), b(&passing);
-    forget_registers(scores.at);
-    wgmma_fence();
+  // Scores that are on their way. Each kRun channels are a sum of their own.
+  template <Owns kOwns, int kRun>
+  class Product {
+   public:
+    __device__ __forceinline__ void start(Scores& scores, const Entries<kSize>& own,
+                                          const Entries<kSize>& passing) {
+      start_run(scores, own, passing, 0);
 #pragma unroll
-    for (int term = 0; term < 3; ++term) {
-      const int own_is_low = kOwns == Owns::kQueries ? 0 : 1;
-#pragma unroll
-      for (int eight = 0; eight < kSize / 8; eight += 2) {
-        wgmma_fp16(scores.at, a.after(term == own_is_low ? kLowBytes : 0).pair(eight),
-                   b.after(term == 1 - own_is_low ? kLowBytes : 0).pair(eight), term + eight > 0);
+      for (int first = kRun; first < kSize; first += kRun) {
+        if (first > kRun) finish(scores);
+        start_run(last_run_, own, passing, first);
       }
     }
-    wgmma_commit();
-  }
 
-  // kLater were started after these.
-  template <int kLater = 0>
-  static __device__ __forceinline__ void finish_scores(Scores& scores) {
-    wgmma_wait<kLater>();
-    pin_registers(scores.at);
-  }
+    // kLater runs were started after these.
+    template <int kLater = 0>
+    __device__ __forceinline__ void finish(Scores& scores) {
+      wgmma_wait<kLater>();
+      pin_registers(scores.at);
+      if constexpr (kRun < kSize) {
+        pin_registers(last_run_.at);
+        scores.for_each([&](float& x, int row, int col) { x += last_run_(row, col); });
+      }
+    }
+
+   private:
+    // The order of the terms depends on which tokens are queries, and not on which are owned, so
+    // every pass finds the same bits.
+    static __device__ __forceinline__ void start_run(Scores& sum, const Entries<kSize>& own,
+                                                     const Entries<kSize>& passing, int first) {
+      constexpr int kOwnIsLow = kOwns == Owns::kQueries ? 0 : 1;
+      const CoreMatrices<16 * kSize> a(&own), b(&passing);
+      forget_registers(sum.at);
+      wgmma_fence();
+#pragma unroll
+      for (int term = 0; term < 3; ++term) {
+#pragma unroll
+        for (int channel = 0; channel < at_most(kRun, kSize); channel += 16) {
+          const int index = (first + channel) / 8;
+          wgmma_fp16(sum.at, a.after(term == kOwnIsLow ? kLowBytes : 0).pair(index),
+                     b.after(term == 1 - kOwnIsLow ? kLowBytes : 0).pair(index),
+                     term + channel > 0);
+        }
+      }
+      wgmma_commit();
+    }
+
+    Scores last_run_;
+  };
 
   // The weights include the passing tokens' units, and kExcess if they come from scores.
   // `meanwhile` runs beside the product, before the totals are touched.
@@ -106,25 +133,27 @@ struct Plain {
   static constexpr bool kIsPlain = true;
   static constexpr float kExcess = 1;
 
-  template <Owns>
-  static __device__ __forceinline__ void start_scores(Scores& scores, const Entries<kSize>& own,
-                                                      const Entries<kSize>& passing) {
-    scores = {};
-    const float* rows = own.plain[0][own.plain_slot(scores.first_row())].at;
-    const float* cols = passing.plain[0][passing.plain_slot(scores.first_col())].at;
+  template <Owns, int>
+  struct Product {
+    __device__ __forceinline__ void start(Scores& scores, const Entries<kSize>& own,
+                                          const Entries<kSize>& passing) {
+      scores = {};
+      const float* rows = own.plain[0][own.plain_slot(scores.first_row())].at;
+      const float* cols = passing.plain[0][passing.plain_slot(scores.first_col())].at;
 #pragma unroll 1
-    for (int channel = 0; channel < kSize; channel += 4) {
-      const int offset = channel / 8 * 8 * kTile + channel % 8;
-      scores.for_each([&](float& sum, int row, int col) {
-        const float4 a = four_at(rows[offset + 8 * 8 * row]),
-                     b = four_at(cols[offset + 8 * passing.plain_slot(col)]);
-        sum = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
-      });
+      for (int channel = 0; channel < kSize; channel += 4) {
+        const int offset = channel / 8 * 8 * kTile + channel % 8;
+        scores.for_each([&](float& sum, int row, int col) {
+          const float4 a = four_at(rows[offset + 8 * 8 * row]),
+                       b = four_at(cols[offset + 8 * passing.plain_slot(col)]);
+          sum = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+        });
+      }
     }
-  }
 
-  template <int kLater = 0>
-  static __device__ __forceinline__ void finish_scores(Scores&) {}
+    template <int kLater = 0>
+    __device__ __forceinline__ void finish(Scores&) {}
+  };
 
   template <bool, class Meanwhile>
   static __device__ __forceinline__ void add_weighted(Fragment<kSize>& totals, Scores& weights,

@@ -74,12 +74,9 @@ struct RowNotes {
   }
 };
 
-// Which tokens a warpgroup owns. The others pass by.
-enum class Owns { kQueries, kKeys };
-
 // Where a tile of scores lies.
 struct Place {
-  int head;  // of Q, numbered through the batch
+  int batch, head;  // of Q
   int query_tile, key_tile;
 };
 

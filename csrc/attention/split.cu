@@ -36,8 +36,12 @@ struct Share {
   static __device__ __forceinline__ int token() { return threadIdx.x / 4; }
   static __device__ __forceinline__ int eight(int i) { return 4 * i + threadIdx.x % 4; }
 
-  __device__ __forceinline__ Share(Heads<const float> x, const Source& source, int head, int tile) {
-    const int row = tile * kTile + token(), size = row < source.tokens ? source.size : 0;
+  // Padding is zeros or, if it `wraps`, the token a tile earlier.
+  __device__ __forceinline__ Share(Heads<const float> x, const Source& source, int head, int tile,
+                                   bool wraps = false) {
+    int row = tile * kTile + token();
+    if (wraps && tile > 0 && row >= source.tokens) row -= kTile;
+    const int size = row < source.tokens ? source.size : 0;
     const Input matrix = x.of(head / source.heads, head % source.heads);
     const bool is_aligned = matrix.has_rows_of_fours(source.size);
 #pragma unroll
@@ -86,10 +90,15 @@ __device__ __forceinline__ void write_halves(const Share<kSize>& x, float unit,
   }
 }
 
-// All threads call it, once the census is zero. Entries under `floor` are faint.
+// All threads call it, once the census is zero. It looks at a whole tile's worth of tokens, or one
+// faint entry in a short last tile would pass for a faint channel.
 template <int kSize>
-__device__ __forceinline__ bool loses_bits(const Share<kSize>& x, float floor,
+__device__ __forceinline__ bool loses_bits(const Source& source, int head, int tile,
                                            ChannelCensus (&channels)[kSize]) {
+  const Share<kSize> x(source.from, source, head, tile, true);
+  float floor = 0;  // under which an entry is faint
+  x.for_each([&](float size, int) { floor = fmaxf(floor, size); });
+  floor = most_of_four_lanes(floor) * kFaint;
   unsigned faint = 0, nonzero = 0;
   x.for_each([&](float size, int channel) {
     nonzero += size != 0;
@@ -161,7 +170,7 @@ __global__ void __launch_bounds__(kThreads) split(const __grid_constant__ Argume
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = summary;
   if (threadIdx.x < kSize) channels[threadIdx.x] = {};
   if (__syncthreads_or(below_least < __float_as_uint(floor))) {
-    summary.loses_bits = loses_bits(x, floor, channels);
+    summary.loses_bits = loses_bits(source, head, tile, channels);
   }
   if (threadIdx.x > 0) return;
   for (const Summary& other : of_warps) summary = merged(summary, other);

@@ -83,24 +83,43 @@ struct MaskShape {
   int batch, heads, queries, keys;  // 1 where it is broadcast
 };
 
+// A tile of a mask's addends, in the order in which a warpgroup's threads hold them.
+struct MaskTile {
+  struct alignas(16) Four {
+    float at[4];
+  } fours[kTile / 8][128];
+};
+
+// Which tokens a warpgroup owns. The others pass by.
+enum class Owns { kQueries, kKeys };
+
 struct Workspace {
   Operand q, k, v, g;
   uint8_t* is_plain;  // the guard's verdict on each head of K, and on all that meets it
   MaskShape mask;
   Heads<Coverage> coverage;  // null without a mask
+  // For each Owns, and numbered as the coverage is. Null unless the mask is small and much reused.
+  MaskTile* mask_tiles[2];
   size_t bytes;
 };
 
 enum class Direction { kForward, kBackward };
 
 template <class T>
-void lay_out_coverage(const Problem& p, Heads<T> mask, Arena& arena, Workspace& w) {
+void lay_out_mask(const Problem& p, Heads<T> mask, Direction direction, Arena& arena,
+                  Workspace& w) {
+  constexpr int64_t kMostCopiedTiles = 2048, kLeastUses = 4;
   w.mask = {mask.batch_stride ? p.batch : 1, mask.head_stride ? p.heads : 1,
             mask.row_stride ? p.queries : 1, mask.col_stride ? p.keys : 1};
   const int64_t row = ceil_div(w.mask.keys, kTile), head = row * ceil_div(w.mask.queries, kTile),
                 batch = head * w.mask.heads;
   w.coverage = {arena.take<Coverage>(batch * w.mask.batch), mask.batch_stride ? batch : 0,
                 mask.head_stride ? head : 0, mask.row_stride ? row : 0, mask.col_stride ? 1 : 0};
+  const int64_t tiles = batch * w.mask.batch;
+  const double uses = 1.0 * p.batch * p.heads * w.q.tiles * w.k.tiles / tiles;
+  if (tiles > kMostCopiedTiles || uses < kLeastUses) return;
+  w.mask_tiles[0] = arena.take<MaskTile>(tiles);
+  if (direction == Direction::kBackward) w.mask_tiles[1] = arena.take<MaskTile>(tiles);
 }
 
 inline Workspace lay_out_workspace(const Problem& p, Direction direction, Arena arena) {
@@ -113,8 +132,8 @@ inline Workspace lay_out_workspace(const Problem& p, Direction direction, Arena 
   Workspace w{operand(p.heads, p.queries), operand(p.kv_heads, p.keys), operand(p.kv_heads, p.keys),
               operand(p.heads, direction == Direction::kBackward ? p.queries : 0),
               arena.take<uint8_t>(p.batch * p.kv_heads)};
-  if (p.bias.data) lay_out_coverage(p, p.bias, arena, w);
-  if (p.allowed.data) lay_out_coverage(p, p.allowed, arena, w);
+  if (p.bias.data) lay_out_mask(p, p.bias, direction, arena, w);
+  if (p.allowed.data) lay_out_mask(p, p.allowed, direction, arena, w);
   w.bytes = arena.bytes;
   return w;
 }

@@ -60,7 +60,8 @@ __device__ __forceinline__ void pin_registers(float (&values)[kGroups][4]) {
   }
 }
 
-// Says that the next product overwrites these registers, so that what they held need not be kept.
+// Says that these registers will be written before they are read, so what they hold need not be
+// kept.
 template <int kGroups>
 __device__ __forceinline__ void forget_registers(float (&values)[kGroups][4]) {
 #pragma unroll

@@ -18,10 +18,10 @@ class StageRing {
     }
   };
 
-  // One thread calls it, and then publish_barriers().
-  __device__ __forceinline__ void init(int reading_warps) {
+  // One thread calls it, and then publish_barriers(). A reader is a warp or a thread.
+  __device__ __forceinline__ void init(int readers) {
     for (Barrier& barrier : full_) barrier.init(1);
-    for (Barrier& barrier : free_) barrier.init(reading_warps);
+    for (Barrier& barrier : free_) barrier.init(readers);
   }
 
   // Waits until the stage is free. Returns the barrier for copies of `bytes` in all.
@@ -37,6 +37,9 @@ class StageRing {
   __device__ __forceinline__ void release(unsigned stage) {
     if (threadIdx.x % 32 == 0) free_[stage].arrive();
   }
+
+  // In its place, where threads read the stage themselves and not through wgmma.
+  __device__ __forceinline__ void release_for_thread(unsigned stage) { free_[stage].arrive(); }
 
  private:
   Barrier full_[kStages], free_[kStages];

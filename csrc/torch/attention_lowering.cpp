@@ -214,7 +214,8 @@ class Lowering {
   static std::array<int64_t, 3> largest_window(const Problem& p) {
     const int64_t rows = scratch_left() / 8 / sizeof(float) / p.keys;
     const int64_t tiles = std::max<int64_t>(rows / attention::kTile, 1);
-    return {std::clamp<int64_t>(rows / p.queries / p.heads, 1, p.batch),
+    const int64_t entries = std::clamp<int64_t>(rows / p.queries / p.heads, 1, p.batch);
+    return {ceil_div(p.batch, ceil_div(p.batch, entries)),  // a small last one would idle the GPU
             std::clamp<int64_t>(rows / p.queries, 1, p.heads),
             rows >= p.queries ? p.queries : at_most(tiles * attention::kTile, p.queries)};
   }

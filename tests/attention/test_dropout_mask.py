@@ -123,6 +123,7 @@ def test_each_replay_of_a_graph_draws_anew(device):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = inputs.run(ours)
+    torch.cuda.synchronize()  # capturing writes the seed too, in its own stream
 
     def replay():
         graph.replay()

@@ -44,11 +44,22 @@ def test_head_sizes(attention, size, family):
     check(attention, case, case.but(queries=2, size=size, backward=False))
 
 
+@each("size", [128, 256])
+def test_long_positive_sums_that_then_cancel(attention, size):
+    check(attention, Case(64, 128, size, heads=1, family="positive"))
+
+
 @both_routes
 @each("mask", MASKS)
 def test_masks(attention, mask, family):
     few = Case(2, 70, batch=2, heads=4, key_heads=2, mask=mask, family=family, backward=False)
     check(attention, SMALL.but(mask=mask, family=family), few)
+
+
+@both_routes
+@each("mask", ["padding", "window", "shared_bias", "key_bias", "query_bias"])
+def test_masks_that_are_shared_enough_to_be_copied(attention, mask, family):
+    check(attention, Case(70, 66, 8, batch=2, heads=2, mask=mask, family=family))
 
 
 @each("size", [32, 128])
@@ -116,6 +127,13 @@ def test_the_guard_refuses_only_what_it_must(attention, family, forward, backwar
     Case(30, 30, family=family).inputs().run(attention)
     assert attention.plain_forward[0].tolist() == forward
     assert attention.plain_backward[0].tolist() == backward
+
+
+def test_a_chance_faint_entry_in_a_last_lone_token_is_let_pass(attention):
+    inputs = Case(65, 65, heads=1).inputs()
+    inputs.value[:, :, 64, 3] = 1e-7
+    check_inputs([("faint", inputs)], attention)
+    assert not attention.plain_backward.any()
 
 
 def one_faint_entry_in_a_huge_token(inputs):

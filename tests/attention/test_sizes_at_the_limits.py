@@ -98,7 +98,8 @@ def test_65537_matrices(device, many, backward):
 def test_a_bias_under_a_batch_of_384_is_never_held_for_the_whole_batch(device):
     inputs = Case(384, 384, 32, batch=384, heads=4, mask="bias").inputs(device)
     whole_batch = 4 * math.prod(inputs.scores_shape)
-    assert peak_bytes(inputs) - peak_bytes(inputs.but(mask=None)) < whole_batch / 4
+    without_a_bias = 8 * inputs.query.nbytes  # the result, three gradients, and four operands split
+    assert peak_bytes(inputs) - without_a_bias < whole_batch / 4
     outputs = inputs.run(ours)
     assert differing(inputs.run(ours), outputs) == []
     assert Contract(inputs).failures(outputs) == {}

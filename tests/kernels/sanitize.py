@@ -4,6 +4,7 @@ PYTHONPATH=.:tests python tests/kernels/sanitize.py [--tools racecheck ...] [--k
 """
 
 import argparse
+import functools
 import os
 import shutil
 import subprocess
@@ -20,6 +21,8 @@ from variants import MAJORS, TRANSPOSE_SHAPES, typical_case
 import torch_sgemm
 from torch_sgemm import _plans
 from torch_sgemm._accuracy import Reference
+from torch_sgemm._attention_contract import Case as AttentionCase
+from torch_sgemm._attention_contract import Contract
 from torch_sgemm._extension import _C
 
 PROCESSES = {"memcheck": 2, "initcheck": 3, "synccheck": 2, "racecheck": 7}  # that share the work
@@ -55,6 +58,11 @@ def run_product(gpu, kernel, case, tile=None, sliced=False, facts=None):
     return 1
 
 
+def with_one_sm(facts):
+    fields = {name: getattr(facts, name) for name in dir(facts) if name[0] != "_"}
+    return _C.Device(**fields | {"sm_count": 1})
+
+
 def run_variant(gpu, kernel, tile):
     typical = typical_case(gpu, kernel, tile)
     if tile[3] == 1:
@@ -66,10 +74,51 @@ def run_variant(gpu, kernel, tile):
         cases.append(short.but(a="aligned" + a, b="aligned" + b, family=family))
     count = sum(run_product(gpu, kernel, case, tile) for case in cases)
     if KERNELS[kernel].uses_tensor_cores:  # one block meets failures in tile after tile
-        facts = {name: getattr(gpu.facts, name) for name in dir(gpu.facts) if name[0] != "_"}
         case = Case(11 * tile[0], 40, 20, c="dense", beta=1, family="infinities")
-        count += run_product(gpu, kernel, case, tile, facts=_C.Device(**facts | {"sm_count": 1}))
+        count += run_product(gpu, kernel, case, tile, facts=with_one_sm(gpu.facts))
     return count + run_product(gpu, kernel, typical, tile, sliced=True)
+
+
+def run_grams(gpu):
+    """One block, so that its certifiers store mirror images too."""
+    for family in ("normal", "many_dwarfed"):
+        a = Case(260, 260, 40, family=family).values("cpu")[0][0]
+        x, d = a.cuda(), torch.empty(260, 260, device="cuda")
+        problem = _plans.problem(x, x.T, d)
+        plan = next(p for p in _plans.candidates(problem, "fp16x3") if p.variant.tile[0] == 128)
+        workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
+        _C.execute(problem, plan, with_one_sm(gpu.facts), 0, workspace.data_ptr())
+        assert Reference(a, a.T).worst(d.cpu()) <= 1
+
+
+def run_groups(gpu):
+    ends = torch.tensor([5, 5, 140, 100, 999], dtype=torch.int32).cuda()
+    groups = [slice(0, 5), slice(0), slice(5, 140), slice(0), slice(140, 150)]
+    a, weights, g = torch.randn(150, 36), torch.randn(5, 36, 20), torch.randn(150, 20)
+    by_rows = torch.cat([a[rows] @ weight for rows, weight in zip(groups, weights, strict=True)])
+    by_depth = torch.stack([a[k].T @ g[k] for k in groups])
+    for x, y, expected in [(a.cuda(), weights.cuda(), by_rows), (a.cuda().T, g.cuda(), by_depth)]:
+        d = torch.empty(expected.shape, device="cuda")
+        problem = _plans.problem(x, y, d.expand(5, -1, -1)), d.dim() == 2
+        for plan in _C.group_candidates(*problem, gpu.facts, _C.WORKSPACE_CAP):
+            workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
+            _C.execute_groups(*problem, ends.data_ptr(), plan, gpu.facts, 0, workspace.data_ptr())
+            torch.testing.assert_close(d.cpu(), expected, atol=1e-4, rtol=0)
+
+
+def run_attention(size):
+    def on_gpu(*tensors, attn_mask, **options):
+        mask = None if attn_mask is None else attn_mask.cuda()
+        tensors = (x.cuda() for x in tensors)
+        return torch_sgemm.scaled_dot_product_attention(*tensors, mask, **options).cpu()
+
+    case = AttentionCase(200, 135, size - 3, size, heads=2, key_heads=1, mask="causal")
+    small = case.but(queries=70, keys=66, heads=4, mask="shared_bias")
+    plain = case.but(heads=1, mask="window", family="units_in_v")
+    for each in (case, small, plain, case.but(queries=2, mask="boolean", backward=False)):
+        inputs = each.inputs()
+        assert Contract(inputs).failures(inputs.run(on_gpu)) == {}, each
+    assert small.inputs().but(dropout_p=0.5).run(on_gpu)["dQ"].isfinite().all()
 
 
 def exercise(kernels, share, shares):
@@ -79,14 +128,21 @@ def exercise(kernels, share, shares):
     gpu.device = "cpu"
     count = run_product(gpu, "smem", Case(5, 7, 0, c="dense", beta=2))
     usable = gpu.kernels()
-    variants = [(kernel, tile) for kernel in kernels or usable for tile in usable[kernel]]
+    variants = [(kernel, tile) for kernel in kernels or usable for tile in usable.get(kernel, [])]
     count += sum(run_variant(gpu, *variant) for variant in variants[share::shares])
     for shape in TRANSPOSE_SHAPES[share::shares]:
         x = torch.randn(shape)
         assert torch.equal(torch_sgemm.transpose(x.cuda()).cpu(), x.mT)
         assert torch.equal(torch_sgemm.transpose(x.cuda().mT).cpu(), x)
         assert torch.equal(torch.ops.sgemm.add(x.cuda(), x.cuda()).cpu(), x + x)
-    print(count, "products ran")
+    others = [("groups", functools.partial(run_groups, gpu))]
+    if gpu.facts.has_wgmma:
+        others.append(("grams", functools.partial(run_grams, gpu)))
+        others += [("attention", functools.partial(run_attention, n)) for n in (32, 64, 128, 256)]
+    others = [(name, run) for name, run in others if name in kernels or not kernels][share::shares]
+    for _, run in others:
+        run()
+    print(count, "products ran", *(f"and {name}" for name, _ in others))
 
 
 def run_tool(tool, share, kernels):
@@ -108,7 +164,9 @@ def run_tool(tool, share, kernels):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tools", nargs="+", choices=PROCESSES, default=list(PROCESSES))
-    parser.add_argument("--kernels", nargs="*", default=[], help="by default all")
+    parser.add_argument(
+        "--kernels", nargs="*", default=[], help="or groups, grams, attention; by default all"
+    )
     parser.add_argument("--share", nargs=2, type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.share:

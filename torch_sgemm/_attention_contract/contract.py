@@ -1,7 +1,7 @@
 """Attention's accuracy contract, checked against torch's math backend in float64.
 
-For the result and each gradient, take the relative error of the worst head, and of the worst
-channel of any head; for the result and dV, of the worst token too. With u = 2^-24, each is at most
+For the result and each gradient, take the relative error of the worst head and of the worst
+channel, in all heads and in any one; for the result and dV, of the worst token too. With u = 2^-24, each is at most
 4 times that of torch's float32 (the worse of its math and fused backends), plus 8 u.
 """
 
@@ -16,7 +16,8 @@ from .references import fused_backend, math_backend, term_sizes
 
 _TIMES_TORCH = 4
 _ALLOWANCE = 8 * UNIT_ROUNDOFF
-_DIMENSIONS = {"head": (2, 3), "channel": (2,), "token": (3,)}  # that each norm is taken over
+# That each norm is taken over.
+_DIMENSIONS = {"head": (2, 3), "channel": (0, 1, 2), "head's channel": (2,), "token": (3,)}
 
 # Where a sum cancels, one rounding decides its relative error, and two right programs differ by
 # any factor. So a slice that is zero, or has too few sums, is measured against its terms' sizes.
@@ -43,11 +44,14 @@ class _Exact:
         self.values, self.is_finite, self.has_no_terms = values, values.isfinite(), sizes == 0
         values, sizes = (x.nan_to_num(0, 0, 0) for x in (values, sizes))
         self.norms = {}
-        parts = ["head", "channel", *["token"] * (name in ("result", "dV"))]
+        parts = ["head", "channel", "head's channel", *["token"] * (name in ("result", "dV"))]
         for part in parts if values.numel() else []:
             norms, of_terms = _norms(values, part), _norms(sizes, part)
             if has_few_scores or values.numel() < _FEWEST_ENTRIES * norms.numel():
                 norms = torch.maximum(norms, of_terms)
+            elif part == "head's channel":  # one huge token leaves it a single sum
+                entries = (of_terms**2 / _norms(sizes**2, part)) ** 2
+                norms = torch.where(entries < 2, of_terms, norms)
             norms = torch.where(norms <= _CANCELLED * of_terms, of_terms, norms)
             self.norms[part] = norms.clamp_(min=_UNDERFLOW)
 

@@ -7,9 +7,9 @@ namespace sgemm {
 
 struct Barrier {
   uint32_t bytes;
-  uint8_t expected, arrived, parity;
+  uint16_t expected, arrived : 15, parity : 1;
 
-  void init(int arrivals) { *this = {0, static_cast<uint8_t>(arrivals)}; }
+  void init(int arrivals) { *this = {0, static_cast<uint16_t>(arrivals)}; }
   void arrive() { arrive_and_expect(0); }
   void arrive_and_expect(unsigned more_bytes) {
     ++arrived;
