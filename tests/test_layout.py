@@ -15,8 +15,9 @@ MAY_INCLUDE = {
     "gemm": KIT,
     "attention": KIT,
     "ladder": KIT,
+    "linalg": KIT,
     "memory_bound": KIT,
-    "plan": {"core", "gemm", "ladder"},
+    "plan": {"core", "gemm", "ladder", "linalg"},
     "torch": {"core", "runtime", "plan", "gemm", "attention", "memory_bound"},
 }
 SOURCES = sorted(path for path in CSRC.rglob("*") if path.is_file())

@@ -29,7 +29,7 @@ rule link
 
 
 def _sources():
-    folders = "attention", "gemm", "ladder", "memory_bound"
+    folders = "attention", "gemm", "ladder", "linalg", "memory_bound"
     kernels = (f"csrc/{folder}/**/*.cu" for folder in folders)
     for pattern in ("tests/emulator/*.cpp", "csrc/core/*.cpp", "csrc/plan/*.cpp", *kernels):
         for path in sorted(ROOT.glob(pattern)):

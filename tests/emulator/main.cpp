@@ -7,6 +7,7 @@
 
 #include "attention_requests.h"
 #include "core/reshape.h"
+#include "linalg_requests.h"
 #include "memory.h"
 #include "memory_bound/memory_bound.h"
 #include "operand.h"
@@ -146,6 +147,7 @@ int main() {
     if (request == "transpose") transpose();
     if (request == "add") add();
     if (request == "attention") attend(emulated_device());
+    serve_linalg(request, emulated_device());
     std::printf("done\n");
     std::fflush(stdout);
   }
