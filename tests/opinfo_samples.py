@@ -11,6 +11,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 import torch_sgemm
+from tests.linalg.opinfo_solver_samples import compare_solvers
 
 NAMES = ["mm", "bmm", "mv", "addmm", "baddbmm", "matmul", "nn.functional.linear"]
 ONLY_UNDER_ENABLE = ["addmv", "__rmatmul__", "einsum"]
@@ -74,6 +75,7 @@ def main(device):
                 taken = []
                 count += compare(op, op.op, functools.partial(enabled, taken, dtype), device, dtype)
                 assert sum(taken) > 0, f"enable() took no product of {op.name} in {dtype}"
+    count += compare_solvers(op_db, outputs, device)
     print(count, "samples pass")
 
 

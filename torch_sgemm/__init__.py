@@ -1,6 +1,6 @@
 """Handwritten CUDA kernels for fast, accurate float32 matrix products and attention in PyTorch."""
 
-from . import _rules, nn  # noqa: F401  (importing _rules registers them)
+from . import _rules, linalg, nn  # noqa: F401  (importing _rules registers them)
 from ._attention import scaled_dot_product_attention
 from ._convert import convert
 from ._enable import disable, enable, is_enabled
@@ -21,6 +21,7 @@ __all__ = [
     "freeze",
     "is_enabled",
     "kernels",
+    "linalg",
     "linear",
     "matmul",
     "mm",

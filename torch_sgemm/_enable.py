@@ -18,7 +18,7 @@ from ._extension import _C
 
 _MEASURED_GPUS = re.compile(r"\bH[12]00\b")
 _TAKEN = ""  # in place of a reason for leaving a call to torch
-_ATTENTION = "scaled_dot_product_attention"
+_PRODUCTS = ("mm", "bmm", "mv", "addmm", "baddbmm", "addmv", "_addmm_activation")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -77,7 +77,7 @@ class Enabled:
         return sum(
             calls
             for (op, reason), calls in self._counts().items()
-            if op != _ATTENTION and (reason == _TAKEN) == are_taken
+            if op in _PRODUCTS and (reason == _TAKEN) == are_taken
         )
 
     @property
@@ -137,7 +137,7 @@ class Enabled:
 
 def enable(kernel: str = "auto") -> Enabled:
     """Sends float32 and complex64 CUDA products, on every thread, to our kernels, and with
-    "auto" float32 attention too.
+    "auto" float32 attention and solvers too.
 
     It is a statement, a context manager or a decorator.
     """
@@ -153,7 +153,7 @@ def enable(kernel: str = "auto") -> Enabled:
 
 
 def disable() -> None:
-    """Gives the products and attention back to torch."""
+    """Gives all these ops back to torch."""
     _switch.add(_switch.Request(None))
 
 

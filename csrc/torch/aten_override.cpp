@@ -18,6 +18,7 @@
 #include "torch/lowering.h"
 #include "torch/outcomes.h"
 #include "torch/scratch.h"
+#include "torch/solver_hooks.h"
 
 namespace sgemm {
 namespace {
@@ -236,6 +237,7 @@ void register_overrides() {
 
 void override_aten(std::optional<Choice> choice, bool on_cpu) {
   override_attention(choice, on_cpu);
+  override_solvers(choice, on_cpu);
   if (!choice) {
     setting = Setting{DispatchKey::Undefined, 0, 0};
     return;

@@ -11,6 +11,7 @@
 #include "torch/attention_stand_in.h"
 #include "torch/frozen.h"
 #include "torch/hooks.h"
+#include "torch/solver_bindings.h"
 
 namespace sgemm {
 namespace {
@@ -223,6 +224,7 @@ PYBIND11_MODULE(_C, module) {
   bind_kernel_table(module);
   bind_planner(module);
   bind_hooks(module);
+  bind_solvers(module);
 #ifdef SGEMM_WITHOUT_CUDA
   module.attr("HAS_CUDA") = false;
 #else

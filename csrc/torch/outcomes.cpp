@@ -25,7 +25,7 @@ constexpr const char* kReasons[] = {
     "torch is faster on a complex product that is small or bound by memory",
     "there is no memory for copies of the operands",
     "the arguments are invalid, or have named dimensions",
-    "only kernel='auto' takes attention",
+    "only kernel='auto' takes this op",
     "sdpa_kernel() asks for another backend",
     "a tensor is nested, of a subclass, or inside torch.func",
     "the dtype is not float32",

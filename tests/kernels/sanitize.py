@@ -21,6 +21,7 @@ import torch_sgemm
 from torch_sgemm import _plans
 from torch_sgemm._accuracy import Reference
 from torch_sgemm._extension import _C
+from torch_sgemm._solver_contract import positive_definite
 
 PROCESSES = {"memcheck": 2, "initcheck": 3, "synccheck": 2, "racecheck": 7}  # that share the work
 
@@ -72,6 +73,16 @@ def run_variant(gpu, kernel, tile):
     return count + run_product(gpu, kernel, typical, tile, sliced=True)
 
 
+def run_solvers(order):
+    a, b = positive_definite("covariance", order, (2,)), torch.randn(2, order, 37)
+    _C.force_solvers(_C.LEAF_ORDER)
+    for upper in (False, True):
+        factor = torch_sgemm.linalg.cholesky_ex(a.cuda(), upper=upper).L
+        x = torch_sgemm.linalg.solve_triangular(factor, b.cuda(), upper=upper)
+        exact = torch.linalg.cholesky(a.double(), upper=upper)
+        torch.testing.assert_close((exact @ x.cpu().double()).float(), b, rtol=0, atol=1e-4)
+
+
 def exercise(kernels, share, shares):
     """Operands are made and results checked on the CPU, so only our kernels are launched."""
     torch.set_num_threads(1)
@@ -86,6 +97,8 @@ def exercise(kernels, share, shares):
         assert torch.equal(torch_sgemm.transpose(x.cuda()).cpu(), x.mT)
         assert torch.equal(torch_sgemm.transpose(x.cuda().mT).cpu(), x)
         assert torch.equal(torch.ops.sgemm.add(x.cuda(), x.cuda()).cpu(), x + x)
+    for order in (33, 300)[share::shares]:
+        run_solvers(order)
     print(count, "products ran")
 
 

@@ -1,0 +1,25 @@
+// What the pybind11 module and enable() need from the solvers, without torch's headers.
+#pragma once
+
+#include "plan/planner.h"
+#include "plan/solvers.h"
+
+namespace sgemm {
+
+// The part of override_aten() that routes the solvers.
+void override_solvers(std::optional<Choice> choice, bool on_cpu);
+
+// Runs `work`. Whatever enable() says, this thread's calls of torch's solvers go to ours where
+// those win, and are not counted.
+void solve_by_name(const std::function<void()>& work);
+
+// For tests, on every thread: takes calls of any size, with leaves of this order. 0 ends that.
+void force_solvers(int64_t leaf_order);
+
+// Calls on smaller matrices are all torch's.
+int64_t smallest_solver_order();
+
+// For tests: runs `work`, in which `steps` solve for this thread's CPU tensors.
+void intercept_solvers(const linalg::Steps& steps, const std::function<void()>& work);
+
+}  // namespace sgemm
