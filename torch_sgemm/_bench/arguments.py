@@ -9,6 +9,7 @@ from typing import Any
 from .._attention_shapes import parse_attention_shapes
 from .._extension import _C
 from .._shapes import parse_shape, parse_size
+from .._solver_shapes import parse_solver_shapes
 from .gpu import POLICIES
 
 SHAPE_HELP = "(M x K) times (K x N); also BATCHxMxNxK, and :NT, :TN or :TT for transposed operands"
@@ -40,6 +41,16 @@ def add_bench_options(parser: argparse.ArgumentParser) -> None:
         metavar="SHAPE,...",
         help="forward, and with backward: the built-in shapes, or those of some classes or names, "
         "or BATCHxHEADSxQUERIESxKEYSxSIZE such as 1x32/8x512x512x64:causal",
+    )
+    parser.add_argument_group("solvers, in place of products").add_argument(
+        "--solvers",
+        type=_list_of(parse_solver_shapes),
+        nargs="?",
+        const="all",
+        action="extend",
+        metavar="OP[:SIZES],...",
+        help="the built-in shapes, or those of some ops, or your own such as cholesky:8192 or "
+        "solve_triangular:4x4096x64 (batch, order, right-hand sides)",
     )
     add = parser.add_argument_group("what to time").add_argument
     add_kernels_option(add, default="auto")

@@ -12,14 +12,15 @@ from .._attention_shapes import SIZE_COLUMNS, AttentionShape
 from .._program import UserError
 from .._shapes import Shape
 from .._shapes_file import as_cell
+from .._solver_shapes import SolverShape
 
 FORMAT_VERSION = 1
 TORCH = "torch"  # the kernel column of torch.matmul in float32
 TF32 = "torch-tf32"  # and with TF32 allowed: a reference, which is not held to the contract
 OK, WRONG, OUT_OF_MEMORY = "ok", "wrong", "out of memory"
-PRODUCT, ATTENTION = "product", "attention"  # the op that a file's rows are of
+PRODUCT, ATTENTION, SOLVERS = "product", "attention", "solvers"  # the op that a file's rows are of
 
-_Shape = TypeVar("_Shape", Shape, AttentionShape)
+_Shape = TypeVar("_Shape", Shape, AttentionShape, SolverShape)
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Ceilings:
         """The best that float32 can do: three float16 products, or else FMA."""
         return max(self.float16_flops / 3, self.fma_flops)
 
-    def seconds(self, shape: Shape | AttentionShape) -> float:
+    def seconds(self, shape: Shape | AttentionShape | SolverShape) -> float:
         return max(shape.bytes / self.bytes_per_second, shape.flops / self.float32_flops)
 
 
@@ -81,6 +82,7 @@ _COLUMNS = {
     ATTENTION: _Columns(
         AttentionRow, AttentionShape, (*SIZE_COLUMNS, "mask", "backward"), ("kernel", "status")
     ),
+    SOLVERS: _Columns(Row, SolverShape, ("batch", "order", "columns"), ("kernel", "status")),
 }
 
 

@@ -13,7 +13,8 @@ from .._shapes import Shape
 from .._shapes_file import SUITE_FILE, read_shapes
 from . import attention, display, gpu, report
 from .measure import TF32_REFERENCE, Bench, Contender, ours
-from .results import ATTENTION, Results, Row, read_json
+from .results import ATTENTION, PRODUCT, SOLVERS, Results, Row, read_json
+from .solvers import SolverBench
 
 DEFAULT_SIZES = [256, 512, 1024, 2048, 4096, 8192]
 
@@ -29,13 +30,17 @@ def run(
         [options.suite, options.sizes, options.shape, options.shapes, options.kernels]
     )
     if options.saved:
-        if names_products or options.attention:
+        if names_products or options.attention or options.solvers:
             raise UserError("--from shows saved results, so it takes no shapes or kernels")
         results = read_json(options.saved)
-        if results.op == ATTENTION and options.plot:
-            raise UserError(f"--plot draws products, and {options.saved} holds attention")
+        if results.op != PRODUCT and options.plot:
+            raise UserError(f"--plot draws products, and {options.saved} holds {results.op}")
         _publish(results, options)
         return 0
+    if options.solvers:
+        if names_products or options.attention or options.backward or options.plot or peers:
+            raise UserError("--solvers takes no other shapes, no kernels, --backward or --plot")
+        return _run_solvers(options)
     if not options.attention:
         return _run_products(options, peers)
     if names_products or options.plot or peers:
@@ -60,6 +65,14 @@ def _run_attention(options: argparse.Namespace, peers: Mapping[str, Attention]) 
     bench = attention.AttentionBench(card, card.measure_ceilings(), options.seconds)
     results = Results(card.environment(), bench.ceilings, backward=True, op=ATTENTION)
     return _measure(shapes, lambda shape: bench.rows(shape, contenders), results, options)
+
+
+def _run_solvers(options: argparse.Namespace) -> int:
+    shapes = list(dict.fromkeys(shape for chosen in options.solvers for shape in chosen))
+    card = gpu.current()
+    bench = SolverBench(card, card.measure_ceilings(), options.seconds)
+    results = Results(card.environment(), bench.ceilings, op=SOLVERS)
+    return _measure(shapes, bench.rows, results, options)
 
 
 def _measure(

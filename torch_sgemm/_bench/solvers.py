@@ -1,0 +1,93 @@
+"""Times and checks the solvers, in turn with torch's."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._accuracy import torch_precision
+from .._solver_contract import cholesky_error, positive_definite, share_of_bound, solve_error
+from .._solver_shapes import SolverShape
+from ..linalg import _by_name
+from .attention import OURS
+from .gpu import Gpu
+from .measure import spoil_free_memory
+from .results import OK, OUT_OF_MEMORY, TORCH, WRONG, Ceilings, Row
+
+_Solver = Callable[..., Tensor]
+
+SOLVERS: dict[str, _Solver] = {
+    "cholesky": lambda a: torch.linalg.cholesky_ex(a).L,
+    "solve_triangular": lambda lower, b: torch.linalg.solve_triangular(lower, b, upper=False),
+    "cholesky_solve": lambda lower, b: torch.cholesky_solve(b, lower),
+    "cholesky_inverse": torch.cholesky_inverse,
+}
+
+
+def ours(solver: _Solver, *operands: Tensor) -> Tensor:
+    """What enable() runs, which is torch's own where ours would lose."""
+    return _by_name(solver, *operands)
+
+
+def _operands(shape: SolverShape, device: torch.device) -> list[Tensor]:
+    a = positive_definite("covariance", shape.order, (shape.batch,), device)
+    if shape.group == "cholesky":
+        return [a]
+    lower = torch.linalg.cholesky(a)
+    if not shape.has_right_hand_sides:
+        return [lower]
+    b = a.new_empty(shape.batch, shape.order, shape.columns)
+    return [lower, b.normal_(generator=torch.Generator(device).manual_seed(0))]
+
+
+def _backward_error(op: str, operands: list[Tensor], result: Tensor) -> float:
+    if op == "cholesky":
+        return cholesky_error(operands[0], result)
+    lower, b = operands
+    return solve_error([lower] if op == "solve_triangular" else [lower, lower.mT], result, b)
+
+
+class SolverBench(NamedTuple):
+    gpu: Gpu
+    ceilings: Ceilings
+    seconds: float = 0.2  # of timed calls, for each row
+
+    def rows(self, shape: SolverShape) -> list[Row]:
+        """torch's row, and then ours."""
+        if shape.bytes <= self.gpu.properties.total_memory:
+            with contextlib.suppress(torch.OutOfMemoryError), torch_precision("ieee"):
+                return self._compare(shape)
+        return [Row(shape, OURS, OUT_OF_MEMORY)]
+
+    def _compare(self, shape: SolverShape) -> list[Row]:
+        op, operands = shape.group, _operands(shape, self.gpu.device)
+        solver = SOLVERS[op]
+        calls = [functools.partial(solver, *operands), functools.partial(ours, solver, *operands)]
+        spoil_free_memory([lambda: [call() for call in calls]])
+        timings = self.gpu.time(calls, self.seconds)
+        exact = solver(*(x.double() for x in operands))
+        errors = [((x.result - exact).norm() / exact.norm()).item() for x in timings]
+        judged = errors  # for an inverse
+        if op != "cholesky_inverse":
+            judged = [_backward_error(op, operands, x.result) for x in timings]
+        shares = [share_of_bound(error, judged[0]) for error in judged]
+        return [
+            Row(
+                shape,
+                side,
+                OK if share <= 1 else WRONG,
+                microseconds=timing.seconds * 1e6,
+                spread=timing.spread,
+                tflops=shape.flops / timing.seconds / 1e12,
+                speedup=timings[0].seconds / timing.seconds,
+                ceiling_share=self.ceilings.seconds(shape) / timing.seconds,
+                error=error,
+                bound_share=share,
+            )
+            for side, timing, error, share in zip(
+                (TORCH, OURS), timings, errors, shares, strict=True
+            )
+        ]
