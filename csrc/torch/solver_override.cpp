@@ -92,9 +92,7 @@ Outcome judge(const SolverCall& call) {
     return Outcome::kNotFloat32;
   }
   for (const Tensor* x : {&a, &call.b, &call.out, &call.info}) {
-    if (x->defined() && (x->device() != a.device() || x->key_set().has(DispatchKey::Named))) {
-      return Outcome::kUnusual;
-    }
+    if (x->defined() && x->device() != a.device()) return Outcome::kUnusual;
   }
   const c10::DimVector sizes = result_sizes(call);
   if (sizes.empty()) return Outcome::kUnusual;
