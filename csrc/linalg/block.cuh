@@ -19,18 +19,27 @@ struct alignas(16) Block {
     const float4 four = *reinterpret_cast<const float4*>(&at[row][col]);
     to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
   }
+  __device__ __forceinline__ void write_four(int row, int col, const float* from) {
+    *reinterpret_cast<float4*>(&at[row][col]) = {from[0], from[1], from[2], from[3]};
+  }
 };
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kSide; }
 __device__ __forceinline__ int warp_index() { return threadIdx.x / kSide; }
 
+// A stride may be negative.
+template <class T>
+__device__ __forceinline__ bool lies_by_rows(View<T> view) {
+  const auto length = [](int64_t stride) { return stride < 0 ? -stride : stride; };
+  return length(view.col_stride) <= length(view.row_stride);
+}
+
 // Calls visit(row, col, entry of the view) for each place of a block, with the lanes side by side
-// in global memory. A stride may be negative.
+// in global memory.
 template <class T, class Visit>
 __device__ __forceinline__ void for_each_entry(View<T> view, Visit visit) {
-  const auto length = [](int64_t stride) { return stride < 0 ? -stride : stride; };
   const int lane = lane_index();
-  if (length(view.col_stride) <= length(view.row_stride)) {
+  if (lies_by_rows(view)) {
     T* entry = view.data + lane * view.col_stride;
 #pragma unroll 8
     for (int row = 0; row < kSide; ++row, entry += view.row_stride) visit(row, lane, entry);
@@ -41,12 +50,34 @@ __device__ __forceinline__ void for_each_entry(View<T> view, Visit visit) {
   }
 }
 
-// Starts copying, with zeros beyond the edges.
+// Starts copying, with zeros beyond the edges. Asynchronous copies of single floats would crowd
+// out the reads of shared memory, so other layouts pass through registers.
 template <class T>
 __device__ __forceinline__ void load_async(Block& to, View<T> from, int rows, int cols) {
-  for_each_entry(from, [&](int row, int col, const float* entry) {
-    copy_async<1>(&to.at[row][col], entry, row < rows && col < cols);
-  });
+  const int lane = lane_index();
+  if (from.has_aligned_rows()) {
+    const int col = lane % 8 * 4, floats = max(min(cols - col, 4), 0);
+#pragma unroll
+    for (int first = 0; first < kSide; first += 4) {
+      const int row = first + lane / 8;
+      copy_async<4>(&to.at[row][col], &from(row, col), row < rows ? floats : 0);
+    }
+    return;
+  }
+  const bool by_rows = lies_by_rows(from);
+  const View<T> lines = by_rows ? from : from.transposed();
+  const int count = by_rows ? (lane < cols) * rows : (lane < rows) * cols;
+  const float* entry = lines.data + lane * lines.col_stride;
+  float values[kSide];
+#pragma unroll
+  for (int i = 0; i < kSide; ++i, entry += lines.row_stride) values[i] = i < count ? *entry : 0;
+  if (by_rows) {
+#pragma unroll
+    for (int i = 0; i < kSide; ++i) to.at[i][lane] = values[i];
+  } else {
+#pragma unroll
+    for (int i = 0; i < kSide; i += 4) to.write_four(lane, i, values + i);
+  }
 }
 
 __device__ __forceinline__ void store(const Block& from, Output to, int rows, int cols) {
@@ -55,28 +86,47 @@ __device__ __forceinline__ void store(const Block& from, Output to, int rows, in
   });
 }
 
-// c -= a^T b.
-__device__ __forceinline__ void subtract_product(Block& c, const Block& a, const Block& b) {
-  const int first_row = lane_index() / 8 * 8, first_col = lane_index() % 8 * 4;
-  float sums[8][4] = {};
+// A sum of products of blocks, of which each lane holds 8 x 4 entries.
+class BlockSum {
+ public:
+  // Adds a^T b. Each product is summed apart, which keeps the chains of roundings short.
+  __device__ __forceinline__ void add_product(const Block& a, const Block& b) {
+    float product[8][4] = {};
 #pragma unroll 8
-  for (int k = 0; k < kSide; ++k) {
-    float of_a[8], of_b[4];
-    a.read_four(k, first_row, of_a);
-    a.read_four(k, first_row + 4, of_a + 4);
-    b.read_four(k, first_col, of_b);
+    for (int k = 0; k < kSide; ++k) {
+      float of_a[8], of_b[4];
+      a.read_four(k, first_row(), of_a);
+      a.read_four(k, first_row() + 4, of_a + 4);
+      b.read_four(k, first_col(), of_b);
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        product[i / 4][i % 4] = fmaf(of_a[i / 4], of_b[i % 4], product[i / 4][i % 4]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 32; ++i) sums_[i / 4][i % 4] += product[i / 4][i % 4];
+  }
+
+  __device__ __forceinline__ void subtract_from(Block& c) const {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
+      float four[4];
+      c.read_four(first_row() + i, first_col(), four);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) sums[i][j] = fmaf(of_a[i], of_b[j], sums[i][j]);
+      for (int j = 0; j < 4; ++j) four[j] -= sums_[i][j];
+      c.write_four(first_row() + i, first_col(), four);
     }
   }
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    float4& four = *reinterpret_cast<float4*>(&c.at[first_row + i][first_col]);
-    four = {four.x - sums[i][0], four.y - sums[i][1], four.z - sums[i][2], four.w - sums[i][3]};
+
+ private:
+  // Lanes that read the same 16 bytes are 1 or 2 apart, so that their reads merge.
+  static __device__ __forceinline__ int first_row() {
+    return (lane_index() / 16 * 2 + lane_index() % 2) * 8;
   }
-}
+  static __device__ __forceinline__ int first_col() { return lane_index() / 2 % 8 * 4; }
+
+  float sums_[8][4] = {};
+};
 
 // values[i] -= factor * block.at[k][i], for each i > k. Once unrolled, k is a constant.
 __device__ __forceinline__ void eliminate(float (&values)[kSide], float factor, const Block& block,
@@ -100,11 +150,11 @@ __device__ __forceinline__ void substitute(Block& x, const Block& columns, bool 
   const float divisor = has_unit_diagonal ? 1.f : columns.at[lane][lane];
   const float scale = fabsf(divisor) < 0x1p-64f ? 0x1p64f : fabsf(divisor) > 0x1p64f ? 0x1p-64f : 1;
   const float reciprocal = 1 / (divisor * scale);
-  float values[kSide];
-#pragma unroll
-  for (int k = 0; k < kSide; ++k) values[k] = x.at[k][lane];
+  // The right-hand side joins last: where it dwarfs the other terms, it is then rounded once.
+  float values[kSide] = {};
 #pragma unroll
   for (int k = 0; k < kSide; ++k) {
+    values[k] += x.at[k][lane];
     values[k] *= __shfl_sync(kAllLanes, scale, k);
     values[k] *= __shfl_sync(kAllLanes, reciprocal, k);
     eliminate(values, values[k], columns, k);

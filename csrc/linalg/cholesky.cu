@@ -26,26 +26,43 @@ __device__ __forceinline__ Place place_of(int index) {
   return {row, index};
 }
 
-// `columns` holds the block transposed, and each lane one of its rows. Returns the first column
-// whose pivot is not positive, or kSide.
-__device__ __forceinline__ int factor_block(Block& columns) {
+struct Root {
+  float value, reciprocal;
+};
+
+// Of a positive number. sqrtf and division branch, which would hold up the work around them.
+__device__ __forceinline__ Root root_of(float x) {
+  const float guess = rsqrtf(x), rough = x * guess;
+  const float root = fmaf(fmaf(-rough, rough, x), guess / 2, rough);
+  const float reciprocal = fmaf(fmaf(-root, guess, 1), guess, guess);
+  return x == INFINITY ? Root{INFINITY, 0} : Root{root, reciprocal};
+}
+
+// `columns` holds the block transposed, and each lane one of its rows. Returns how many columns
+// come before the first pivot that is not positive.
+//
+// From there on, pivots count as infinite. That gives columns of zeros, where NaN would send all
+// the later products to their slow repair.
+__device__ __forceinline__ int factor_block(Block& columns, bool has_failed) {
   const int lane = lane_index();
   float row[kSide];
 #pragma unroll
   for (int k = 0; k < kSide; ++k) row[k] = k <= lane ? columns.at[k][lane] : 0;
-  int first_bad = kSide;
+  int good_columns = 0;
   float pivot = __shfl_sync(kAllLanes, row[0], 0);
 #pragma unroll
   for (int k = 0; k < kSide; ++k) {
-    if (!(pivot > 0)) first_bad = min(first_bad, k);
-    const float root = sqrtf(pivot), entry = row[k] * (1 / root);
-    columns.at[k][lane] = lane == k ? root : entry;
+    has_failed |= !(pivot > 0);
+    good_columns += !has_failed;
+    const Root root = root_of(has_failed ? INFINITY : pivot);
+    const float entry = row[k] * root.reciprocal;
     // The next pivot need not wait for shared memory.
     if (k + 1 < kSide) pivot = __shfl_sync(kAllLanes, fmaf(-entry, entry, row[k + 1]), k + 1);
+    columns.at[k][lane] = lane == k ? root.value : entry;
     __syncwarp();
     eliminate(row, entry, columns, k);
   }
-  return first_bad;
+  return good_columns;
 }
 
 __global__ void __launch_bounds__(kWarps* kSide) factor_leaf(Factoring f) {
@@ -71,18 +88,21 @@ __global__ void __launch_bounds__(kWarps* kSide) factor_leaf(Factoring f) {
   wait_for_copies<0>();
   __syncthreads();
 
-  int first_bad = order;
+  const bool failed_earlier = warp == 0 && f.info[blockIdx.x] != 0;
+  int good_columns = 0;
   for (int step = 0; step < steps; ++step) {
     const int updates = step == 0 ? 0 : warp == 0 ? 1 : blocks_in_triangle(steps - step);
     for (int index = warp; index < updates; index += kWarps - 1) {
       const Place place = place_of(index);
       const int row = step + place.row, col = step + place.col;
-      subtract_product(block(row, col), block(col, step - 1), block(row, step - 1));
+      BlockSum sum;
+      sum.add_product(block(col, step - 1), block(row, step - 1));
+      sum.subtract_from(block(row, col));
     }
     if (warp == 0) {
       __syncwarp();
-      const int bad = factor_block(block(step, step));
-      if (bad < kSide) first_bad = min(first_bad, step * kSide + bad);
+      good_columns +=
+          factor_block(block(step, step), failed_earlier || good_columns < step * kSide);
     }
     __syncthreads();
     if (warp < kMostSteps) {
@@ -95,8 +115,8 @@ __global__ void __launch_bounds__(kWarps* kSide) factor_leaf(Factoring f) {
     __syncthreads();
   }
   if (warp == 0) save(steps - 1, steps - 1);
-  if (threadIdx.x == 0 && first_bad < order && f.info[blockIdx.x] == 0) {
-    f.info[blockIdx.x] = f.first_row + first_bad + 1;
+  if (threadIdx.x == 0 && good_columns < order && !failed_earlier) {
+    f.info[blockIdx.x] = f.first_row + good_columns + 1;
   }
 }
 

@@ -24,7 +24,7 @@ struct Factoring {
   int64_t batch, order;
   Output matrix;
   // For each matrix. If it is still 0, it becomes the number of the first pivot that is not
-  // positive, counted from first_row + 1.
+  // positive, counted from first_row + 1. The columns from that one on mean nothing.
   int* info;
   int64_t first_row = 0;
 };

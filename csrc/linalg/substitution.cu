@@ -1,7 +1,7 @@
 // Solves a leaf by substitution: inverting its diagonal blocks would lose accuracy.
 //
 // A thread block takes 32 right-hand sides, and each of its warps 32 rows. In step j, warp j solves
-// its rows, and the later warps then subtract what those contribute to theirs.
+// its rows, and the later warps then sum up what those contribute to theirs.
 #include "linalg/block.cuh"
 #include "linalg/linalg.h"
 #include "ptx/grid_dependency.cuh"
@@ -37,9 +37,12 @@ __global__ void __launch_bounds__(kLeafOrder, 2) solve_lower(System s) {
   let_next_kernel_start();
   load_async(own.x, x, rows, cols);
   fetch_columns(0);
+  BlockSum earlier_rows;
   for (int step = 0; step < steps; ++step) {
     if (warp == step) {
       wait_for_copies<0>();
+      __syncwarp();
+      earlier_rows.subtract_from(own.x);
       __syncwarp();
       substitute(own.x, own.columns[step % 2], s.has_unit_diagonal);
     } else if (warp > step) {
@@ -50,7 +53,7 @@ __global__ void __launch_bounds__(kLeafOrder, 2) solve_lower(System s) {
     if (warp == step) {
       store(own.x, x, rows, cols);
     } else if (warp > step) {
-      subtract_product(own.x, own.columns[step % 2], storage[step].x);
+      earlier_rows.add_product(own.columns[step % 2], storage[step].x);
       __syncwarp();
     }
   }

@@ -10,6 +10,10 @@ constexpr int64_t kMostLeavesInPanel = 16;
 // For a narrower update, a second product costs more than computing both triangles.
 constexpr int64_t kMostLeavesInOneUpdate = 4;
 
+// torch has fast routes for one matrix alone. These limits were measured on an H100.
+constexpr int64_t kSmallestLoneCholesky = 1024, kFewestLoneColumns = 3;
+constexpr int64_t kColumnsThatFillGpu = 4096;
+
 Input as_input(Output x) { return {x.data, x.row_stride, x.col_stride, x.batch_stride}; }
 
 // d -= a b.
@@ -42,7 +46,8 @@ void solve_rows(const System& s, Range rows, bool lower_only, const Steps& steps
   solve_rows(s, earlier, lower_only, steps);
   steps.multiply(subtraction(s.batch, later.size(), lower_only ? middle : s.columns, earlier.size(),
                              s.triangle.from(0, later.first, earlier.first),
-                             as_input(s.x.from(0, earlier.first, 0)), s.x.from(0, later.first, 0)));
+                             as_input(s.x.from(0, earlier.first, 0)), s.x.from(0, later.first, 0)),
+                 Sums::kAny);
   solve_rows(s, later, lower_only, steps);
 }
 
@@ -55,7 +60,7 @@ void update(const Factoring& f, Range rows, Range cols, Range done, const Steps&
                           factor.from(0, cols.first, done.first).transposed(),
                           f.matrix.from(0, rows.first, cols.first));
   if (rows.first == cols.first && rows.end == cols.end) p.needed = Triangle::kLower;
-  steps.multiply(p);
+  steps.multiply(p, Sums::kShort);
 }
 
 // Factors these columns down to the last row, so that each leaf takes one substitution.
@@ -104,8 +109,13 @@ void invert_factored(const System& s, const Steps& steps) {
   steps.copy({s.batch, s.order, s.order, as_input(s.x).transposed(), s.x, Part::kAboveDiagonal});
 }
 
-bool beats_torch(Solver solver, int64_t batch, int64_t order, int64_t columns) {
-  return order >= kSmallestOrder;
+bool beats_torch(Solver solver, const Sizes& s) {
+  if (s.order < kSmallestOrder) return false;
+  // Passes run one after another, so each must fill the GPU.
+  if (s.run < s.batch) return s.run * s.columns >= kColumnsThatFillGpu;
+  if (s.batch > 1 || solver == Solver::kInverse) return true;
+  return solver == Solver::kCholesky ? s.order >= kSmallestLoneCholesky
+                                     : s.columns >= kFewestLoneColumns;
 }
 
 }  // namespace sgemm::linalg

@@ -8,9 +8,13 @@
 
 namespace sgemm::linalg {
 
+// A long chain of FMAs is accurate enough for a solve, but not for the factor of a kernel matrix,
+// whose many small terms each join a sum near 1.
+enum class Sums { kAny, kShort };
+
 // What the recursion is made of.
 struct Steps {
-  std::function<void(Problem)> multiply;
+  std::function<void(Problem, Sums)> multiply;
   std::function<void(System)> substitute;
   std::function<void(Factoring)> factor;
   std::function<void(Copy)> copy;
@@ -30,10 +34,15 @@ void invert_factored(const System& system, const Steps& steps);
 
 enum class Solver { kCholesky, kTriangular, kFactored, kInverse };
 
-// No solver beats torch's on a smaller matrix.
-constexpr int64_t kSmallestOrder = 512;
+// Calls on smaller matrices are all torch's.
+constexpr int64_t kSmallestOrder = 128;
 
-// `columns` counts the right-hand sides of each matrix.
-bool beats_torch(Solver solver, int64_t batch, int64_t order, int64_t columns);
+struct Sizes {
+  int64_t batch, order;
+  int64_t columns;  // right-hand sides of each matrix; the order where there are none
+  int64_t run;      // the fewest matrices that one pass of the recursion may get
+};
+
+bool beats_torch(Solver solver, const Sizes& sizes);
 
 }  // namespace sgemm::linalg

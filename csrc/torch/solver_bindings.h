@@ -18,7 +18,7 @@ inline linalg::Steps steps_of(pybind11::handle stand_in) {
     const pybind11::gil_scoped_acquire gil;
     stand_in.attr(method)(arguments...);
   };
-  return {[=](Problem p) { call("multiply", p, p.needed != Triangle::kBoth); },
+  return {[=](Problem p, linalg::Sums) { call("multiply", p, p.needed != Triangle::kBoth); },
           [=](linalg::System s) {
             call("substitute", s.batch, s.order, s.columns, view(s.triangle), view(s.x), s.is_upper,
                  s.has_unit_diagonal);

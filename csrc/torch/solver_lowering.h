@@ -25,8 +25,8 @@ inline std::optional<int64_t> batch_stride_of(const Tensor& x) {
 
 inline int64_t count_matrices(const Tensor& x) { return x.numel() / (x.size(-2) * x.size(-1)); }
 
-// Calls visit(batch, input, output) for as few runs of matrices as the strides allow. The two
-// tensors have the same batch sizes.
+// Calls visit(batch, input, output) for runs of matrices, each of which spans at least the longest
+// batch dimension. The two tensors have the same batch sizes.
 inline void for_each_run(const Tensor& input, const Tensor& output,
                          c10::function_ref<void(int64_t, Input, Output)> visit) {
   const std::optional<int64_t> in = batch_stride_of(input), out = batch_stride_of(output);
@@ -35,8 +35,10 @@ inline void for_each_run(const Tensor& input, const Tensor& output,
                  {input.const_data_ptr<float>(), input.stride(-2), input.stride(-1), *in},
                  {output.mutable_data_ptr<float>(), output.stride(-2), output.stride(-1), *out});
   }
-  for (int64_t index = 0; index < output.size(0); ++index) {
-    for_each_run(input[index], output[index], visit);
+  const at::IntArrayRef sizes = output.sizes();
+  const int64_t shortest = std::min_element(sizes.begin(), sizes.end() - 2) - sizes.begin();
+  for (int64_t index = 0; index < sizes[shortest]; ++index) {
+    for_each_run(input.select(shortest, index), output.select(shortest, index), visit);
   }
 }
 

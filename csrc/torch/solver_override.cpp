@@ -46,8 +46,15 @@ Steps gpu_steps([[maybe_unused]] c10::Device device) {
       with_gpu_context(device, [&](const Context& context) { launcher(step, context); });
     };
   };
-  return {[device](Problem p) { run_on_gpu(p, {}, device); }, on_gpu(linalg::launch_substitution),
-          on_gpu(linalg::launch_cholesky), on_gpu(linalg::launch_copy)};
+  const auto multiply = [device](Problem p, linalg::Sums sums) {
+    // Tensor cores sum in short chunks, and "invariant" always runs on them.
+    const bool avoids_fma =
+        sums == linalg::Sums::kShort &&
+        remembered_plan({p}, gpu_facts(device)).kernel->arithmetic == Arithmetic::kFloat32;
+    run_on_gpu(p, {avoids_fma ? Policy::kInvariant : Policy::kAuto}, device);
+  };
+  return {multiply, on_gpu(linalg::launch_substitution), on_gpu(linalg::launch_cholesky),
+          on_gpu(linalg::launch_copy)};
 #endif
 }
 
@@ -84,6 +91,23 @@ bool is_valid_output(const Tensor& out, at::IntArrayRef sizes, at::ScalarType dt
                             (out.numel() == 0 || (out.sizes() == sizes && !overlaps_itself(out))));
 }
 
+// With the batch sizes of the result.
+Tensor broadcast(const Tensor& x, const SolverCall& call) {
+  c10::DimVector sizes = result_sizes(call);
+  sizes.end()[-2] = x.size(-2), sizes.end()[-1] = x.size(-1);
+  return x.expand(sizes);
+}
+
+int64_t shortest_run(const SolverCall& call, at::IntArrayRef batch_sizes) {
+  for (const Tensor* x : {&call.a, &call.b, &call.out}) {
+    if (batch_sizes.size() > 1 && x->defined() && x->numel() > 0 &&
+        !linalg::batch_stride_of(broadcast(*x, call))) {
+      return *std::max_element(batch_sizes.begin(), batch_sizes.end());
+    }
+  }
+  return c10::multiply_integers(batch_sizes);
+}
+
 // kTaken, or why the call is left to torch, which refuses an invalid one in its own words.
 Outcome judge(const SolverCall& call) {
   if (!is_by_name && !is_auto) return Outcome::kOtherKernel;
@@ -110,8 +134,8 @@ Outcome judge(const SolverCall& call) {
   const int64_t columns = call.b.size(call.left ? -1 : -2);
   const auto [least, most] = std::minmax({batch, a.size(-1), columns});
   if (least == 0 || most > INT32_MAX) return Outcome::kEmptyOrHuge;
-  const bool wins = forced_leaf_order || beats_torch(call.solver, batch, a.size(-1), columns);
-  return wins ? Outcome::kTaken : Outcome::kSmall;
+  const linalg::Sizes whole{batch, a.size(-1), columns, shortest_run(call, batch_sizes)};
+  return forced_leaf_order || beats_torch(call.solver, whole) ? Outcome::kTaken : Outcome::kSmall;
 }
 
 // Whether the call is ours. If it is not, `keys` become those that reach torch's kernel.
@@ -128,13 +152,6 @@ bool takes(const SolverCall& call, DispatchKeySet& keys) {
   return outcome == Outcome::kTaken;
 }
 
-// With the batch sizes of the result.
-Tensor broadcast(const Tensor& x, const SolverCall& call) {
-  c10::DimVector sizes = result_sizes(call);
-  sizes.end()[-2] = x.size(-2), sizes.end()[-1] = x.size(-1);
-  return x.resolve_neg().expand(sizes);
-}
-
 std::tuple<Tensor, Tensor> our_cholesky(const SolverCall& call, bool upper, bool check_errors) {
   const Tensor& a = call.a;
   const at::IntArrayRef batch_sizes = a.sizes().slice(0, a.dim() - 2);
@@ -146,8 +163,9 @@ std::tuple<Tensor, Tensor> our_cholesky(const SolverCall& call, bool upper, bool
 }
 
 Tensor our_solve(const SolverCall& call, bool upper, bool unitriangular) {
-  return linalg::solve_triangular(broadcast(call.a, call), broadcast(call.b, call), upper,
-                                  call.left, unitriangular, call.out, steps_for(call.a.device()));
+  return linalg::solve_triangular(broadcast(call.a.resolve_neg(), call),
+                                  broadcast(call.b.resolve_neg(), call), upper, call.left,
+                                  unitriangular, call.out, steps_for(call.a.device()));
 }
 
 std::tuple<Tensor, Tensor> cholesky(DispatchKeySet keys, const Tensor& a, bool upper, bool checks) {

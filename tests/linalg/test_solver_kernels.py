@@ -18,10 +18,11 @@ from torch_sgemm._solver_contract import (
 ORDERS = [1, 31, 32, 33, 100, 256]
 
 
-def with_gaps(x, by_columns):
+def with_gaps(x, by_columns, aligned=False):
     if by_columns:
-        return with_gaps(x.mT, False).mT
-    return torch.empty(*x.shape[:-1], x.shape[-1] + 3)[..., 1:-2].copy_(x)
+        return with_gaps(x.mT, False, aligned).mT
+    length, first = x.shape[-1], int(not aligned)
+    return torch.empty(*x.shape[:-1], length // 4 * 4 + 8)[..., first : first + length].copy_(x)
 
 
 def with_nan_outside(a, is_used):
@@ -56,7 +57,10 @@ def test_substitution(emulator, order, upper, unit, by_columns):
     if upper:
         t, is_used = t.mT, is_used.mT
     b = torch.randn(len(t), order, 35)
-    operands = with_gaps(with_nan_outside(t, is_used), by_columns), with_gaps(b, upper)
+    operands = (
+        with_gaps(with_nan_outside(t, is_used), by_columns, not unit),
+        with_gaps(b, unit, not upper),
+    )
     x = substitute(emulator, *operands, upper, unit)
     torchs = torch.linalg.solve_triangular(t, b, upper=bool(upper))
     assert share_of_bound(solve_error([t], x, b), solve_error([t], torchs, b)) <= 1
@@ -74,9 +78,23 @@ def test_a_diagonal_whose_reciprocal_is_no_normal_number(emulator):
 )
 def test_cholesky(emulator, order, family):
     a = positive_definite(family, order, (2 if order < 100 else 1,))
-    lower = factor(emulator, with_gaps(with_nan_outside(a, lower_part(order)), order % 2))
+    lower = factor(
+        emulator, with_gaps(with_nan_outside(a, lower_part(order)), order != 32, order > 32)
+    )
     errors = (cholesky_error(a, x) for x in (lower, torch.linalg.cholesky(a)))
     assert share_of_bound(*errors) <= 1
+
+
+def test_pivots_of_any_size(emulator):
+    pivots = torch.tensor([3 * 2.0**-140, 1.1e-38, 7, 3.4e38, torch.inf])
+    roots = factor(emulator, pivots[:, None, None]).flatten()
+    torch.testing.assert_close(roots.double(), pivots.double().sqrt(), rtol=2**-22, atol=0)
+
+
+def test_a_failure_leaves_no_nan_to_slow_the_products(emulator):
+    a = positive_definite("rbf", 70, (1,))
+    a[0, 20, 20] = -1
+    assert not factor(emulator, a).tril(-1)[..., 20:].any()
 
 
 def test_info_keeps_the_first_bad_pivot(emulator):

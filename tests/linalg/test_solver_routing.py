@@ -47,8 +47,21 @@ def test_reasons():
         assert "need a Hopper GPU" in counts.report()
 
 
-def test_a_large_matrix_is_taken_unforced():
-    assert "1 taken" in report_of(lambda: factor_eye(1024))
+@pytest.mark.parametrize(
+    ("batch", "of_b", "is_taken"),
+    [
+        ((), (128, 8), True),
+        ((), (128, 1), False),
+        ((2,), (128, 1), True),
+        ((2,), (127, 8), False),
+        ((2, 1), (3, 128, 8), False),  # two passes, both small
+        ((2, 1), (3, 128, 1400), True),
+    ],
+)
+def test_sizes_decide(batch, of_b, is_taken):
+    a, b = torch.eye(of_b[-2]).repeat(*batch, 1, 1), torch.ones(of_b)
+    report = report_of(lambda: torch.linalg.solve_triangular(a, b, upper=True))
+    assert ("1 taken" if is_taken else "torch is faster") in report
 
 
 def test_only_calls_by_name_are_ours_when_it_is_off_and_none_is_counted():

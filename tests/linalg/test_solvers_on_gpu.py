@@ -29,13 +29,15 @@ def assert_within_contract(error_of, function, *operands, **options):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("batch", "order"), [((3,), 700), ((), 3001), ((), 9000)])
+@pytest.mark.parametrize(
+    ("batch", "order"), [((20,), 128), ((2,), 512), ((3,), 700), ((), 3001), ((), 8192)]
+)
 def test_contracts(family, batch, order):
     a = positive_definite(family, order, batch, "cuda")
     assert_within_contract(lambda x: cholesky_error(a, x), torch.linalg.cholesky, a)
     assert_within_contract(lambda x: cholesky_error(a, x.mT), torch.linalg.cholesky, a, upper=True)
     lower, solve = torch.linalg.cholesky(a), torch.linalg.solve_triangular
-    for columns in (1, 40, 1000):
+    for columns in (1, 40, 300, 1000):
         b = torch.randn(*batch, order, columns, device="cuda")
         for t, upper in [(lower, False), (lower.mT, True)]:
             assert_within_contract(
