@@ -26,6 +26,10 @@ enum class Outcome {
   kEmptyOrHuge,
   kSmall,
   kNoWorkspace,
+  kRecomputed,
+  // Grouped products' own.
+  kGroupsNeedAuto,
+  kNoTensorCores,
   kCount
 };
 
