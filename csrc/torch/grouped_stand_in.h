@@ -26,7 +26,8 @@ inline std::function<void(GroupedProblem)> grouped_stand_in(pybind11::handle fun
     function("cuts_k"_a = p.axis == GroupedAxis::kDepth, "groups"_a = p.groups, "m"_a = p.m,
              "n"_a = p.n, "k"_a = p.k, "ends"_a = address(p.ends), "a"_a = view(p.a),
              "b"_a = view(p.b), "d"_a = view(p.d),
-             "arithmetic"_a = arithmetic_name(plan_groups(p, *device, kWorkspaceCap).arithmetic));
+             "arithmetic"_a =
+                 arithmetic_name(plan_groups(p, *device, kWorkspaceCap).kernel->arithmetic));
   };
 }
 
