@@ -25,7 +25,10 @@ struct alignas(16) Block {
 };
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kSide; }
-__device__ __forceinline__ int warp_index() { return threadIdx.x / kSide; }
+// The shuffle shows the compiler that branches on it never split a warp.
+__device__ __forceinline__ int warp_index() {
+  return __shfl_sync(kAllLanes, threadIdx.x / kSide, 0);
+}
 
 // A stride may be negative.
 template <class T>
