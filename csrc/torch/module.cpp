@@ -13,6 +13,7 @@
 #include "torch/frozen.h"
 #include "torch/grouped_stand_in.h"
 #include "torch/hooks.h"
+#include "torch/solver_bindings.h"
 
 namespace sgemm {
 namespace {
@@ -270,6 +271,7 @@ PYBIND11_MODULE(_C, module) {
   bind_planner(module);
   bind_group_planner(module);
   bind_hooks(module);
+  bind_solvers(module);
 #ifdef SGEMM_WITHOUT_CUDA
   module.attr("HAS_CUDA") = false;
 #else

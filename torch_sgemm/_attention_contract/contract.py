@@ -1,8 +1,9 @@
 """Attention's accuracy contract, checked against torch's math backend in float64.
 
 For the result and each gradient, take the relative error of the worst head and of the worst
-channel, in all heads and in any one; for the result and dV, of the worst token too. With u = 2^-24, each is at most
-4 times that of torch's float32 (the worse of its math and fused backends), plus 8 u.
+channel, in all heads and in any one; for the result and dV, of the worst token too. With
+u = 2^-24, each is at most 4 times that of torch's float32 (the worse of its math and fused
+backends), plus 8 u.
 """
 
 import math

@@ -1,0 +1,81 @@
+"""What sanitize.py runs besides plain products."""
+
+from functools import partial
+
+import torch
+from cases import Case
+
+import torch_sgemm
+from torch_sgemm import _plans
+from torch_sgemm._accuracy import Reference
+from torch_sgemm._attention_contract import Case as AttentionCase
+from torch_sgemm._attention_contract import Contract
+from torch_sgemm._extension import _C
+from torch_sgemm._solver_contract import positive_definite
+
+
+def with_one_sm(facts):
+    fields = {name: getattr(facts, name) for name in dir(facts) if name[0] != "_"}
+    return _C.Device(**fields | {"sm_count": 1})
+
+
+def run_grams(gpu):
+    """One block, so that its certifiers store mirror images too."""
+    for family in ("normal", "many_dwarfed"):
+        a = Case(260, 260, 40, family=family).values("cpu")[0][0]
+        x, d = a.cuda(), torch.empty(260, 260, device="cuda")
+        problem = _plans.problem(x, x.T, d)
+        plan = next(p for p in _plans.candidates(problem, "fp16x3") if p.variant.tile[0] == 128)
+        workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
+        _C.execute(problem, plan, with_one_sm(gpu.facts), 0, workspace.data_ptr())
+        assert Reference(a, a.T).worst(d.cpu()) <= 1
+
+
+def run_groups(gpu):
+    ends = torch.tensor([5, 5, 140, 100, 999], dtype=torch.int32).cuda()
+    groups = [slice(0, 5), slice(0), slice(5, 140), slice(0), slice(140, 150)]
+    a, weights, g = torch.randn(150, 36), torch.randn(5, 36, 20), torch.randn(150, 20)
+    by_rows = torch.cat([a[rows] @ weight for rows, weight in zip(groups, weights, strict=True)])
+    by_depth = torch.stack([a[k].T @ g[k] for k in groups])
+    for x, y, expected in [(a.cuda(), weights.cuda(), by_rows), (a.cuda().T, g.cuda(), by_depth)]:
+        d = torch.empty(expected.shape, device="cuda")
+        problem = _plans.problem(x, y, d.expand(5, -1, -1)), d.dim() == 2
+        for plan in _C.group_candidates(*problem, gpu.facts, _C.WORKSPACE_CAP):
+            workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
+            _C.execute_groups(*problem, ends.data_ptr(), plan, gpu.facts, 0, workspace.data_ptr())
+            torch.testing.assert_close(d.cpu(), expected, atol=1e-4, rtol=0)
+
+
+def run_attention(size):
+    def on_gpu(*tensors, attn_mask, **options):
+        mask = None if attn_mask is None else attn_mask.cuda()
+        tensors = (x.cuda() for x in tensors)
+        return torch_sgemm.scaled_dot_product_attention(*tensors, mask, **options).cpu()
+
+    case = AttentionCase(200, 135, size - 3, size, heads=2, key_heads=1, mask="causal")
+    small = case.but(queries=70, keys=66, heads=4, mask="shared_bias")
+    plain = case.but(heads=1, mask="window", family="units_in_v")
+    for each in (case, small, plain, case.but(queries=2, mask="boolean", backward=False)):
+        inputs = each.inputs()
+        assert Contract(inputs).failures(inputs.run(on_gpu)) == {}, each
+    assert small.inputs().but(dropout_p=0.5).run(on_gpu)["dQ"].isfinite().all()
+
+
+def run_solvers(order):
+    a, b = positive_definite("covariance", order, (2,)), torch.randn(2, order, 37)
+    _C.force_solvers(_C.LEAF_ORDER)
+    for upper in (False, True):
+        factor = torch_sgemm.linalg.cholesky_ex(a.cuda(), upper=upper).L
+        x = torch_sgemm.linalg.solve_triangular(factor, b.cuda(), upper=upper)
+        exact = torch.linalg.cholesky(a.double(), upper=upper)
+        torch.testing.assert_close((exact @ x.cpu().double()).float(), b, rtol=0, atol=1e-4)
+
+
+def other_ops(gpu):
+    """Pairs of a name and a function."""
+    ops = [("groups", partial(run_groups, gpu))]
+    ops += [("solvers", partial(run_solvers, order)) for order in (33, 300)]
+    if gpu.facts.has_wgmma:
+        ops.append(("grams", partial(run_grams, gpu)))
+        ops += [("attention", partial(run_attention, size)) for size in (32, 64, 128, 256)]
+    return ops
