@@ -117,7 +117,7 @@ def main():
         "--kernels",
         nargs="*",
         default=[],
-        help="or groups, grams, attention, solvers; by default all",
+        help="or other ops; by default all",
     )
     parser.add_argument("--share", nargs=2, type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
