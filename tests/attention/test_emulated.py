@@ -88,7 +88,7 @@ def test_layouts(attention, layout):
 def test_every_few_queries_and_groups(attention, mask):
     case = Case(keys=70, size=8, key_heads=1, mask=mask, backward=False)
     check(
-        attention, *(case.but(queries=n, heads=heads) for n in range(1, 10) for heads in (1, 2, 3))
+        attention, *(case.but(queries=n, heads=heads) for n in range(1, 11) for heads in (1, 2, 3))
     )
     assert not attention.plain_forward.isnan().any()  # the last had too many
 

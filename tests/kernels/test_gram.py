@@ -43,7 +43,6 @@ def test_every_number_of_bands(gpu):
         gram(131, 20, family="few_dwarfed"),
         gram(260, 20, workspace_cap=80_000),
     ],
-    ids=repr,
 )
 def test_layouts_addends_slices_panels_and_repair(machine, kernel, case):
     check(machine, kernel, [case])
