@@ -15,6 +15,7 @@ import torch
 from cases import Case, Product
 from layouts import GUARD, memory_of
 from machines import KERNELS, Gpu, tile_of
+from sanitized_ops import other_ops, with_one_sm
 from variants import MAJORS, TRANSPOSE_SHAPES, typical_case
 
 import torch_sgemm
@@ -66,9 +67,8 @@ def run_variant(gpu, kernel, tile):
         cases.append(short.but(a="aligned" + a, b="aligned" + b, family=family))
     count = sum(run_product(gpu, kernel, case, tile) for case in cases)
     if KERNELS[kernel].uses_tensor_cores:  # one block meets failures in tile after tile
-        facts = {name: getattr(gpu.facts, name) for name in dir(gpu.facts) if name[0] != "_"}
         case = Case(11 * tile[0], 40, 20, c="dense", beta=1, family="infinities")
-        count += run_product(gpu, kernel, case, tile, facts=_C.Device(**facts | {"sm_count": 1}))
+        count += run_product(gpu, kernel, case, tile, facts=with_one_sm(gpu.facts))
     return count + run_product(gpu, kernel, typical, tile, sliced=True)
 
 
@@ -79,14 +79,19 @@ def exercise(kernels, share, shares):
     gpu.device = "cpu"
     count = run_product(gpu, "smem", Case(5, 7, 0, c="dense", beta=2))
     usable = gpu.kernels()
-    variants = [(kernel, tile) for kernel in kernels or usable for tile in usable[kernel]]
+    variants = [(kernel, tile) for kernel in kernels or usable for tile in usable.get(kernel, [])]
     count += sum(run_variant(gpu, *variant) for variant in variants[share::shares])
     for shape in TRANSPOSE_SHAPES[share::shares]:
         x = torch.randn(shape)
         assert torch.equal(torch_sgemm.transpose(x.cuda()).cpu(), x.mT)
         assert torch.equal(torch_sgemm.transpose(x.cuda().mT).cpu(), x)
         assert torch.equal(torch.ops.sgemm.add(x.cuda(), x.cuda()).cpu(), x + x)
-    print(count, "products ran")
+    others = [(name, run) for name, run in other_ops(gpu) if name in kernels or not kernels][
+        share::shares
+    ]
+    for _, run in others:
+        run()
+    print(count, "products ran", *(f"and {name}" for name, _ in others))
 
 
 def run_tool(tool, share, kernels):
@@ -108,7 +113,12 @@ def run_tool(tool, share, kernels):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tools", nargs="+", choices=PROCESSES, default=list(PROCESSES))
-    parser.add_argument("--kernels", nargs="*", default=[], help="by default all")
+    parser.add_argument(
+        "--kernels",
+        nargs="*",
+        default=[],
+        help="or other ops; by default all",
+    )
     parser.add_argument("--share", nargs=2, type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.share:
