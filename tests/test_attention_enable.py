@@ -186,6 +186,26 @@ def test_what_only_torchs_unfused_route_allows_goes_on_working(device):
 
 
 @on_attention_routes
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_what_torch_copies_may_be_overwritten_before_backward(device, is_fused):
+    leaves = [x if is_fused else x[None] for x in worth_taking(device)]
+
+    def gradients(function, leaves):
+        inputs = [x * 1 for x in leaves]
+        mask = torch.arange(leaves[1].shape[-2], device=leaves[1].device)[None] % 3 > 0
+        result = function(*inputs, mask.expand(leaves[0].shape[-2], -1))
+        for x in [mask] if is_fused else [mask, *inputs[:2]]:
+            x.zero_()
+        return torch.autograd.grad(result.sin().sum(), leaves)
+
+    with enable() as counts:
+        results = gradients(sdpa, leaves)
+    assert outcomes(counts) == {"": 1}
+    on_copies = gradients(lambda *x: reference(*map(torch.clone, x)), [exact(x) for x in leaves])
+    assert_near(results, on_copies)
+
+
+@on_attention_routes
 def test_a_checkpoint_and_a_flop_counter_see_our_op(device):
     def checkpointed(*inputs):
         return checkpoint(sdpa, *inputs, use_reentrant=False)

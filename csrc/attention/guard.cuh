@@ -7,22 +7,26 @@
 
 namespace sgemm::attention {
 
-// A nonzero entry is faint if it is under this share of its token's largest. Its halves then hold
-// fewer than 22 bits.
+// An entry is faint if it is under this share of its token's largest. Its halves then hold fewer
+// than 22 bits. A zero is faint too: it leaves its channel to other tokens, whose weights lose bits
+// in the same way if they are far smaller.
 constexpr float kFaint = 0x1p-17f;
 
 // A few faint entries come by chance, and what they lose vanishes beside the others.
-__device__ __forceinline__ bool are_many(unsigned faint, unsigned nonzero) {
-  return 4 * faint > nonzero;
+__device__ __forceinline__ bool are_many(unsigned faint, unsigned clear) {
+  return 3 * faint > clear;
 }
 
-// Of one channel in one tile.
+// Of one channel in one tile. Only channels with a faint entry are counted.
 struct ChannelCensus {
-  unsigned faint, nonzero;
+  unsigned faint, clear;
   unsigned largest, highest_floor;  // under which one of its entries was faint
 
+  // Such a channel has nothing to lose.
+  __device__ __forceinline__ bool is_zero() const { return faint && !largest; }
+
   __device__ __forceinline__ bool loses_bits() const {
-    return are_many(faint, nonzero) || largest < highest_floor;
+    return !is_zero() && (are_many(faint, clear) || largest < highest_floor);
   }
 };
 

@@ -99,22 +99,24 @@ __device__ __forceinline__ bool loses_bits(const Source& source, int head, int t
   float floor = 0;  // under which an entry is faint
   x.for_each([&](float size, int) { floor = fmaxf(floor, size); });
   floor = most_of_four_lanes(floor) * kFaint;
-  unsigned faint = 0, nonzero = 0;
   x.for_each([&](float size, int channel) {
-    nonzero += size != 0;
-    if (size == 0 || !(size < floor)) return;
-    ++faint;
+    if (channel >= source.size || !(size < floor)) return;
     atomicAdd(&channels[channel].faint, 1);
     atomicMax(&channels[channel].highest_floor, __float_as_uint(floor));
   });
   __syncthreads();
   x.for_each([&](float size, int channel) {
     if (size == 0 || channels[channel].faint == 0) return;
-    atomicAdd(&channels[channel].nonzero, 1);
+    if (size >= floor) atomicAdd(&channels[channel].clear, 1);
     atomicMax(&channels[channel].largest, __float_as_uint(size));
   });
   __syncthreads();
-  const bool of_token = are_many(sum_over_warp<4>(faint), sum_over_warp<4>(nonzero));
+  unsigned faint = 0, clear = 0;
+  x.for_each([&](float size, int channel) {
+    if (channel >= source.size || channels[channel].is_zero()) return;
+    faint += size < floor, clear += size >= floor;
+  });
+  const bool of_token = are_many(sum_over_warp<4>(faint), sum_over_warp<4>(clear));
   return __syncthreads_or(of_token || (threadIdx.x < kSize && channels[threadIdx.x].loses_bits()));
 }
 
@@ -141,11 +143,11 @@ __global__ void __launch_bounds__(kThreads) split(const __grid_constant__ Argume
   const int head = index / source.to.tiles, tile = index % source.to.tiles;
 
   const Share<kSize> x(source.from, source, head, tile);
-  unsigned largest = 0, below_least = ~0u;  // where 0 wraps around, and so does not count
+  unsigned largest = 0, least = ~0u;
   float sum = 0;
-  x.for_each([&](float size, int) {
+  x.for_each([&](float size, int channel) {
     largest = max(largest, __float_as_uint(size));
-    below_least = min(below_least, __float_as_uint(size) - 1);
+    if (channel < source.size) least = min(least, __float_as_uint(size));
     sum += size;
   });
   largest = most_of_four_lanes(largest);
@@ -169,7 +171,7 @@ __global__ void __launch_bounds__(kThreads) split(const __grid_constant__ Argume
   Summary summary = merged_over_warp({largest, __float_as_uint(sum_over_warp<4>(sum)), false}, 4);
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = summary;
   if (threadIdx.x < kSize) channels[threadIdx.x] = {};
-  if (__syncthreads_or(below_least < __float_as_uint(floor))) {
+  if (__syncthreads_or(least < __float_as_uint(floor))) {
     summary.loses_bits = loses_bits(source, head, tile, channels);
   }
   if (threadIdx.x > 0) return;

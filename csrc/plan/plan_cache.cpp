@@ -2,6 +2,7 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "core/reshape.h"
 #include "plan/planner.h"
 
 namespace sgemm {
@@ -21,8 +22,8 @@ Key key_of(const Request& request, const Device& device) {
   };
   add(reinterpret_cast<uintptr_t>(&device), reinterpret_cast<uintptr_t>(choice.kernel),
       static_cast<int>(choice.policy), workspace_cap,
-      8 * p.is_gram() + 4 * b_is_prepared + 2 * (p.alpha == 0) + (p.beta == 0), p.batch, p.m, p.n,
-      p.k);
+      8 * simplified(p).is_gram() + 4 * b_is_prepared + 2 * (p.alpha == 0) + (p.beta == 0), p.batch,
+      p.m, p.n, p.k);
   add_view(p.a);
   add_view(p.b);
   add_view(p.c);

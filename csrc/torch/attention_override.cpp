@@ -52,6 +52,32 @@ bool torch_would_fuse(const AttentionArguments& arguments) {
   return backend != static_cast<int64_t>(at::SDPBackend::math);
 }
 
+// A copy that repeats nothing which `x` only broadcasts.
+Tensor private_copy(const Tensor& x) {
+  Tensor once = x;
+  for (int64_t dim = 0; dim < x.dim(); ++dim) {
+    if (x.sym_stride(dim).maybe_as_int() == 0) once = once.narrow_symint(dim, 0, 1);
+  }
+  return once.clone().expand_symint(x.sym_sizes());
+}
+
+// Backward reads its inputs, so a program may overwrite only those of which torch would have saved
+// a copy: a boolean mask, and on its unfused route all of them.
+Tensor run_for_backward(const AttentionArguments& a, bool is_fused) {
+  // Autograd must see each repeat of a broadcast, so only a mask without a gradient is narrowed.
+  const auto kept = [&](const Tensor& x) { return is_fused ? x : x.clone(); };
+  const Tensor query = kept(a.query), key = kept(a.key), value = kept(a.value);
+  OptionalTensor mask = a.mask;
+  if (mask && mask->requires_grad()) {
+    mask = kept(*mask);
+  } else if (mask && (!is_fused || !mask->is_floating_point())) {
+    mask = private_copy(*mask);
+  }
+  const AttentionArguments copies{query,       key,         value,   mask,
+                                  a.dropout_p, a.is_causal, a.scale, a.enable_gqa};
+  return kept(AttentionCall(copies).run(/*tokens_first=*/is_fused, /*is_counted=*/true));
+}
+
 Outcome try_ours(const AttentionArguments& arguments, Tensor& result) {
   constexpr c10::DispatchKeySet kTransforms(
       {DispatchKey::FuncTorchGradWrapper, DispatchKey::FuncTorchBatched, DispatchKey::Batched});
@@ -84,12 +110,12 @@ Outcome try_ours(const AttentionArguments& arguments, Tensor& result) {
   const bool is_fused = torch_would_fuse(arguments);
   if (!is_fused && arguments.mask && arguments.is_causal) return Outcome::kUnusual;
   try {
-    result = call->run(/*tokens_first=*/is_fused, /*is_counted=*/true);
+    result = needs_gradients ? run_for_backward(arguments, is_fused)
+                             : call->run(/*tokens_first=*/is_fused, /*is_counted=*/true);
   } catch (const c10::OutOfMemoryError&) {
     if (has_dropout || at::globalContext().deterministicAlgorithms()) throw;
     return Outcome::kNoWorkspace;
   }
-  if (!is_fused && needs_gradients) result = result.clone();
   return Outcome::kTaken;
 }
 

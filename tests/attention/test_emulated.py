@@ -115,10 +115,10 @@ def test_hidden_tiles_are_never_multiplied(attention):
     "family, forward, backward",
     [
         ("normal", [0, 0], [0, 0]),
-        ("zeros", [0, 0], [0, 0]),
+        ("zeros", [1, 1], [1, 1]),
         ("tiny_gradient", [0, 0], [0, 0]),
         ("token_sizes_in_v", [0, 0], [0, 0]),
-        ("sink_token", [0, 0], [0, 0]),
+        ("dense_sink_token", [0, 0], [0, 0]),
         ("units_in_gradient", [0, 0], [1, 1]),
         ("units_in_one_head", [0, 1], [0, 1]),
     ],
@@ -134,6 +134,28 @@ def test_a_chance_faint_entry_in_a_last_lone_token_is_let_pass(attention):
     inputs.value[:, :, 64, 3] = 1e-7
     check_inputs([("faint", inputs)], attention)
     assert not attention.plain_backward.any()
+
+
+def test_whole_tokens_and_channels_of_zeros_are_let_pass(attention):
+    inputs = Case(40, 40, 20, heads=1).inputs()
+    for x in (inputs.query, inputs.key, inputs.value, inputs.gradient):
+        x[:, :, ::2] = x[..., 1::2] = 0
+    check_inputs([("zeros", inputs)], attention)
+    assert not attention.plain_backward.any()
+
+
+def a_tiny_weight_read_out_by_the_identity(inputs):
+    inputs.value.copy_(torch.eye(40, 32))
+    return inputs.but(mask=torch.where(torch.arange(40)[None] == 5, -30.0, 0))
+
+
+def one_hot_gradients_in_mixed_units(inputs):
+    inputs.gradient.copy_(torch.eye(30, 32) * torch.logspace(-6, 6, 32))
+
+
+def a_zero_in_a_huge_token(inputs):
+    inputs.value[:, :, 5] *= 1e10
+    inputs.value[:, :, 5, 0] = 0
 
 
 def one_faint_entry_in_a_huge_token(inputs):
@@ -163,8 +185,11 @@ def results_near_overflow(inputs):
     inputs.value.mul_(1e33)
 
 
-# Each is caught by only one of the guard's tests.
+# Between them they need each of the guard's tests.
 GUARDED = [
+    a_tiny_weight_read_out_by_the_identity,
+    one_hot_gradients_in_mixed_units,
+    a_zero_in_a_huge_token,
     one_faint_entry_in_a_huge_token,
     a_faint_channel_beside_a_hidden_token,
     a_faint_token_beside_a_hidden_one,

@@ -4,6 +4,9 @@ import pytest
 import torch
 from cases import IN_PLACE, Case, Product, check, each_kind, same_bits
 
+import torch_sgemm
+from torch_sgemm._accuracy import Reference
+
 each = pytest.mark.parametrize
 fp16x3 = each("kernel", ["fp16x3"])
 
@@ -75,6 +78,20 @@ def test_one_triangle_leaves_the_far_tiles_alone(machine, kernel, needed, family
     plans = square_tiles(product.plans(kernel, needed))
     assert {plan.transposed for plan in plans} == {False, True}
     assert all(same_bits(product.run(plan)[0], whole) for plan in plans)
+
+
+@pytest.mark.gpu
+def test_its_plan_is_not_remembered_for_two_matrices():
+    """The batch folds into M, and only then is the first product one of these."""
+    x, y = torch.randn(2, 4, 512, 2048, device="cuda")
+    peaks = []
+    for other in (x, y):
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        result = torch_sgemm.matmul(x, other.flatten(0, 1).T)
+        peaks.append(torch.cuda.max_memory_allocated() - before - result.nbytes)
+        assert Reference(x, other.flatten(0, 1).T).worst(result) <= 1
+    assert peaks[0] == 0 or peaks[1] > 1.5 * peaks[0]
 
 
 @fp16x3

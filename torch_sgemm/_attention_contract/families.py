@@ -183,6 +183,13 @@ def _sink_token(x: Values, draw: Draw) -> None:
 
 
 @_family
+def _dense_sink_token(x: Values, draw: Draw) -> None:
+    """The same without zeros in K, which would send backward to the plain route."""
+    _sink_token(x, draw)
+    x.key[:, :, 1:, 0] = draw.uniform(0.1, 0.2, *x.key[:, :, 1:, 0].shape)
+
+
+@_family
 def _offset_in_v(x: Values, draw: Draw) -> None:
     x.value.add_(100)
 
