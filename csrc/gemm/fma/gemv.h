@@ -22,7 +22,7 @@ inline constexpr StagedShape kStagedRowShapes[] = {
 SGEMM_HOST_DEVICE constexpr int along_rows_resident(int cols) { return cols < 32 ? 3 : 4; }
 
 inline bool is_aligned_along_k(const Problem& p) {
-  return p.a.has_aligned_rows() && p.b.transposed().has_aligned_rows() && p.k % 4 == 0;
+  return p.a.has_rows_of_fours(p.k) && p.b.transposed().has_rows_of_fours(p.k);
 }
 
 inline bool is_aligned_across_k(const Problem& p) { return p.b.has_rows_of_fours(p.n); }

@@ -260,7 +260,7 @@ __global__ void __launch_bounds__(kMostThreads, 2) split(const __grid_constant__
   const int k = at_most(at_most(args.k - first_k, args.slice_k), share.end * kStepK);
   const int length = row < job.rows ? k - 8 * share.piece : 0;
   const float* first = job.from.from(part / args.k_slices, row, first_k + 8 * share.piece).data;
-  const bool aligned = job.from.has_aligned_rows() && args.k % 4 == 0;
+  const bool aligned = job.from.has_rows_of_fours(args.k);
   split_share({first, job.from.col_stride, length, aligned}, share, args);
 }
 

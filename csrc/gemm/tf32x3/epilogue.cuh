@@ -91,7 +91,7 @@ __device__ __forceinline__ void store_tile(const Problem& p, Results<kGroups>& r
       x = x * 0 != 0 ? value : finish<Functor>(p, x, value);
     });
   }
-  if (p.d.has_aligned_rows() && p.n % 4 == 0) {
+  if (p.d.has_rows_of_fours(p.n)) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (8 * half >= rows) break;
