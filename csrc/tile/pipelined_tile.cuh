@@ -4,6 +4,7 @@
 
 #include <cuda_runtime.h>
 
+#include "tile/copy_ring.cuh"
 #include "tile/outer_product.cuh"
 #include "tile/team.cuh"
 #include "tile/tile_feed.cuh"
@@ -52,34 +53,37 @@ class PipelinedTile {
       a.copy_next(shared_.stages[stage], exists, part, parts);
       b.copy_next(shared_.stages[stage] + kM, exists, part, parts);
     };
+    CopyRing<kStages> ring;
+    // Closes the stage being copied, and returns the oldest one in flight once that is complete.
+    const auto await_stage = [&] {
+      ring.commit();
+      const int oldest = ring.wait_for_oldest();
+      Team::sync();
+      return oldest;
+    };
     a.copy_first(shared_.stages[0]);
     b.copy_first(shared_.stages[0] + kM);
 #pragma unroll
     for (int stage = 1; stage < kStages - 1; ++stage) {
-      commit_copies();
+      ring.commit();
       if (stage < steps) fill(stage, true, 0, 1);
     }
 #pragma unroll
     for (int i = 0; i < kRows * kCols; ++i) sums_[i / kCols][i % kCols] = 0;
 
     Values values[2];  // one k is read while the one before it is multiplied
-    int reading = 0, writing = kStages - 1;
-    await_stage();
+    int reading = await_stage();
     read(values[0], reading, 0);
 #pragma unroll 1
     for (; steps > 0; --steps) {
 #pragma unroll
       for (int k = 0; k < kDepth; ++k) {
         // The rest of this stage is in registers, so one barrier frees it and completes the next.
-        if (k == kDepth - 1) {
-          writing = reading;
-          reading = reading == kStages - 1 ? 0 : reading + 1;
-          await_stage();
-        }
+        if (k == kDepth - 1) reading = await_stage();
         read(values[(k + 1) % 2], reading, (k + 1) % kDepth);
         // Copies share a queue with the reads, which would starve behind a whole stage of them.
         if (k % kCopyEvery == kFirstCopy) {
-          fill(writing, steps >= kStages, k / kCopyEvery, kDepth / kCopyEvery);
+          fill(ring.free_stage(), steps >= kStages, k / kCopyEvery, kDepth / kCopyEvery);
         }
         add_outer_product(sums_, values[k % 2].a, values[k % 2].b);
       }
@@ -126,13 +130,6 @@ class PipelinedTile {
   __device__ __forceinline__ void read(Values& values, int stage, int k) const {
     read_runs<4 * kGridM>(values.a, &shared_.stages[stage][k * kPitch + row_]);
     read_runs<4 * kGridN>(values.b, &shared_.stages[stage][k * kPitch + kM + col_]);
-  }
-
-  // Closes the stage being copied, and waits until the oldest one in flight is complete.
-  static __device__ __forceinline__ void await_stage() {
-    commit_copies();
-    wait_for_copies<kStages - 2>();
-    Team::sync();
   }
 
   // The sums leave through shared memory, a slab of rows at a time, so that a warp's entries are

@@ -24,14 +24,7 @@ MUTANTS = {
     "bound_of_a_load": ("smem", SMEM, "ladder/loads.cuh", r" && col < cols", "", STRAY),
     "bound_of_a_store": ("smem", SMEM, "tile/epilogue.cuh", r"row >= p.m \|\| ", "", STRAY),
     "wait_for_a_buffer": ("pipelined", PIPELINED, PIPELINED, "copies<0>", "copies<1>", WRONG),
-    "wait_for_a_stage": (
-        "large",
-        LARGE,
-        "tile/pipelined_tile.cuh",
-        "kStages - 2>",
-        "kStages - 1>",
-        WRONG,
-    ),
+    "wait_for_a_stage": ("large", LARGE, "tile/copy_ring.cuh", "kAhead - 1>", "kAhead>", WRONG),
     "guard": ("fp16x3", SPLIT, SPLIT, r"kFloorPerTiny = \d+", "kFloorPerTiny = 0", WRONG),
 }
 

@@ -12,6 +12,7 @@
 #include "gemm/fma/tile_walk.cuh"
 #include "ptx/cache_policy.cuh"
 #include "runtime/launch.cuh"
+#include "tile/copy_ring.cuh"
 #include "tile/epilogue.cuh"
 #include "tile/streaming.h"
 #include "tile/tile_scheduler.cuh"
@@ -180,16 +181,17 @@ __global__ void __launch_bounds__(kThreads, kResident)
   };
 
   // Copies run kStages - 1 steps ahead of the arithmetic. Past the end of K both operands are zero.
-  int slot = 0, filling = kStages - 1;
+  CopyRing<kStages> ring;
 #pragma unroll 1
-  for (int64_t left = corner.k_count; left > -(kStages - 1) * kK;
-       left -= kK, filling -= filling > 0) {
-    if (!filling) {
-      wait_for_copies<kStages - 2>();
-      __syncthreads();  // the oldest stage is complete, and everyone is done with the one before
+  for (int64_t left = corner.k_count; left > -(kStages - 1) * kK; left -= kK) {
+    const bool is_filling = ring.is_filling();
+    int oldest = 0;
+    if (!is_filling) {
+      oldest = ring.wait_for_oldest();
+      __syncthreads();  // that stage is complete, and everyone is done with the one before
     }
     if (left > 0) {
-      float* stage = shared + slot * kFloatsOfStage;
+      float* stage = shared + ring.free_stage() * kFloatsOfStage;
       const int depth = at_most(left, kK);
       load_tile<kMayStream>(stage, routes.a, {size.matrix, size.row, depth}, a, routes.a_pass,
                             routes.a_streams);
@@ -198,12 +200,11 @@ __global__ void __launch_bounds__(kThreads, kResident)
       a += kK * p.a.col_stride;
       b += kK * p.b.row_stride;
     }
-    commit_copies();
-    slot = slot + 1 == kStages ? 0 : slot + 1;
-    if (filling) continue;
+    ring.commit();
+    if (is_filling) continue;
     with_constant(routes.a.row_major, [&](auto a_row_major) {
       with_constant(routes.b.row_major, [&](auto b_row_major) {
-        multiply(shared + slot * kFloatsOfStage, at_most(left + (kStages - 1) * kK, kK),
+        multiply(shared + oldest * kFloatsOfStage, at_most(left + (kStages - 1) * kK, kK),
                  a_row_major, b_row_major);
       });
     });
