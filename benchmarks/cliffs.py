@@ -64,6 +64,9 @@ def complex_products() -> Iterator[Case]:
         yield Case(f"{size}^3", complex64(size, size), complex64(size, size))
     x, weight = complex64(32, 64, 256), complex64(64, 64, 256)
     yield Case("bixy,ioxy 32x64x16x16", x.permute(2, 0, 1), weight.permute(2, 0, 1))
+    x = complex64(512, 512, 32).permute(2, 0, 1)
+    yield Case("interleaved 32x512^3", x, x.mT, limit=1)
+    yield Case("only B interleaved", complex64(32, 512, 512), x, limit=1)
     yield Case("matrix times vector", complex64(8192, 8192), complex64(8192, 1))
 
 

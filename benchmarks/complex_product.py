@@ -24,6 +24,7 @@ PRODUCTS = [
     *[(1, 262144, size, size, "NN") for size in [64, 128, 256]],
     *[((1 << 23) // size**2, size, size, size, "NN") for size in [64, 128, 256, 384, 512]],
     *[(32, size, size, size, "II") for size in [256, 512]],
+    *[(32, 512, 512, 512, layout) for layout in ["IN", "NI"]],
     (1, 8192, 1, 8192, "NN"),
     (1, 4, 1 << 22, 4, "NN"),
 ]

@@ -40,23 +40,19 @@ Tensor without_repeats(Tensor x) {
 
 // 2K x 2N real, laid out as B is: each entry x + iy becomes the block [x y; -y x]. Conjugating A
 // negates the imaginary parts, which meet the second row.
+//
+// A block's second row (or column) is made from its first, so that B is read only once, as in
+// torch. If its matrices are interleaved, a pass over it is slow.
 Tensor as_blocks(const Tensor& b, bool conjugate_a) {
-  const Tensor parts = stored_parts(b), x = parts.select(-1, 0), y = parts.select(-1, 1);
-  const Tensor block[2][2] = {
-      {x, negated_if(b.is_conj(), y)},
-      {negated_if(b.is_conj() == conjugate_a, y), negated_if(conjugate_a, x)}};
   const bool by_rows = has_contiguous_rows(b) || !has_contiguous_columns(b);
-  at::DimVector sizes(by_rows ? b.sizes() : b.mT().sizes().vec());
+  const Tensor lines = by_rows ? b : conjugate_a ? b.mT() : b.mH();
+  at::DimVector sizes(lines.sizes());
   sizes.insert(sizes.end() - 1, 2);
   const Tensor pairs = at::empty(sizes, b.options());
-  for (const int line : {0, 1}) {
-    Tensor target = pairs.select(-2, line);
-    if (by_rows) {
-      at::complex_out(target, block[line][0], block[line][1]);
-    } else {
-      at::complex_out(target, block[0][line].mT(), block[1][line].mT());
-    }
-  }
+  const Tensor first = stored_parts(pairs.select(-2, 0).copy_(lines));
+  Tensor second = pairs.select(-2, 1);
+  at::complex_out(second, negated_if(!conjugate_a, first.select(-1, 1)),
+                  negated_if(conjugate_a, first.select(-1, 0)));
   const Tensor blocks = interleaved(pairs.flatten(-3, -2));
   return by_rows ? blocks : blocks.mT();
 }
