@@ -18,12 +18,12 @@ __device__ __forceinline__ float dot_by_warp(const Problem& p, int row, int col)
   const int own_k = threadIdx.x % 32 * kRun;
   float sum = 0;
   for (int64_t first = 0; first < p.k && sum == sum; first += kRound) {  // NaN is final
-    const int length = at_most(p.k - first, kRound);
+    const int length = at_most(p.k - first, kRound), own_length = length - own_k;
     const Input from_a = p.a.from(0, row, first + own_k), from_b = p.b.from(0, first + own_k, col);
     float a[kRun] = {}, b[kRun] = {};
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      if (own_k + i < length) a[i] = from_a(0, i), b[i] = from_b(i, 0);
+      if (i < own_length) a[i] = from_a(0, i), b[i] = from_b(i, 0);
     }
 #pragma unroll 1
     for (int lane = 0; lane * kRun < length; ++lane) {

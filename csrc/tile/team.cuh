@@ -16,6 +16,7 @@ struct WholeBlock {
 // Four warps. A block may have three such teams, which take barriers 6 to 8.
 struct Warpgroup {
   static constexpr int kThreads = 128;
+  static constexpr int kEndOfBarriers = 9;
 
   // The shuffle tells the compiler that the warp agrees.
   static __device__ __forceinline__ unsigned index() {
@@ -29,6 +30,8 @@ struct Warpgroup {
     : own == 1 ? barrier_sync(7, kThreads)
                : barrier_sync(8, kThreads);
   }
+  // The same, in code that only the block's first team runs.
+  static __device__ __forceinline__ void sync_first() { barrier_sync(6, kThreads); }
 };
 
 // A barrier for the whole block, which two branches reach in different places, each with the two

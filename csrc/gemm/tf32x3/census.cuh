@@ -3,8 +3,8 @@
 #pragma once
 
 #include "gemm/tf32x3/products.cuh"
-#include "ptx/named_barrier.cuh"
 #include "tile/shrinkage.cuh"
+#include "tile/team.cuh"
 
 namespace sgemm::tf32x3 {
 
@@ -79,11 +79,11 @@ class ColumnCensus {
   }
 
   // All loaders call it, and it starts on the next tile.
-  __device__ __forceinline__ void finish(DenseRow dense, Census (&partial)[kLoaders], int barrier,
+  __device__ __forceinline__ void finish(DenseRow dense, Census (&partial)[kLoaders],
                                          Shrinkage (&to)[kColumns]) {
     if constexpr (kColumns < kLoaders) {
       partial[threadIdx.x] = census_;
-      barrier_sync(barrier, kLoaders);
+      Warpgroup::sync_first();
     }
     if (threadIdx.x < kColumns) {
 #pragma unroll

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
 #include "gemm/tf32x3/products.cuh"
 #include "tile/epilogue.cuh"
@@ -54,14 +55,15 @@ __device__ __forceinline__ void restore(Results<kGroups>& results, const Shrinka
 // Every failure of the split or the scale ends in Inf or NaN, so finite results are right.
 __device__ __forceinline__ bool has_failed(float result) { return !(fabsf(result) < INFINITY); }
 
+// Returns whether the warp has any.
 template <class S>
-__device__ __forceinline__ void log_failures(Results<S::kN / 8>& results, FailureLog<S>& log,
+__device__ __forceinline__ bool log_failures(Results<S::kN / 8>& results, FailureLog<S>& log,
                                              int slot) {
-  float probe = 0;
-  results.for_each([&](float x, int, int) { probe = fmaf(x, 0, probe); });
-  const bool any = __any_sync(~0u, probe != 0);
+  float probes[4] = {};  // several, so that their latencies overlap
+  results.for_each([&](float x, int, int col) { probes[col % 4] = fmaf(x, 0, probes[col % 4]); });
+  const bool any = __any_sync(~0u, (probes[0] + probes[1]) + (probes[2] + probes[3]) != 0);
   if (threadIdx.x % 32 == 0) log.warp_failed[slot][first_row() / 16] = any;
-  if (!any) return;
+  if (!any) return false;
 
   unsigned masks[2][FailureLog<S>::kWords] = {};
   results.for_each([&](float x, int row, int col) {
@@ -74,6 +76,7 @@ __device__ __forceinline__ void log_failures(Results<S::kN / 8>& results, Failur
     mask |= __shfl_xor_sync(~0u, mask, 2);
     if (results.first_col() == 0) log.masks[slot][first_row() + i % 2 * 8][i / 2] = mask;
   }
+  return true;
 }
 
 // The repair overwrites what failed. If D is C, it must still find the addend there.
@@ -84,7 +87,9 @@ __device__ __forceinline__ void store_tile(const Problem& p, Results<kGroups>& r
   const Output d = p.d.from(0, first_row(), results.first_col());
   // All addends are read before any store, or each load would wait for the store before it.
   if (p.beta == 0) {
-    results.for_each([&](float& x, int, int) { x = finish<Functor>(p, x, 0); });
+    if (p.alpha != 1 || !std::is_same_v<Functor, Identity>) {
+      results.for_each([&](float& x, int, int) { x = finish<Functor>(p, x, 0); });
+    }
   } else {
     results.for_each_in(c, [&](float& x, int i, int j, const float* addend) {
       const float value = i < rows && j < cols ? *addend : 0;

@@ -8,20 +8,14 @@
 namespace sgemm::tf32x3 {
 
 template <int kRows>
-__device__ __forceinline__ void copy_step(RawTile<kRows>& to, Input from, Layout layout, int rows,
-                                          int k) {
-  using Raw = RawTile<kRows>;
-  if (layout.along_k) {
-    copy_lines<kRows, kStepK, Raw::kRowPitch, kLoaders>(to.values, from, layout, rows, k);
-  } else {
-    copy_lines<kStepK, kRows, Raw::kColumnPitch, kLoaders>(to.values, from.transposed(), layout, k,
-                                                           rows);
-  }
-}
+using Copier =
+    LineCopier<kRows, kStepK, RawTile<kRows>::kRowPitch, RawTile<kRows>::kColumnPitch, kLoaders>;
 
+template <class S>
 struct Arguments {
   Problem problem;
-  Layout a, b;
+  typename Copier<S::kM>::Route a;
+  typename Copier<S::kN>::Route b;
   Scheduler scheduler;
   DenseRow dense_row;
 };
@@ -29,27 +23,24 @@ struct Arguments {
 template <class S>
 class Loader {
  public:
-  __device__ __forceinline__ Loader(const Arguments& args, Round<S>& round)
-      : args_(args), round_(round) {}
+  __device__ __forceinline__ Loader(const Arguments<S>& args, Round<S>& round)
+      : args_(args), round_(round), a_(args.a), b_(args.b) {}
 
   // Starts the copies of the next step, if the round has one.
   __device__ __forceinline__ void load_next(Storage<S>& shared, int stage) {
-    const Problem& whole = args_.problem;
-    if (k_left_ <= 0 && round_.goes_on(shared.failures, args_.scheduler.tiles())) {
-      const Problem p = args_.scheduler.problem(whole, round_.tile());
-      a_ = p.a.data, b_ = p.b.data, m_ = p.m, n_ = p.n, k_left_ = p.k;
-      round_.advance();
+    if (k_left_ < kStepK) {
+      if (k_left_ <= 0) {
+        if (!round_.goes_on(shared.failures, args_.scheduler.tiles())) return;
+        const Problem p = args_.scheduler.problem(args_.problem, round_.tile());
+        a_.start_tile(p.a.data, p.m), b_.start_tile(p.b.data, p.n), k_left_ = p.k;
+        round_.advance();
+      }
+      if (k_left_ < kStepK) a_.set_depth(k_left_), b_.set_depth(k_left_);
     }
-    if (k_left_ > 0) {
-      const Input a{a_, whole.a.row_stride, whole.a.col_stride, 0};
-      const Input b{b_, whole.b.col_stride, whole.b.row_stride, 0};
-      const int k = at_most(k_left_, kStepK);
-      copy_step(shared.operands.a[stage], a, args_.a, m_, k);
-      copy_step(shared.operands.b[stage], b, args_.b, n_, k);
-      a_ += kStepK * a.col_stride, b_ += kStepK * b.col_stride, k_left_ -= kStepK;
-      tile_ends_ |= unsigned{k_left_ <= 0} << in_flight_++;
-    }
-    commit_copies();  // even an empty group, so that the waits can count
+    a_.template copy_next</*kMayStream=*/true>(shared.operands.a[stage].values);
+    b_.template copy_next</*kMayStream=*/false>(shared.operands.b[stage].values);
+    k_left_ -= kStepK;
+    tile_ends_ |= unsigned{k_left_ <= 0} << in_flight_++;
   }
 
   __device__ __forceinline__ bool is_drained() const { return in_flight_ == 0; }
@@ -62,10 +53,10 @@ class Loader {
   }
 
  private:
-  const Arguments& args_;
+  const Arguments<S>& args_;
   Round<S>& round_;
-  const float *a_ = nullptr, *b_ = nullptr;
-  int m_ = 0, n_ = 0;
+  Copier<S::kM> a_;
+  Copier<S::kN> b_;
   int64_t k_left_ = 0;
   unsigned in_flight_ = 0, tile_ends_ = 0;  // a bit for each step in flight, the oldest lowest
 };

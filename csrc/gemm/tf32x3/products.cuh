@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/tf32x3/tf32x3.h"
+#include "ptx/pinned.cuh"
 #include "tile/split.cuh"
 #include "tile/vector_access.cuh"
 
@@ -37,10 +38,18 @@ __device__ __forceinline__ void read_fragments(const RawTile<kRows>& tile, Fragm
 // Every warp needs all of B, so the loaders split it once, into shared memory. This is a loader's
 // part of a step: some pieces of a column, which it shares with the threads kColumns apart.
 template <int kColumns>
-struct ColumnPieces {
+class ColumnPieces {
+  using Raw = RawTile<kColumns>;
+
+ public:
   static constexpr int kPieces = kStepK / 4 / (kLoaders / kColumns);
   static_assert(kPieces >= 1 && kLoaders % kColumns == 0);
   float4 raw[kPieces];
+
+  __device__ __forceinline__ explicit ColumnPieces(bool along_k)
+      : from_(pinned(along_k ? col() * Raw::kRowPitch + 4 * first_piece()
+                             : 4 * first_piece() * Raw::kColumnPitch + col())),
+        to_(pinned(SplitTile<kColumns>::offset(col(/*in_split=*/true), first_piece()))) {}
 
   static __device__ __forceinline__ int first_piece() { return threadIdx.x / kColumns * kPieces; }
 
@@ -52,14 +61,13 @@ struct ColumnPieces {
     return threadIdx.x % kColumns / 16 * 16 + (in_split ? 8 * g + 2 * t : 4 * t + 2 * g) + e;
   }
 
-  __device__ __forceinline__ void read(const RawTile<kColumns>& from, bool along_k) {
+  __device__ __forceinline__ void read(const Raw& from, bool along_k) {
+    const float* x = from.values + from_;
     if (along_k) {
-      const float* first = from.values + col() * from.kRowPitch + 4 * first_piece();
 #pragma unroll
-      for (int i = 0; i < kPieces; ++i) raw[i] = four_at(first[4 * i]);
+      for (int i = 0; i < kPieces; ++i) raw[i] = four_at(x[4 * i]);
     } else {
-      constexpr int kPitch = RawTile<kColumns>::kColumnPitch;
-      const float* x = from.values + 4 * first_piece() * kPitch + col();
+      constexpr int kPitch = Raw::kColumnPitch;
 #pragma unroll
       for (int i = 0; i < kPieces; ++i, x += 4 * kPitch) {
         raw[i] = make_float4(x[0], x[kPitch], x[2 * kPitch], x[3 * kPitch]);
@@ -68,7 +76,6 @@ struct ColumnPieces {
   }
 
   __device__ __forceinline__ void split_into(SplitTile<kColumns>& to) const {
-    const int new_col = col(/*in_split=*/true);
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       float4 high, low;
@@ -76,10 +83,13 @@ struct ColumnPieces {
       split_to_tf32(raw[i].y, high.y, low.y);
       split_to_tf32(raw[i].z, high.z, low.z);
       split_to_tf32(raw[i].w, high.w, low.w);
-      four_at(to.high[new_col / 8][first_piece() + i][new_col % 8][0]) = high;
-      four_at(to.low[new_col / 8][first_piece() + i][new_col % 8][0]) = low;
+      four_at(to.high[to_ + to.offset(0, i)]) = high;
+      four_at(to.low[to_ + to.offset(0, i)]) = low;
     }
   }
+
+ private:
+  int from_, to_;  // of its first piece, in a raw tile and in a split one
 };
 
 // Adds one step's product to `total`. Tensor cores truncate as they add, so the step starts from
@@ -105,7 +115,7 @@ __device__ __forceinline__ void add_product(const Fragments& a, const SplitTile<
     for (int j = 0; j < 4; ++j)
       mixed[piece][j] = (j < 2 ? low : high)[piece / 2][piece % 2 * 2 + j % 2];
   }
-  const CoreMatrices<sizeof(b.high[0])> b_high(b.high);
+  const CoreMatrices<sizeof(float) * SplitTile<kColumns>::offset(8, 0)> b_high(b.high);
   fence_shared_for_wgmma();  // here, since in a loader it would wait for all copies in flight
   pin_registers(high);
   pin_registers(mixed);
@@ -126,8 +136,8 @@ __device__ __forceinline__ void add_product(const Fragments& a, const SplitTile<
     float b_high[kStepK / 8][2], b_low[kStepK / 8][2];
 #pragma unroll
     for (int piece = 0; piece < kStepK / 4; ++piece) {
-      b_high[piece / 2][piece % 2] = b.high[group][piece][g][t];
-      b_low[piece / 2][piece % 2] = b.low[group][piece][g][t];
+      b_high[piece / 2][piece % 2] = b.high[b.offset(8 * group + g, piece) + t];
+      b_low[piece / 2][piece % 2] = b.low[b.offset(8 * group + g, piece) + t];
     }
     // Some GPUs sum an instruction's terms in two halves, so here each has a sum of its own.
     float low_high[4] = {}, high_low[4] = {};

@@ -32,12 +32,6 @@ class Round {
     return tile_ < tiles && !(done_ >= Log::kLag && any_failed(log, slot_of_earlier(Log::kLag)));
   }
 
-  // Once all have ended the round. Without any, it ended because the tiles ran out.
-  __device__ __forceinline__ bool has_failures(const Log& log) const {
-    const unsigned slot = threadIdx.x % 32;
-    return __any_sync(~0u, slot < at_most(done_, Log::kSlots) && any_failed(log, slot));
-  }
-
   // All threads call it, once all have ended the round.
   template <class Functor>
   __device__ __forceinline__ void repair(Storage<S>& shared, const Problem& whole,

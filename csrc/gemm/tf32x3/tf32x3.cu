@@ -11,57 +11,70 @@
 #include "gemm/tf32x3/products.cuh"
 #include "ptx/grid_dependency.cuh"
 #include "ptx/named_barrier.cuh"
+#include "ptx/pinned.cuh"
 #include "ptx/registers.cuh"
 #include "runtime/launch.cuh"
+#include "tile/copy_ring.cuh"
 #include "tile/streaming.h"
 
 namespace sgemm {
 namespace tf32x3 {
 namespace {
 
-// Loaders and multipliers hand each step over with two barriers:
-//   ready  the step's A has landed and its B is split. Each warpgroup has its own, so that one can
-//          use the tensor cores while the other adds up or stores;
-//   taken  every multiplier has begun the step, and so is done with the one before it.
+// Loaders and multipliers hand each step over with two barriers, and each tile with a third:
+//   ready      the step's A has landed and its B is split. Each warpgroup has its own, so that one
+//              can use the tensor cores while the other adds up or stores;
+//   taken      every multiplier has begun the step, and so is done with the one before it;
+//   concluded  the census of the tile's columns is done, which happens beside its last products.
 constexpr int kTaken = 1, kReady = 2, kReadyThreads = kLoaders + 128;
-constexpr int kCounted = 4;  // where the loaders meet to merge a census
+
+// Calls use(the id of `concluded`). Tiles alternate between two, as the loaders may be one ahead.
+template <class Use>
+__device__ __forceinline__ void with_concluded(int group, bool odd, Use use) {
+  const int first = group == 0 ? 4 : Warpgroup::kEndOfBarriers;
+  odd ? use(first + 1) : use(first);
+}
 
 template <class S>
-__device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments& args,
+__device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments<S>& args,
                                             Round<S>& round) {
   Loader<S> loader(args, round);
   ColumnCensus<S::kN> census;
-  int buffer = 0, slot = 0;
-  bool filled = false;
-  for (int free_stage = 0;;) {
-    loader.load_next(shared, free_stage);
-    free_stage = free_stage + 1 == S::kStages ? 0 : free_stage + 1;
-    filled |= free_stage == S::kStages - 2;
-    if (!filled) continue;
+  ColumnPieces<S::kN> pieces(args.b.along_k);
+  // A stage of A is read a step later than one of B, so two stages are in use.
+  CopyRing<S::kStages, S::kStages - 2> ring;
+  for (int buffer = 0, odd = 0;;) {
+    loader.load_next(shared, ring.free_stage());
+    ring.commit();
+    if (ring.is_filling()) continue;
 
-    wait_for_copies<S::kStages - 3>();
+    const int oldest = ring.wait_for_oldest();
     barrier_sync(kTaken, S::kThreads);
     if (loader.is_drained()) return;
-    ColumnPieces<S::kN> pieces;
-    pieces.read(shared.operands.b[(free_stage + 2) % S::kStages], args.b.along_k);
-    census.add_step(pieces);
+    pieces.read(shared.operands.b[oldest], args.b.along_k);
     pieces.split_into(shared.operands.split_b[buffer]);
-    if (loader.pop()) {
-      census.finish(args.dense_row, shared.partial_census, kCounted, shared.of_columns[slot]);
-      slot = slot + 1 == FailureLog<S>::kSlots ? 0 : slot + 1;
-    }
     buffer ^= 1;
     for (int group = 0; group < S::kM / 64; ++group) barrier_arrive(kReady + group, kReadyThreads);
+
+    census.add_step(pieces);
+    if (!loader.pop()) continue;
+    census.finish(args.dense_row, shared.partial_census, shared.of_columns[odd]);
+    for (int group = 0; group < S::kM / 64; ++group) {
+      with_concluded(group, odd, [](int id) { barrier_arrive(id, kReadyThreads); });
+    }
+    odd ^= 1;
   }
 }
 
+// Returns whether any of this warp's results failed.
 template <class Functor, class S>
-__device__ __forceinline__ void run_multipliers(Storage<S>& shared, const Arguments& args,
+__device__ __forceinline__ bool run_multipliers(Storage<S>& shared, const Arguments<S>& args,
                                                 Round<S>& round) {
   // An id that is no constant reserves all 16 barriers, which is harmless with one block to an SM.
   static_assert(S::kM == 64 || S::kResident == 1);
-  const int ready = kReady + (S::kM > 64 && __any_sync(~0u, threadIdx.x >= kReadyThreads));
-  int stage = 0, buffer = 0;
+  const int group = S::kM > 64 && __any_sync(~0u, threadIdx.x >= kReadyThreads);
+  int stage = 0, buffer = 0, odd = 0;
+  bool any_failed = false;
   barrier_arrive(kTaken, S::kThreads);
   for (; round.goes_on(shared.failures, args.scheduler.tiles()); round.advance()) {
     const Problem p = args.scheduler.problem(args.problem, round.tile());
@@ -72,7 +85,7 @@ __device__ __forceinline__ void run_multipliers(Storage<S>& shared, const Argume
         // The shuffle tells the compiler that the warp agrees, so descriptors stay in uniform
         // registers.
         const auto& b = shared.operands.split_b[__shfl_sync(~0u, buffer, 0)];
-        barrier_sync(ready, kReadyThreads);
+        barrier_sync(kReady + group, kReadyThreads);
         barrier_arrive(kTaken, S::kThreads);
         Fragments a;
         read_fragments<decltype(along_k)::value>(shared.operands.a[stage], a);
@@ -85,33 +98,37 @@ __device__ __forceinline__ void run_multipliers(Storage<S>& shared, const Argume
     args.a.along_k ? multiply_steps(std::true_type{}) : multiply_steps(std::false_type{});
     Shrinkage of_rows[2];
     census.finish(args.dense_row, of_rows);
-    restore(total, of_rows, shared.of_columns[round.slot()]);
-    log_failures(total, shared.failures, round.slot());
+    with_concluded(group, odd, [](int id) { barrier_sync(id, kReadyThreads); });
+    restore(total, of_rows, shared.of_columns[odd]);
+    odd ^= 1;
+    any_failed |= log_failures(total, shared.failures, round.slot());
     store_tile<Functor>(p, total);
   }
+  return any_failed;
 }
 
 template <class S, class Functor>
 __global__ void __launch_bounds__(S::kThreads, S::kResident)
-    multiply(const __grid_constant__ Arguments args) {
-  Storage<S>& shared = dynamic_shared<Storage<S>>();
+    multiply(const __grid_constant__ Arguments<S> args) {
+  Storage<S>& shared = pinned_shared(dynamic_shared<Storage<S>>());
   // The square tiles have the most results for a thread, and take registers from the loaders.
   constexpr bool kTradesRegisters = S::kM == S::kN;
   constexpr int kEvenShare = 65536 / (S::kThreads * S::kResident) / 8 * 8;
   let_next_kernel_start();
   const bool is_loader = __shfl_sync(~0u, threadIdx.x, 0) < kLoaders;
   for (Round<S> round(blockIdx.x);; round = Round<S>(round.tile())) {
-    if (is_loader) {
+    bool any_failed = false;
+    // The compiler lays these out in reverse, so the code that has to run first comes first.
+    if (!is_loader) {
+      if constexpr (kTradesRegisters) grow_registers_to<S::kM == 128 ? 208 : 168>();
+      any_failed = run_multipliers<Functor>(shared, args, round);
+      if constexpr (kTradesRegisters) shrink_registers_to<kEvenShare>();
+    } else {
       if constexpr (kTradesRegisters) shrink_registers_to<88>();
       run_loaders(shared, args, round);
       if constexpr (kTradesRegisters) grow_registers_to<kEvenShare>();
-    } else {
-      if constexpr (kTradesRegisters) grow_registers_to<S::kM == 128 ? 208 : 168>();
-      run_multipliers<Functor>(shared, args, round);
-      if constexpr (kTradesRegisters) shrink_registers_to<kEvenShare>();
     }
-    __syncthreads();
-    if (!round.has_failures(shared.failures)) return;
+    if (!__syncthreads_or(any_failed)) return;
     // After both branches, so that its code comes last. Profiles suggest that the GPU fetches about
     // 40 KB of a kernel ahead, and each jump beyond that costs a short product a microsecond.
     round.template repair<Functor>(shared, args.problem, args.scheduler);
@@ -135,7 +152,10 @@ void launch_tf32x3(const Problem& p, const Context& context) {
     with_functor(p, [&](auto functor) {
       launch(multiply<S, decltype(functor)>, {blocks, dim3(S::kThreads), sizeof(Storage<S>)},
              context,
-             {p, Layout(p.a, streams), Layout(p.b.transposed(), false), scheduler,
+             {p,
+              {p.a, p.m, p.k, streams},
+              {p.b.transposed(), p.n, p.k, false},
+              scheduler,
               DenseRow(context.slices.length, kSummation)});
     });
   });

@@ -30,8 +30,11 @@ struct RawTile {
 // One step of B as the tensor cores read it: core matrices of 8 columns by a piece of 4 k.
 template <int kColumns>
 struct SplitTile {
-  using Part = float[kColumns / 8][kStepK / 4][8][4];
-  alignas(128) Part high, low;
+  SGEMM_HOST_DEVICE static constexpr int offset(unsigned col, int piece) {
+    return col / 8 * 8 * kStepK + (piece * 8 + col % 8) * 4;
+  }
+
+  alignas(128) float high[kColumns * kStepK], low[kColumns * kStepK];
 };
 
 // Which results of the block's latest tiles are not finite, and so wait for repair.
@@ -52,8 +55,8 @@ struct Storage {
     SplitTile<S::kN> split_b[2];
     RawTile<S::kM> a[S::kStages];
     RawTile<S::kN> b[S::kStages];
-  } operands;                                                      // a repair borrows this room
-  alignas(16) Shrinkage of_columns[FailureLog<S>::kSlots][S::kN];  // from a tile's last step on
+  } operands;                                  // a repair borrows this room
+  alignas(16) Shrinkage of_columns[2][S::kN];  // for even tiles and odd ones
   Census partial_census[kLoaders];
   FailureLog<S> failures;
 };

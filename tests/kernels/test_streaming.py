@@ -1,0 +1,21 @@
+"""tf32x3 has copies of its own for an A that is read once and does not fit in L2."""
+
+import pytest
+from cases import Case, check
+from machines import tiles_of
+from variants import with_tile
+
+EMULATED_L2_BYTES = 1 << 20
+
+
+@pytest.mark.parametrize("tile", tiles_of("tf32x3"), ids=str)
+@pytest.mark.parametrize("layout", ["dense", "dense.T"])
+def test_a_streamed_operand_with_ragged_edges(machine, tile, layout):
+    l2_bytes = machine.facts.l2_bytes if machine.device == "cuda" else EMULATED_L2_BYTES
+    k = 8 * tile[2] + 4
+    m = (l2_bytes // (4 * k * tile[0]) + 1) * tile[0] + 4
+
+    def untransposed(plans):
+        return [plan for plan in with_tile(tile)(plans) if not plan.transposed][:1]
+
+    check(machine, "tf32x3", [Case(m, 9, k, a=layout)], untransposed)
