@@ -92,6 +92,7 @@ class ColumnCensus {
       }
       to[ColumnPieces<kColumns>::col()] = conclude(census_, dense);
     }
+    Warpgroup::sync_first();  // only for racecheck; see docs/testing.md
     *this = {};
   }
 

@@ -129,6 +129,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
       if constexpr (kTradesRegisters) grow_registers_to<kEvenShare>();
     }
     if (!__syncthreads_or(any_failed)) return;
+    __syncthreads();  // only for racecheck; see docs/testing.md
     // After both branches, so that its code comes last. Profiles suggest that the GPU fetches about
     // 40 KB of a kernel ahead, and each jump beyond that costs a short product a microsecond.
     round.template repair<Functor>(shared, args.problem, args.scheduler);
