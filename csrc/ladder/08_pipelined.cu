@@ -19,14 +19,14 @@ constexpr int kRowSpacing = 4 * 4, kColSpacing = 8 * 4;  // of a thread's square
 template <int kWidth>
 using SharedTile = float[kDepth][kWidth + 4];
 
-template <int kTileM, int kTileN, int kWarpRows, int kWhenA, int kWhenB>
+template <int kTileM, int kTileN, int kWarpRows, int kA0, int kA1, int kB0, int kB1>
 struct Shape {
   static constexpr int kM = kTileM, kN = kTileN;                // the block's tile
   static constexpr int kWarpM = kWarpRows, kWarpN = 64;         // a warp's
   static constexpr int kRows = kWarpM / 4, kCols = kWarpN / 8;  // a thread's
   static constexpr int kThreads = 32 * (kM / kWarpM) * (kN / kWarpN);
-  // The k at which the copies of the next tiles start.
-  static constexpr int kCopyA = kWhenA, kCopyB = kWhenB;
+  // The k at which the copies of each half of the next tiles start.
+  static constexpr int kCopyA0 = kA0, kCopyA1 = kA1, kCopyB0 = kB0, kCopyB1 = kB1;
 
   struct alignas(16) Buffer {
     SharedTile<kM> a;
@@ -38,7 +38,7 @@ struct Shape {
 // last k it writes zeros. Beyond the last column it repeats that one, whose sums nobody stores.
 template <int kWidth, int kFloats, int kThreads>
 class Copier {
-  static constexpr int kDown = 8, kAcross = kThreads / kDown;  // the threads form a grid
+  static constexpr int kDown = kDepth / 2, kAcross = kThreads / kDown;  // the threads form a grid
   static constexpr int kSpacing = kAcross * kFloats, kCopies = kWidth / kSpacing;
 
  public:
@@ -51,15 +51,14 @@ class Copier {
     }
   }
 
-  __device__ __forceinline__ void start_next(SharedTile<kWidth>& tile) {
+  // Call it for half 0 and then for half 1.
+  __device__ __forceinline__ void start_next(SharedTile<kWidth>& tile, int half) {
 #pragma unroll
-    for (int k = 0; k < kDepth; k += kDown, k_left_ -= kDown) {
-#pragma unroll
-      for (int i = 0; i < kCopies; from_[i++] += kDown * k_stride_) {
-        copy_async<kFloats>(&tile[k_ + k][col_ + i * kSpacing], from_[i],
-                            k_left_ > 0 ? kFloats : 0);
-      }
+    for (int i = 0; i < kCopies; from_[i++] += kDown * k_stride_) {
+      copy_async<kFloats>(&tile[k_ + half * kDown][col_ + i * kSpacing], from_[i],
+                          k_left_ > 0 ? kFloats : 0);
     }
+    k_left_ -= kDown;
   }
 
  private:
@@ -85,8 +84,8 @@ __global__ void __launch_bounds__(S::kThreads) pipelined(Problem problem) {
   const int col = warp % (S::kN / S::kWarpN) * S::kWarpN + 4 * col_in_warp();
 
   int now = 0;  // the buffer that the FMAs read
-  a_copier.start_next(buffers[now].a);
-  b_copier.start_next(buffers[now].b);
+  for (int half = 0; half < 2; ++half) a_copier.start_next(buffers[now].a, half);
+  for (int half = 0; half < 2; ++half) b_copier.start_next(buffers[now].b, half);
   finish_copies();
 
   // Registers are double-buffered too: the values for one k are read during the FMAs of the last.
@@ -105,8 +104,10 @@ __global__ void __launch_bounds__(S::kThreads) pipelined(Problem problem) {
       }
       read_values((k + 1) % kDepth);
       // Copies share a queue with the reads, which would starve behind all of them at once.
-      if (k == S::kCopyA) a_copier.start_next(buffers[now ^ 1].a);
-      if (k == S::kCopyB) b_copier.start_next(buffers[now ^ 1].b);
+      if (k == S::kCopyA0) a_copier.start_next(buffers[now ^ 1].a, 0);
+      if (k == S::kCopyA1) a_copier.start_next(buffers[now ^ 1].a, 1);
+      if (k == S::kCopyB0) b_copier.start_next(buffers[now ^ 1].b, 0);
+      if (k == S::kCopyB1) b_copier.start_next(buffers[now ^ 1].b, 1);
       add_outer_product(sums, a_values[k % 2], b_values[k % 2]);
     }
   }
@@ -129,8 +130,8 @@ void launch_shape(const Problem& p, const Context& context) {
 // The planner picks the small tile for products with too few large ones to fill the GPU. Its FMAs
 // take less time, so its copies must start sooner.
 void launch_pipelined(const Problem& p, const Context& context) {
-  if (context.tile.m == 64) return launch_shape<Shape<64, 128, 32, 0, 3>>(p, context);
-  launch_shape<Shape<128, 256, 64, 1, 9>>(p, context);
+  if (context.tile.m == 64) return launch_shape<Shape<64, 128, 32, 0, 0, 2, 2>>(p, context);
+  launch_shape<Shape<128, 256, 64, 1, 4, 6, 9>>(p, context);
 }
 
 }  // namespace sgemm
