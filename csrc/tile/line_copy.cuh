@@ -69,8 +69,7 @@ class LineCopier {
         by_whole_fours(stage, [](float* x, const float* y, int n) { copy_async<4>(x, y, n); });
       }
     } else if (route_.run_bits > 0) {
-      for_each_run<4>(stage, route_.pass_offset, floats_,
-                      [](float* x, const float* y, int n) { copy_async<4>(x, y, n); });
+      by_cut_fours(stage);
     } else {
       for_each_run<1>(stage, route_.pass_offset, 1,
                       [](float* x, const float* y, int n) { copy_async<1>(x, y, n); });
@@ -93,6 +92,19 @@ class LineCopier {
     constexpr int kAcrossK = 4 * kThreads / kRows * kColumnPitch;
     if (kAlongK == kAcrossK || route_.along_k) return for_each_run<4>(stage, kAlongK, 4, copy);
     for_each_run<4>(stage, kAcrossK, 4, copy);
+  }
+
+  // A run that the edge cuts goes a float at a time, so that no copy reaches past the operand.
+  __device__ __forceinline__ void by_cut_fours(float* stage) const {
+    if (floats_ <= 0 || floats_ == 4) {
+      return for_each_run<4>(stage, route_.pass_offset, 4,
+                             [](float* x, const float* y, int n) { copy_async<4>(x, y, n); });
+    }
+#pragma unroll 1
+    for (int i = 0; i < 4; ++i) {
+      for_each_run<4>(stage, route_.pass_offset, i < floats_,
+                      [&](float* x, const float* y, int n) { copy_async<1>(x + i, y + i, n); });
+    }
   }
 
   // Calls copy(to, from, the floats to read) for each pass.
