@@ -10,8 +10,7 @@ constexpr int64_t kMostLeavesInPanel = 16;
 // For a narrower update, a second product costs more than computing both triangles.
 constexpr int64_t kMostLeavesInOneUpdate = 4;
 
-// torch has fast routes for one matrix alone. These limits were measured on an H100.
-constexpr int64_t kSmallestLoneCholesky = 1024, kFewestLoneColumns = 3;
+// Leaves take 32 right-hand sides to a block.
 constexpr int64_t kColumnsThatFillGpu = 4096;
 
 Input as_input(Output x) { return {x.data, x.row_stride, x.col_stride, x.batch_stride}; }
@@ -109,13 +108,11 @@ void invert_factored(const System& s, const Steps& steps) {
   steps.copy({s.batch, s.order, s.order, as_input(s.x).transposed(), s.x, Part::kAboveDiagonal});
 }
 
-bool beats_torch(Solver solver, const Sizes& s) {
+bool beats_torch(const Sizes& s) {
   if (s.order < kSmallestOrder) return false;
   // Passes run one after another, so each must fill the GPU.
   if (s.run < s.batch) return s.run * s.columns >= kColumnsThatFillGpu;
-  if (s.batch > 1 || solver == Solver::kInverse) return true;
-  return solver == Solver::kCholesky ? s.order >= kSmallestLoneCholesky
-                                     : s.columns >= kFewestLoneColumns;
+  return s.batch > 1 || s.columns > 1;  // torch has a fast route for one vector
 }
 
 }  // namespace sgemm::linalg

@@ -32,8 +32,6 @@ void solve_factored(const System& system, const Steps& steps);
 // The same where x is the identity. The result is exactly symmetric.
 void invert_factored(const System& system, const Steps& steps);
 
-enum class Solver { kCholesky, kTriangular, kFactored, kInverse };
-
 // Calls on smaller matrices are all torch's.
 constexpr int64_t kSmallestOrder = 128;
 
@@ -43,6 +41,6 @@ struct Sizes {
   int64_t run;      // the fewest matrices that one pass of the recursion may get
 };
 
-bool beats_torch(Solver solver, const Sizes& sizes);
+bool beats_torch(const Sizes& sizes);
 
 }  // namespace sgemm::linalg

@@ -22,7 +22,6 @@ namespace {
 
 using c10::DispatchKey;
 using c10::DispatchKeySet;
-using linalg::Solver;
 using linalg::Steps;
 
 std::atomic<DispatchKey> enabled_backend{DispatchKey::Undefined};
@@ -63,6 +62,8 @@ Steps steps_for(c10::Device device) {
   if (const int64_t order = forced_leaf_order) steps.leaf_order = order;
   return steps;
 }
+
+enum class Solver { kCholesky, kTriangular, kFactored, kInverse };
 
 // A call of any of the solvers. One that has no right-hand sides has `a` for `b`.
 struct SolverCall {
@@ -135,7 +136,7 @@ Outcome judge(const SolverCall& call) {
   const auto [least, most] = std::minmax({batch, a.size(-1), columns});
   if (least == 0 || most > INT32_MAX) return Outcome::kEmptyOrHuge;
   const linalg::Sizes whole{batch, a.size(-1), columns, shortest_run(call, batch_sizes)};
-  return forced_leaf_order || beats_torch(call.solver, whole) ? Outcome::kTaken : Outcome::kSmall;
+  return forced_leaf_order || beats_torch(whole) ? Outcome::kTaken : Outcome::kSmall;
 }
 
 // Whether the call is ours. If it is not, `keys` become those that reach torch's kernel.
