@@ -9,7 +9,7 @@ import multiprocessing
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,7 +44,7 @@ def _block_mask(mask: Tensor | None, queries: int, keys: int, device: torch.devi
     )
 
 
-_compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
+_compiled: Any = torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
 
 def flex(
@@ -62,7 +62,8 @@ def flex(
         read = _reader(attn_mask)
         options["score_mod"] = lambda score, b, h, q, k: score + read(b, h, q, k)
     with torch_precision("ieee"), torch._dynamo.config.patch(recompile_limit=256):
-        return cast(Tensor, _compiled(query, key, value, **options))
+        result: Tensor = _compiled(query, key, value, **options)
+    return result
 
 
 def _why_not_compiled(shape: AttentionShape) -> str | None:

@@ -34,7 +34,10 @@ struct Schedule {
   static Schedule of(S, Owns owns, const Problem& p, Window window, const Device& device) {
     const int first_tile = window.first_query / kTile, tiles = ceil_div(window.queries, kTile);
     const int blocks = ceil_div(tiles, S::kGroups);
-    const int section = p.is_causal ? ceil_div(2 * S::kResident * device.sm_count, blocks) : 1;
+    // A long mask that differs between queries is most often the causal one, written out.
+    const bool is_uneven =
+        p.is_causal || (tiles >= 16 && (p.bias.row_stride || p.allowed.row_stride));
+    const int section = is_uneven ? ceil_div(2 * S::kResident * device.sm_count, blocks) : 1;
     return {window.first_head,
             window.heads,
             first_tile,

@@ -74,6 +74,11 @@ def test_more_steps_than_a_warp_looks_at(attention):
     check(attention, case, case.but(queries=case.keys, keys=30))
 
 
+def test_sections_of_heads_under_a_long_mask(attention):
+    case = Case(16 * 64, 20, 8, heads=3, mask="boolean", family="units_in_v")
+    check(attention, case, case.but(queries=20, keys=16 * 64))
+
+
 def test_sections_of_causal_heads(attention):
     check(attention, Case(66, 20, 8, batch=3, heads=7, mask="causal", family="units_in_v"))
 
