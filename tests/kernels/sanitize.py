@@ -15,13 +15,13 @@ import torch
 from cases import Case, Product
 from layouts import GUARD, memory_of
 from machines import KERNELS, Gpu, tile_of
+from sanitized_ops import other_ops, with_one_sm
 from variants import MAJORS, TRANSPOSE_SHAPES, typical_case
 
 import torch_sgemm
 from torch_sgemm import _plans
 from torch_sgemm._accuracy import Reference
 from torch_sgemm._extension import _C
-from torch_sgemm._solver_contract import positive_definite
 
 PROCESSES = {"memcheck": 2, "initcheck": 3, "synccheck": 2, "racecheck": 7}  # that share the work
 
@@ -67,20 +67,9 @@ def run_variant(gpu, kernel, tile):
         cases.append(short.but(a="aligned" + a, b="aligned" + b, family=family))
     count = sum(run_product(gpu, kernel, case, tile) for case in cases)
     if KERNELS[kernel].uses_tensor_cores:  # one block meets failures in tile after tile
-        facts = {name: getattr(gpu.facts, name) for name in dir(gpu.facts) if name[0] != "_"}
         case = Case(11 * tile[0], 40, 20, c="dense", beta=1, family="infinities")
-        count += run_product(gpu, kernel, case, tile, facts=_C.Device(**facts | {"sm_count": 1}))
+        count += run_product(gpu, kernel, case, tile, facts=with_one_sm(gpu.facts))
     return count + run_product(gpu, kernel, typical, tile, sliced=True)
-
-
-def run_solvers(order):
-    a, b = positive_definite("covariance", order, (2,)), torch.randn(2, order, 37)
-    _C.force_solvers(_C.LEAF_ORDER)
-    for upper in (False, True):
-        factor = torch_sgemm.linalg.cholesky_ex(a.cuda(), upper=upper).L
-        x = torch_sgemm.linalg.solve_triangular(factor, b.cuda(), upper=upper)
-        exact = torch.linalg.cholesky(a.double(), upper=upper)
-        torch.testing.assert_close((exact @ x.cpu().double()).float(), b, rtol=0, atol=1e-4)
 
 
 def exercise(kernels, share, shares):
@@ -90,16 +79,19 @@ def exercise(kernels, share, shares):
     gpu.device = "cpu"
     count = run_product(gpu, "smem", Case(5, 7, 0, c="dense", beta=2))
     usable = gpu.kernels()
-    variants = [(kernel, tile) for kernel in kernels or usable for tile in usable[kernel]]
+    variants = [(kernel, tile) for kernel in kernels or usable for tile in usable.get(kernel, [])]
     count += sum(run_variant(gpu, *variant) for variant in variants[share::shares])
     for shape in TRANSPOSE_SHAPES[share::shares]:
         x = torch.randn(shape)
         assert torch.equal(torch_sgemm.transpose(x.cuda()).cpu(), x.mT)
         assert torch.equal(torch_sgemm.transpose(x.cuda().mT).cpu(), x)
         assert torch.equal(torch.ops.sgemm.add(x.cuda(), x.cuda()).cpu(), x + x)
-    for order in (33, 300)[share::shares]:
-        run_solvers(order)
-    print(count, "products ran")
+    others = [(name, run) for name, run in other_ops(gpu) if name in kernels or not kernels][
+        share::shares
+    ]
+    for _, run in others:
+        run()
+    print(count, "products ran", *(f"and {name}" for name, _ in others))
 
 
 def run_tool(tool, share, kernels):
@@ -121,7 +113,12 @@ def run_tool(tool, share, kernels):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tools", nargs="+", choices=PROCESSES, default=list(PROCESSES))
-    parser.add_argument("--kernels", nargs="*", default=[], help="by default all")
+    parser.add_argument(
+        "--kernels",
+        nargs="*",
+        default=[],
+        help="or other ops; by default all",
+    )
     parser.add_argument("--share", nargs=2, type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.share:
