@@ -162,6 +162,11 @@ class StandIn:
         _memory(p.dense, (p.batch, p.heads, p.queries, p.keys), dtype=bool)[...] = _kept(p)
 
 
+def skip_before_hopper():
+    if not _C.device_facts(0).has_wgmma:
+        pytest.skip("attention's kernels need a Hopper GPU")
+
+
 def on_attention_routes(test):
     """Gives the test a `device`. On "lowered" that is the CPU, with a StandIn."""
 
@@ -171,9 +176,8 @@ def on_attention_routes(test):
         torch.manual_seed(0)
         if device == "lowered":
             StandIn().run(lambda: test(device="cpu", **arguments))
-        elif not _C.device_facts(0).has_wgmma:
-            pytest.skip("attention's kernels need a Hopper GPU")
         else:
+            skip_before_hopper()
             test(device=device, **arguments)
 
     return run

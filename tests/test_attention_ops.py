@@ -12,6 +12,7 @@ from attention_routes import (
     exact,
     on_attention_routes,
     reference,
+    skip_before_hopper,
     with_gradients,
 )
 from op_routes import assert_near, invented_hopper, randn
@@ -225,6 +226,7 @@ def test_dropping_everything_gives_zeros(device, p):
 
 @pytest.mark.gpu
 def test_each_replay_of_a_graph_drops_other_weights():
+    skip_before_hopper()
     q, k = randn("cuda", (2, 70, 8), (2, 64, 8))
     v = torch.eye(64, device="cuda", requires_grad=True)
 
@@ -406,6 +408,7 @@ def test_the_ops_fake_kernels_match_the_real_ones(device):
 
 @pytest.mark.gpu
 def test_a_full_gpu_gets_smaller_parts():
+    skip_before_hopper()
     inputs = randn("cuda", *[(16, 8, 2048, 64)] * 3)
     expected = attention(*inputs)
     torch.cuda.empty_cache()
@@ -420,6 +423,7 @@ def test_a_full_gpu_gets_smaller_parts():
 
 @pytest.mark.gpu
 def test_memory_is_linear_with_the_gradient_of_a_bias_for_each_key():
+    skip_before_hopper()
     inputs = randn("cuda", *[(2, 2, 32768, 32)] * 3, (2, 1, 1, 32768), grad=True)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -17,9 +17,8 @@ def test_our_error_is_float32s_and_not_tf32s(path, capsys):
     rows = re.findall(r"^(\w+) .* error (\S+),", capsys.readouterr().out, re.MULTILINE)
     errors = {name: float(error) for name, error in rows}
     assert errors["torch_sgemm"] <= 1.5 * errors["torch"]
-    if (
-        torch.cuda.get_device_capability() >= (8, 0) and path.stem != "gaussian_process"
-    ):  # no TF32 row
+    has_tf32_row = path.stem != "gaussian_process"
+    if has_tf32_row and torch.cuda.get_device_capability() >= (8, 0):
         assert errors["TF32"] > 5 * errors["torch_sgemm"]
 
 

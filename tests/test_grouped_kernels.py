@@ -70,7 +70,7 @@ def check(a, b, ends, seed=None, enabled=False):
 @each_regime
 @each_form
 def test_each_regime_reaches_its_kernel(device, regime, form):
-    if regime == "fp16x3" and torch.cuda.get_device_capability() != (9, 0):
+    if regime == "fp16x3" and not _C.device_facts(0).has_wgmma:
         pytest.skip("fp16x3 needs Hopper")
     a, b, ends = normal_inputs(form, *REGIMES[regime], device)
     expected = {kernel.arithmetic for kernel in _C.kernel_table() if kernel.name == regime}

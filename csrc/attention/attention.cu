@@ -28,7 +28,8 @@ bool beats_torch(const Problem& p, bool needs_gradients, const Device& device) {
   const double logits = heads * p.queries * keys, rows = group * p.queries;
   const bool torch_is_unfused = group > 1, keys_are_many = keys >= 512;
   if (!needs_gradients && is_for_decoding(p)) {
-    const bool hides_latency = p.queries == 1 || keys_are_many || heads >= device.sm_count;
+    const bool hides_latency =
+        p.queries == 1 || keys_are_many || (heads >= device.sm_count && p.queries <= 4);
     return torch_is_unfused || (hides_latency && logits >= 1 << 12);
   }
 
@@ -36,12 +37,12 @@ bool beats_torch(const Problem& p, bool needs_gradients, const Device& device) {
   const double filled =
       1.0 * p.queries * keys / (round_up(int64_t{p.queries}, kTile) * key_tiles * kTile);
   if (needs_gradients) {
-    const bool starves =
-        heads / group * key_tiles < device.sm_count / 2 && rows > 8.0 * std::max(keys, kTile);
-    if (starves || keys_are_many) return !starves;
+    const bool starves = heads / group * key_tiles < device.sm_count / 2 &&
+                         rows * std::max(padded_size(p), 64) > 512.0 * std::max(keys, kTile);
+    if (starves || (keys_are_many && p.queries >= 16)) return !starves;
   }
-  if (torch_is_unfused) return !needs_gradients || filled >= 1. / 16;
-  return filled >= 0.55 && logits >= 1 << 16 &&
+  if (torch_is_unfused) return filled >= 1. / 16;
+  return filled >= 0.55 && heads * ceil_div(int64_t{p.queries}, kTile) >= 32 && logits >= 1 << 16 &&
          (needs_gradients || keys > kTile || padded_size(p) == 32);
 }
 

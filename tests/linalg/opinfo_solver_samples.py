@@ -9,6 +9,7 @@ import torch
 
 import torch_sgemm
 from tests.linalg.solver_routes import enabled, on_our_kernels
+from torch_sgemm._extension import _C
 
 BY_NAME = ["linalg.cholesky", "linalg.cholesky_ex", "linalg.solve_triangular"]
 NAMES = [*BY_NAME, "cholesky_solve", "cholesky_inverse"]
@@ -51,6 +52,6 @@ def _compare(op, outputs, device):
 def compare_solvers(op_db, outputs, device):
     ops = [op for op in op_db if op.name in NAMES]
     assert {op.name for op in ops} == set(NAMES)
-    if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+    if device == "cuda" and not _C.device_facts(0).has_wgmma:
         return 0
     return sum(_compare(op, outputs, device) for op in ops)
