@@ -79,7 +79,7 @@ def test_one_entry_that_is_no_number_fails(name, bad):
 def test_a_faint_channel_or_token_is_not_hidden_by_its_head():
     contract, outputs = right_outputs(Case(family="one_faint_channel"))
     outputs["result"][0, 1, :, -1] *= 1.0001
-    assert list(contract.failures(outputs)) == ["result channel"]
+    assert list(contract.failures(outputs)) == ["result channel", "result head's channel"]
     contract, outputs = right_outputs(Case(70, 70, family="growing_tokens", mask="causal"))
     outputs["result"][0, 1, 0] *= 1.0001
     outputs["dV"][0, 1, -1] *= 1.0001

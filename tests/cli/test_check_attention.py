@@ -44,7 +44,7 @@ def test_a_fault_is_named(command, with_kernels, monkeypatch):
     run = command("check --attention")
     assert (run.status, run.lines[-1]) == (1, "1 passed, 1 failed, 0 skipped.")
     (line,) = (line for line in run.lines if "FAILED" in line)
-    assert line.startswith("one faint channel") and line.endswith("result channel FAILED")
+    assert line.startswith("one faint channel") and line.endswith("channel FAILED")
 
 
 def test_a_case_that_does_not_fit_is_marked(command, with_kernels, monkeypatch):
