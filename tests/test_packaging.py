@@ -165,11 +165,21 @@ def test_an_unfit_library_is_refused_with_the_cure(content, message, tmp_path, m
     ("pip", "install"),
     [("present", "'/a b/python' -m pip install"), (None, "uv pip install --python '/a b/python'")],
 )
-def test_the_cure_uses_an_installer_that_is_there(pip, install, monkeypatch):
+def test_the_cure_uses_an_installer_that_is_there(pip, install, monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "executable", "/a b/python")
-    monkeypatch.setattr(importlib.util, "find_spec", {"pip": pip}.get)
-    command = _extension._rebuild_command()
+    if pip:
+        (tmp_path / "pip.py").touch()
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "path", [str(tmp_path)])
+        command = _extension._rebuild_command()
     assert command == f"{install} --no-cache-dir --no-deps --force-reinstall ."
+
+
+@pytest.mark.slow
+def test_setuptools_still_imports_after_us():
+    """Inductor and torch.utils.cpp_extension import it."""
+    done = python("import torch_sgemm, setuptools", Path(torch_sgemm.__file__).parents[1])
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.slow

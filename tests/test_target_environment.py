@@ -1,5 +1,6 @@
 """Real installers run a backend that only says whose torch it sees. Nothing uses the network."""
 
+import importlib.machinery
 import os
 import shutil
 import subprocess
@@ -76,7 +77,10 @@ def test_uv(command, owner, home):
     ],
 )
 def test_pip(pip, isolation, home):
-    package = Path(pytest.importorskip("pip").__file__).parent
+    spec = importlib.machinery.PathFinder.find_spec("pip")  # importing it would break setuptools
+    if not spec:
+        pytest.skip("needs pip")
+    package = Path(spec.origin).parent
     for site in home.glob("*/lib/*/site-packages"):
         (site / "pip").symlink_to(package)
     output = output_of(f"{pip} install --no-index {isolation} .", home)

@@ -18,7 +18,9 @@ _RECORD_MARK = b"torch_sgemm build record "  # setup.py links it in, followed by
 
 def _rebuild_command() -> str:
     python = shlex.quote(sys.executable)
-    has_pip = importlib.util.find_spec("pip")  # an environment that uv made has none
+    # An environment that uv made has none. Looking for it through importlib.util would make
+    # setuptools take us for pip, and then fail to import before Python 3.12.
+    has_pip = importlib.machinery.PathFinder.find_spec("pip")
     install = f"{python} -m pip install" if has_pip else f"uv pip install --python {python}"
     return f"{install} --no-cache-dir --no-deps --force-reinstall ."
 
