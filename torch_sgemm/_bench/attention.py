@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from .._attention_contract import Attention, Contract, Inputs
 from .._attention_contract.inputs import repeat_heads
 from .._attention_shapes import AttentionShape
 from .gpu import Gpu
-from .measure import spoil_free_memory
+from .measure import spoil_free_memory, with_speed, worst_of
 from .results import OK, OUT_OF_MEMORY, TORCH, WRONG, AttentionRow, Ceilings
 
 OURS = "ours"
@@ -94,14 +93,9 @@ class AttentionBench(NamedTuple):
                 shape,
                 side,
                 OK if bound_share <= 1 else WRONG,
-                microseconds=timing.seconds * 1e6,
-                spread=timing.spread,
-                tflops=shape.flops / timing.seconds / 1e12,
-                speedup=timings[0].seconds / timing.seconds,
-                ceiling_share=self.ceilings.seconds(shape) / timing.seconds,
-                error=math.nan if any(map(math.isnan, errors)) else max(errors),
+                error=worst_of(errors),
                 bound_share=bound_share,
                 peak_megabytes=self.gpu.peak_bytes(call) / 1e6,
             )
-            rows.append(row)
+            rows.append(with_speed(row, timing, timings[0].seconds, self.ceilings))
         return rows

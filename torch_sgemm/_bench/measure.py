@@ -1,10 +1,11 @@
 """Times and checks ways to multiply, each in turn with torch.matmul."""
 
 import contextlib
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from .._shapes import Shape
 from .._timing import Timing
 from .gpu import Gpu
 from .results import OK, OUT_OF_MEMORY, TF32, TORCH, WRONG, Ceilings, Row
+
+_Row = TypeVar("_Row", bound=Row)
 
 
 class Contender(NamedTuple):
@@ -52,8 +55,7 @@ class Workload:
             return [result.detach(), *torch.autograd.grad(result, (self.a, self.b), self.gradient)]
 
     def worst(self, error: Callable[..., float], results: list[Tensor]) -> float:
-        errors = [error(x, *pair) for x, pair in zip(results, self.factors, strict=True)]
-        return math.nan if any(map(math.isnan, errors)) else max(errors)
+        return worst_of([error(x, *pair) for x, pair in zip(results, self.factors, strict=True)])
 
 
 class Bench(NamedTuple):
@@ -97,22 +99,36 @@ class Bench(NamedTuple):
     def _row(
         self, shape: Shape, workload: Workload, side: Contender, timing: Timing, baseline: float
     ) -> Row:
-        products = len(workload.factors)
         bound_share = workload.worst(contract_error, timing.result)
         plan = self.gpu.plans(workload.a, workload.b, side.name)[0] if side.is_ours else None
-        return Row(
+        row = Row(
             shape,
             side.name,
             OK if bound_share <= 1 or side is TF32_REFERENCE else WRONG,
             _plans.describe(plan) if plan else "",
-            microseconds=timing.seconds * 1e6,
-            spread=timing.spread,
-            tflops=products * shape.flops / timing.seconds / 1e12,
-            speedup=baseline / timing.seconds,
-            ceiling_share=products * self.ceilings.seconds(shape) / timing.seconds,
             error=workload.worst(normwise_error, timing.result),
             bound_share=bound_share,
         )
+        return with_speed(row, timing, baseline, self.ceilings, len(workload.factors))
+
+
+def with_speed(
+    row: _Row, timing: Timing, baseline: float, ceilings: Ceilings, times: int = 1
+) -> _Row:
+    """The timed call did the work of the row's shape so many `times`. `baseline` is in seconds."""
+    return dataclasses.replace(
+        row,
+        microseconds=timing.seconds * 1e6,
+        spread=timing.spread,
+        tflops=times * row.shape.flops / timing.seconds / 1e12,
+        speedup=baseline / timing.seconds,
+        ceiling_share=times * ceilings.seconds(row.shape) / timing.seconds,
+    )
+
+
+def worst_of(errors: Collection[float]) -> float:
+    """NaN if any is, which max() would miss."""
+    return math.nan if any(map(math.isnan, errors)) else max(errors)
 
 
 def spoil_free_memory(calls: Sequence[Callable[[], Iterable[Tensor]]]) -> None:

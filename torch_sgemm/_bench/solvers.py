@@ -14,7 +14,7 @@ from .._solver_shapes import SolverShape
 from ..linalg import _by_name
 from .attention import OURS
 from .gpu import Gpu
-from .measure import spoil_free_memory
+from .measure import spoil_free_memory, with_speed
 from .results import OK, OUT_OF_MEMORY, TORCH, WRONG, Ceilings, Row
 
 _Solver = Callable[..., Tensor]
@@ -74,20 +74,8 @@ class SolverBench(NamedTuple):
         if op != "cholesky_inverse":
             judged = [_backward_error(op, operands, x.result) for x in timings]
         shares = [share_of_bound(error, judged[0]) for error in judged]
-        return [
-            Row(
-                shape,
-                side,
-                OK if share <= 1 else WRONG,
-                microseconds=timing.seconds * 1e6,
-                spread=timing.spread,
-                tflops=shape.flops / timing.seconds / 1e12,
-                speedup=timings[0].seconds / timing.seconds,
-                ceiling_share=self.ceilings.seconds(shape) / timing.seconds,
-                error=error,
-                bound_share=share,
-            )
-            for side, timing, error, share in zip(
-                (TORCH, OURS), timings, errors, shares, strict=True
-            )
-        ]
+        rows = []
+        for side, timing, error, share in zip((TORCH, OURS), timings, errors, shares, strict=True):
+            row = Row(shape, side, OK if share <= 1 else WRONG, error=error, bound_share=share)
+            rows.append(with_speed(row, timing, timings[0].seconds, self.ceilings))
+        return rows
