@@ -12,9 +12,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from op_routes import CUDA, assert_near, compute, precise
+from op_routes import CUDA, assert_near, compute, on_routes, precise
 
-from torch_sgemm import disable
 from torch_sgemm._extension import _C
 
 TILE = 64
@@ -167,20 +166,9 @@ def skip_before_hopper():
         pytest.skip("attention's kernels need a Hopper GPU")
 
 
-def on_attention_routes(test):
-    """Gives the test a `device`. On "lowered" that is the CPU, with a StandIn."""
-
-    @pytest.mark.parametrize("device", ["lowered", CUDA])
-    @functools.wraps(test)
-    def run(device, **arguments):
-        torch.manual_seed(0)
-        if device == "lowered":
-            StandIn().run(lambda: test(device="cpu", **arguments))
-        else:
-            skip_before_hopper()
-            test(device=device, **arguments)
-
-    return run
+on_attention_routes = on_routes(
+    "lowered", CUDA, lowered=lambda work: StandIn().run(work), skip_unfit_gpu=skip_before_hopper
+)
 
 
 def reference(q, k, v, mask=None, *, is_causal=False, scale=None, enable_gqa=False, factors=1):
@@ -212,16 +200,6 @@ def assert_matches_float64(function, *inputs, **options):
     results = with_gradients(function, *inputs, **options)
     assert_near(results, with_gradients(reference, *map(exact, inputs), **options))
     return results
-
-
-@pytest.fixture
-def switch(request, monkeypatch):
-    """On the lowered route, enable() takes the CPU's calls in place of CUDA's."""
-    if not request.node.get_closest_marker("gpu"):
-        override_aten = _C.override_aten
-        monkeypatch.setattr(_C, "override_aten", lambda kernel: override_aten(kernel, on_cpu=True))
-    yield
-    disable()
 
 
 def worth_taking(device, kv_heads=4, longer=0, grad=True):

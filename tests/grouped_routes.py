@@ -6,10 +6,11 @@ import functools
 import itertools
 
 import numpy as np
+import op_routes
 import pytest
 import torch
 import torch.nn.functional as F
-from op_routes import CUDA, _array, compute, invented_hopper
+from op_routes import CUDA, _array, compute, enable_on_cpu, invented_hopper
 
 import torch_sgemm
 from torch_sgemm import _plans
@@ -93,9 +94,8 @@ def lowered(work, device=None):
         problems.append(problem)
         compute_groups(**problem)
 
-    override_aten = _C.override_aten
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_C, "override_aten", lambda kernel: override_aten(kernel, on_cpu=True))
+        enable_on_cpu(patch)
         _C.intercept_problems(compute, work, device=device or invented_hopper(), groups=handle)
     return problems
 
@@ -117,26 +117,9 @@ def arithmetics(work):
     return seen
 
 
-def on_routes(*routes):
-    """As op_routes.on_routes."""
-
-    def decorate(test):
-        @pytest.mark.parametrize("device", routes)
-        @functools.wraps(test)
-        def run(device, **arguments):
-            torch.manual_seed(0)
-            if device == "lowered":
-                lowered(lambda: test(device="cpu", **arguments))
-                return
-            if device == "cuda":
-                skip_without_grouped_kernels()
-            test(device=device, **arguments)
-
-        return run
-
-    return decorate
-
-
+on_routes = functools.partial(
+    op_routes.on_routes, lowered=lowered, skip_unfit_gpu=skip_without_grouped_kernels
+)
 on_every_route = on_routes("cpu", "lowered", CUDA)
 on_our_routes = on_routes("lowered", CUDA)
 

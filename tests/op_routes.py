@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from torch_sgemm import disable
 from torch_sgemm._extension import _C
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -70,9 +71,28 @@ def problems_of(work, **options):
     return problems
 
 
-def on_routes(*routes):
-    """Gives the test a `device`. On "lowered" that is the CPU, but its products take CUDA's route
-    down to the Problems."""
+def enable_on_cpu(monkeypatch):
+    """Makes enable() take the CPU's calls in place of CUDA's."""
+    override_aten = _C.override_aten
+    monkeypatch.setattr(_C, "override_aten", lambda kernel: override_aten(kernel, on_cpu=True))
+
+
+@pytest.fixture
+def switch(request, monkeypatch):
+    """For tests of enable(), on the GPU or on the lowered route."""
+    if not request.node.get_closest_marker("gpu"):
+        enable_on_cpu(monkeypatch)
+    yield
+    disable()
+
+
+def _compute_on_cpu(work):
+    _C.intercept_problems(compute, work)
+
+
+def on_routes(*routes, lowered=_compute_on_cpu, skip_unfit_gpu=lambda: None):
+    """Gives the test a `device`. On "lowered" that is the CPU, but its calls take CUDA's route down
+    to the launches, which `lowered(work)` stands in for."""
 
     def decorate(test):
         @pytest.mark.parametrize("device", routes)
@@ -80,9 +100,11 @@ def on_routes(*routes):
         def run(device, **arguments):
             torch.manual_seed(0)
             if device == "lowered":
-                _C.intercept_problems(compute, lambda: test(device="cpu", **arguments))
-            else:
-                test(device=device, **arguments)
+                lowered(lambda: test(device="cpu", **arguments))
+                return
+            if device == "cuda":
+                skip_unfit_gpu()
+            test(device=device, **arguments)
 
         return run
 

@@ -11,11 +11,14 @@ from attention_routes import (
     assert_matches_float64,
     on_attention_routes,
     outcomes,
-    switch,  # noqa: F401
     with_gradients,
     worth_taking,
 )
-from op_routes import assert_near, randn
+from op_routes import (
+    assert_near,
+    randn,
+    switch,  # noqa: F401
+)
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor

@@ -15,11 +15,16 @@ from attention_routes import (
     on_attention_routes,
     outcomes,
     reference,
-    switch,  # noqa: F401
     with_gradients,
     worth_taking,
 )
-from op_routes import assert_near, invented_hopper, randn, run_python
+from op_routes import (
+    assert_near,
+    invented_hopper,
+    randn,
+    run_python,
+    switch,  # noqa: F401
+)
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint

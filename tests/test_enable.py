@@ -20,6 +20,7 @@ from op_routes import (
     problems_of,
     randn,
     run_python,
+    switch,  # noqa: F401
 )
 from torch.utils.checkpoint import checkpoint
 
@@ -27,15 +28,7 @@ import torch_sgemm
 from torch_sgemm import _enable, _switch, disable, enable, is_enabled
 from torch_sgemm._extension import _C
 
-
-@pytest.fixture(autouse=True)
-def override(request, monkeypatch):
-    """On the lowered route, the CPU's kernels are overridden in place of CUDA's."""
-    if not request.node.get_closest_marker("gpu"):
-        override_aten = _C.override_aten
-        monkeypatch.setattr(_C, "override_aten", lambda kernel: override_aten(kernel, on_cpu=True))
-    yield
-    disable()
+pytestmark = pytest.mark.usefixtures("switch")
 
 
 @on_our_routes
