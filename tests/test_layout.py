@@ -14,11 +14,12 @@ MAY_INCLUDE = {
     "tile": KIT,
     "gemm": KIT,
     "attention": KIT,
+    "conv": {*KIT, "gemm"},
     "ladder": KIT,
     "linalg": KIT,
     "memory_bound": KIT,
     "plan": {"core", "gemm", "ladder", "linalg"},
-    "torch": {"core", "runtime", "plan", "gemm", "attention", "memory_bound"},
+    "torch": {"core", "runtime", "plan", "gemm", "attention", "conv", "memory_bound"},
 }
 SOURCES = sorted(path for path in CSRC.rglob("*") if path.is_file())
 
