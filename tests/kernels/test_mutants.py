@@ -13,6 +13,7 @@ SMEM = "ladder/03_smem.cu"
 PIPELINED = "ladder/08_pipelined.cu"
 LARGE = "gemm/fma/large.cu"
 SPLIT = "gemm/fp16x3/split.cu"
+GUARD = "gemm/fp16x3/arithmetic.cuh"
 WRONG = "of the bound"
 STRAY = "AddressSanitizer"
 
@@ -25,7 +26,7 @@ MUTANTS = {
     "bound_of_a_store": ("smem", SMEM, "tile/epilogue.cuh", r"row >= p.m \|\| ", "", STRAY),
     "wait_for_a_buffer": ("pipelined", PIPELINED, PIPELINED, "copies<0>", "copies<1>", WRONG),
     "wait_for_a_stage": ("large", LARGE, "tile/copy_ring.cuh", "kAhead - 1>", "kAhead>", WRONG),
-    "guard": ("fp16x3", SPLIT, SPLIT, r"kFloorPerTiny = \d+", "kFloorPerTiny = 0", WRONG),
+    "guard": ("fp16x3", SPLIT, GUARD, r"kFloorPerTiny = \d+", "kFloorPerTiny = 0", WRONG),
 }
 
 

@@ -2,10 +2,9 @@
 // the rest for repair. One warp takes a range of a tile's rows.
 #pragma once
 
+#include "gemm/fp16x3/arithmetic.cuh"
 #include "gemm/fp16x3/schedules.cuh"
 #include "tile/epilogue.cuh"
-#include "tile/shrinkage.cuh"
-#include "tile/split.cuh"
 #include "tile/vector_access.cuh"
 #include "tile/warp_sum.cuh"
 
@@ -22,24 +21,6 @@ struct StagedTile {
     return values[row * kTile + (col ^ row % 4 * 8)];
   }
 };
-
-// A scaled result, from its two sums. What truncation took from the first goes back in before the
-// last rounding.
-__device__ __forceinline__ float joined(float high_high, float cross, Shrinkage row,
-                                        Shrinkage col) {
-  return fmaf(fmaf(share_to_add(row, col), high_high, cross), 1 / kLowScale, high_high);
-}
-
-// Under this product of `first` scales, no single term of a sum can overflow float32.
-constexpr float kMayOverflow = 0x1p49f;
-
-__device__ __forceinline__ bool is_certified(float scaled, const Scale& row, const Scale& col) {
-  return (fabsf(scaled) >= row.floor + col.floor) & (row.first * col.first < kMayOverflow);
-}
-
-__device__ __forceinline__ float unscaled(float scaled, const Scale& row, const Scale& col) {
-  return scaled * (row.first * col.first) * (row.second * col.second);
-}
 
 // With kIsMirror, the staged tile is the transpose of its own.
 template <class Functor, bool kIsMirror = false>

@@ -4,11 +4,11 @@
 //   one loader         streams slabs into a ring of stages by TMA.
 // At the end, all of them recompute whatever was not certified.
 #include "gemm/fp16x3/certify.cuh"
+#include "gemm/fp16x3/mainloop.cuh"
 #include "gemm/fp16x3/repair.cuh"
 #include "ptx/grid_dependency.cuh"
 #include "ptx/named_barrier.cuh"
 #include "ptx/registers.cuh"
-#include "ptx/wgmma.cuh"
 #include "runtime/launch.cuh"
 #include "tile/stage_ring.cuh"
 
@@ -17,15 +17,11 @@ namespace {
 
 constexpr int kStages = 5;
 constexpr int kCertifiers = 3, kMultipliers = 8, kThreads = 32 * (1 + kCertifiers + kMultipliers);
-static_assert(kChunkK == 2 * kStepK && kTile == 16 * kMultipliers &&
-              kThreads == kRepairGroups * Warpgroup::kThreads);
+static_assert(kTile == 16 * kMultipliers && kThreads == kRepairGroups * Warpgroup::kThreads);
 
 using Ring = StageRing<kStages>;
 
 struct Storage {
-  struct Stage {
-    Slab::Plane a_high, a_low, b_low, b_high;  // see StageProducts::cross()
-  };
   union {
     Stage stages[kStages];
     TileRepair::Storage repair[kRepairGroups];
@@ -55,7 +51,7 @@ __device__ __forceinline__ void run_loader(Storage& shared, const Problem& p, co
     const Slab *a = work.a.slabs, *b = work.b.slabs;
     const int first = work.a.first_row / 8;
     for (int step = 0; step < work.steps; ++step, ++a, ++b, cursor.advance()) {
-      Storage::Stage& stage = shared.stages[cursor.stage];
+      Stage& stage = shared.stages[cursor.stage];
       Barrier& full = shared.ring.begin_filling(cursor, 2 * (a_bytes + kPlaneBytes));
       bulk_copy(&stage.a_high, a->high.core_matrices[first], a_bytes, full);
       bulk_copy(&stage.b_high, &b->high, kPlaneBytes, full);
@@ -64,38 +60,6 @@ __device__ __forceinline__ void run_loader(Storage& shared, const Problem& p, co
     }
   }
 }
-
-using Accumulator = float[kTile / 8][4];
-
-using Operand = CoreMatrices<sizeof(Slab::Plane::core_matrices[0])>;
-constexpr int kNextPlane = kTile / 8 * Slab::kPieces;  // in core matrices
-
-template <class Visit>
-__device__ __forceinline__ void for_each_result(Visit visit) {
-#pragma unroll
-  for (int i = 0; i < kTile / 8; ++i) {
-#pragma unroll
-    for (int j = 0; j < 4; ++j) visit(i, j);
-  }
-}
-
-// One warpgroup's view of a stage.
-struct StageProducts {
-  Operand a, b;
-
-  __device__ __forceinline__ void high(Accumulator& sum, bool accumulate) const {
-    wgmma_fp16(sum, a.pair(0), b.pair(kNextPlane), accumulate);
-    wgmma_fp16(sum, a.pair(2), b.pair(kNextPlane + 2), true);
-  }
-  // One instruction takes both cross products of eight k, since B has its planes the other way
-  // round. The order of its terms does not matter, so swapping A and B changes no bit.
-  __device__ __forceinline__ void cross(Accumulator& sum, bool accumulate) const {
-#pragma unroll
-    for (int i = 0; i < Slab::kPieces; ++i) {
-      wgmma_fp16(sum, a.pair(i, kNextPlane), b.pair(i, kNextPlane), accumulate || i > 0);
-    }
-  }
-};
 
 // The estimates for a warp's results. Its lanes share the columns, which it fetches before the K
 // loop.
@@ -124,54 +88,6 @@ class TileShrinkage {
  private:
   Shrinkage rows_[2], cols_[kTile / 32];
 };
-
-// Tensor cores truncate as they add. So high x high restarts with each chunk and joins a rounded
-// total, while the cross products, 2^11 times smaller, can run over all of K.
-__device__ __forceinline__ void multiply_tile(Storage& shared, Ring::Cursor& cursor, int steps,
-                                              int first_row, const TileShrinkage& shrinkage,
-                                              Accumulator& total) {
-  const Operand a(&shared.stages[0].a_high.at(first_row, 0)), b(&shared.stages[0].b_low);
-  const auto next_stage = [&] {
-    // The shuffle tells the compiler that the warp agrees, so descriptors stay in uniform
-    // registers.
-    const unsigned offset = __shfl_sync(~0u, cursor.stage, 0) * sizeof(Storage::Stage);
-    shared.ring.wait_until_full(cursor);
-    cursor.advance();
-    return StageProducts{a.after(offset), b.after(offset)};
-  };
-
-  Accumulator chunk, cross;
-  unsigned second_stage = 0;
-  for (int step = 0; step < steps; step += 2) {
-    const unsigned first_stage = cursor.stage;
-    const StageProducts first = next_stage();
-    wgmma_fence();
-    first.high(chunk, false);
-    first.cross(cross, step > 0);
-    wgmma_commit();
-    wgmma_wait<1>();
-    if (step > 0) shared.ring.release(second_stage);
-    second_stage = cursor.stage;
-    const StageProducts second = next_stage();
-    wgmma_fence();
-    second.high(chunk, true);
-    wgmma_commit();
-    second.cross(cross, true);
-    wgmma_commit();
-    wgmma_wait<2>();
-    shared.ring.release(first_stage);
-    wgmma_wait<1>();
-    pin_registers(chunk);
-    // This runs beside the cross products.
-    for_each_result([&](int i, int j) { total[i][j] += chunk[i][j]; });
-    pin_registers(total);
-  }
-  wgmma_wait<0>();
-  shared.ring.release(second_stage);
-  pin_registers(cross);
-  shrinkage.join(total, cross);
-  pin_registers(total);  // or this would wait until the certifiers are done
-}
 
 template <class Functor, class Schedule>
 __device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p,

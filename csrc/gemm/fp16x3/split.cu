@@ -2,14 +2,10 @@
 //
 // The scale needs the row's largest entry, so a cluster of blocks holds a strip of rows in
 // registers while it finds that. Memory is then read once, whichever way the operand lies.
-#include <cmath>
-
-#include "gemm/fp16x3/fp16x3.h"
+#include "gemm/fp16x3/arithmetic.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/grid_dependency.cuh"
 #include "runtime/launch.cuh"
-#include "tile/shrinkage.cuh"
-#include "tile/split.cuh"
 #include "tile/vector_access.cuh"
 
 namespace sgemm::fp16x3 {
@@ -17,9 +13,6 @@ namespace {
 
 constexpr int kMostThreads = 256, kMostStripRows = 32, kMostClusterBlocks = 8;
 constexpr int kHeld = 8;  // octets that a thread keeps in registers; the rest are read twice
-constexpr float kFloorPerTiny = 8;  // derived in docs/accuracy.md
-constexpr Summation kSummation{16, 4, 8, false, 0.9f};
-
 struct Job {
   Input from;  // rows x k
   int64_t rows;
@@ -40,11 +33,6 @@ struct Storage {
   unsigned largest[kMostStripRows];  // bits of a float that is not negative, so they sort alike
   unsigned tiny_count[kMostStripRows];
   Census census[kMostStripRows];
-};
-
-// Eight neighbours along K. Four threads make up a step of a row.
-struct alignas(16) Octet {
-  float x[8];
 };
 
 // One thread's view of its row: `length` entries are left from `first` on.
@@ -116,25 +104,9 @@ __device__ __forceinline__ void merge_into(Census& shared, const Census& census)
   atomicMax(&shared.end, census.end);
 }
 
-__device__ __forceinline__ unsigned count_tiny(const Octet& octet, RowScaling scaled) {
-  unsigned tiny = 0;
-#pragma unroll
-  for (const float x : octet.x) tiny += x != 0 && fabsf(scaled(x)) < kTiny;
-  return tiny;
-}
-
 __device__ __forceinline__ void write_halves(const Octet& octet, RowScaling scaled, Slab& slab,
                                              int row, int piece) {
-  union {
-    EightHalves packed;
-    __half2 pairs[4];
-  } high{}, low{};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    split_to_fp16(scaled(octet.x[2 * i]), scaled(octet.x[2 * i + 1]), high.pairs[i], low.pairs[i]);
-  }
-  slab.high.at(row, piece) = high.packed;
-  slab.low.at(row, piece) = low.packed;
+  write_halves(octet, scaled, slab.high.at(row, piece), slab.low.at(row, piece));
 }
 
 // Where one thread works: on every `stride`-th step from `first` to `end`, in one row.
@@ -225,9 +197,7 @@ __device__ __forceinline__ void split_share(const OctetReader& reader, const Sha
   }
   cluster_blocks > 1 ? cluster_wait() : __syncthreads();
   if (share.scale) {
-    // A row of zeros gives exact zeros, however many tiny entries the other side has.
-    const float floor =
-        top == 0 ? -INFINITY : kFloorPerTiny * shared.tiny_count[share.row_in_strip];
+    const float floor = floor_of(top, shared.tiny_count[share.row_in_strip]);
     const float loss = estimate_loss(census, kSummation, dense_row);
     *share.scale = {scaled.first_inverse(), scaled.second_inverse(), floor,
                     shrinkage_of(census, loss * (kUnitRoundoff * kLowScale))};

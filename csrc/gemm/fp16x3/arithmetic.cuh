@@ -1,0 +1,66 @@
+// What fp16x3 does to single numbers: on their way into halves, and from sums back to results.
+// docs/accuracy.md has the proof.
+#pragma once
+
+#include <cmath>
+
+#include "gemm/fp16x3/fp16x3.h"
+#include "tile/shrinkage.cuh"
+#include "tile/split.cuh"
+
+namespace sgemm::fp16x3 {
+
+constexpr float kFloorPerTiny = 8;  // derived in docs/accuracy.md
+constexpr Summation kSummation{16, 4, 8, false, 0.9f};
+
+// Eight neighbours along K. Four threads make up a step of a row.
+struct alignas(16) Octet {
+  float x[8];
+};
+
+__device__ __forceinline__ unsigned count_tiny(const Octet& octet, RowScaling scaled) {
+  unsigned tiny = 0;
+#pragma unroll
+  for (const float x : octet.x) tiny += x != 0 && fabsf(scaled(x)) < kTiny;
+  return tiny;
+}
+
+__device__ __forceinline__ void write_halves(const Octet& octet, RowScaling scaled,
+                                             EightHalves& to_high, EightHalves& to_low) {
+  union {
+    EightHalves packed;
+    __half2 pairs[4];
+  } high{}, low{};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    split_to_fp16(scaled(octet.x[2 * i]), scaled(octet.x[2 * i + 1]), high.pairs[i], low.pairs[i]);
+  }
+  to_high = high.packed;
+  to_low = low.packed;
+}
+
+// `largest` has the bits of the row's largest magnitude. A row of zeros gives exact zeros, however
+// many tiny entries the other side has.
+__device__ __forceinline__ float floor_of(unsigned largest, const unsigned& tiny_count) {
+  return largest == 0 ? -INFINITY : kFloorPerTiny * tiny_count;
+}
+
+// A scaled result, from its two sums. What truncation took from the first goes back in before the
+// last rounding.
+__device__ __forceinline__ float joined(float high_high, float cross, Shrinkage row,
+                                        Shrinkage col) {
+  return fmaf(fmaf(share_to_add(row, col), high_high, cross), 1 / kLowScale, high_high);
+}
+
+// Under this product of `first` scales, no single term of a sum can overflow float32.
+constexpr float kMayOverflow = 0x1p49f;
+
+__device__ __forceinline__ bool is_certified(float scaled, const Scale& row, const Scale& col) {
+  return (fabsf(scaled) >= row.floor + col.floor) & (row.first * col.first < kMayOverflow);
+}
+
+__device__ __forceinline__ float unscaled(float scaled, const Scale& row, const Scale& col) {
+  return scaled * (row.first * col.first) * (row.second * col.second);
+}
+
+}  // namespace sgemm::fp16x3
