@@ -1,0 +1,94 @@
+// Runs a convolution panel by panel, and predicts whether that pays.
+#include "conv/panels.h"
+#include "conv/products.cuh"
+
+namespace sgemm::conv {
+namespace {
+
+struct Panel {
+  size_t workspace_bytes;
+  bool adds;  // to the weight's sums from earlier panels
+};
+
+// Calls visit(the product, its Panel) for each one. Returns false once one cannot be made to fit.
+template <class Product, class Visit>
+bool for_each_panel_as(const Problem& p, size_t cap, const Context& context, bool adds,
+                       Visit& visit) {
+  if (is_indexable(p)) {
+    Arena arena{context.workspace};
+    const Product product(p, context.device, arena);
+    if (arena.bytes <= cap) return visit(product, Panel{arena.bytes, adds}), true;
+  }
+  const std::optional<Halved> halved = halve(p);
+  return halved && for_each_panel_as<Product>(halved->first, cap, context, adds, visit) &&
+         for_each_panel_as<Product>(halved->second, cap, context, adds || halved->share_results,
+                                    visit);
+}
+
+template <class Visit>
+bool for_each_panel(const Problem& p, size_t cap, const Context& context, Visit visit) {
+  return p.result == Result::kWeight
+             ? for_each_panel_as<WeightSums>(p, cap, context, false, visit)
+             : for_each_panel_as<Correlation>(p, cap, context, false, visit);
+}
+
+template <class Product>
+constexpr bool kSumsSlices = std::is_same_v<Product, WeightSums>;
+
+constexpr double kLaunchSeconds = 3e-6, kShareOfMemorySpeed = 0.8;
+
+// cuDNN at its best, which on an H100 is 55 of the 67 TFLOP/s of FMA.
+double torch_seconds(const Problem& p, const Device& device) {
+  constexpr double kShareOfFmaPeak = 0.82;
+  double flops = 2.0 * p.batch * p.groups * p.in_channels * p.out_channels;
+  for (const Axis& x : p.axes) flops *= 1.0 * x.outputs * x.taps;
+  return kLaunchSeconds + flops / (kShareOfFmaPeak * device.fma_flops);
+}
+
+// The constants are the rates of fp16x3's products, and have not been fitted to convolutions.
+template <class Product>
+double expected_seconds(const Product& product, const Panel& panel, const Device& device) {
+  constexpr double kShareOfTf32Peak = 0.4, kHalfTileShare = 0.75, kLeastSteps = 12;
+  const double flops = kShareOfTf32Peak * device.tensor_ratio * device.fma_flops / device.sm_count;
+  const double step = 2.0 * kTile * kTile * kStepK / flops;
+  const double steps = std::max(1.0 * product.steps / product.tiles.slices(), kLeastSteps);
+  const double multiply = ceil_div(product.tiles.tiles(), device.sm_count) * steps * step *
+                          (product.tile_rows < kTile ? kHalfTileShare : 1);
+  // The survey and the split each read about what the split writes.
+  const double split =
+      3.0 * panel.workspace_bytes / (kShareOfMemorySpeed * device.bytes_per_second);
+  return (kSumsSlices<Product> ? 8 : 6) * kLaunchSeconds + split + multiply + kLeastSteps * step;
+}
+
+}  // namespace
+
+std::optional<size_t> workspace_bytes(const Problem& p, size_t cap, const Device& device) {
+  size_t most = 0;
+  const bool fits = for_each_panel(p, cap, {device}, [&](const auto&, const Panel& panel) {
+    most = std::max(most, panel.workspace_bytes);
+  });
+  return fits ? std::optional(most) : std::nullopt;
+}
+
+void launch_convolution(const Problem& p, size_t cap, const Context& context) {
+  for_each_panel(p, cap, context, [&](const auto& product, const Panel& panel) {
+    launch_split(product, context);
+    launch_multiply(product, context);
+    launch_repair(product, context);
+    if constexpr (kSumsSlices<std::decay_t<decltype(product)>>) {
+      launch_sum_slices(product, panel.adds, context);
+    }
+  });
+}
+
+bool beats_torch(const Problem& p, const Device& device) {
+  constexpr size_t kUsualCap = size_t{1} << 30;
+  double ours = 0;
+  const bool fits =
+      for_each_panel(p, kUsualCap, {device}, [&](const auto& product, const Panel& panel) {
+        ours += expected_seconds(product, panel, device);
+      });
+  return fits && ours < torch_seconds(p, device);
+}
+
+}  // namespace sgemm::conv

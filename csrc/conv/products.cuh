@@ -1,0 +1,324 @@
+// The two products that make up convolutions. Each lays out its workspace, and tells the kernels:
+//   tiles                which tiles there are; the K of this scheduler counts steps;
+//   a(), b()             where the halves of a tile's step lie, B's in kRunsOfB runs;
+//   col_of()             which column of the tile a row of B's stage stands for;
+//   row(), col()         the Line of each row and column of a tile;
+//   results(), bounds()  where the lines' places point, and which entries exist;
+//   factor_a(), _b()     a term's two floats, for the repair; null where one is absent.
+#pragma once
+
+#include "conv/geometry.cuh"
+#include "conv/halves.cuh"
+#include "tile/tile_scheduler.cuh"
+
+namespace sgemm::conv {
+
+struct Line {
+  Scale scale;
+  Place place;
+  float bias;  // of a row
+};
+
+// What both products have.
+struct Tiles : TileScheduler<16> {
+  Tally* tallies;      // of A and of B
+  unsigned* failures;  // how many results of each tile were not certified
+
+  Tiles(int64_t groups, int64_t rows, int64_t cols, int64_t steps, int tile_rows, Slices slices,
+        const Device& device, Arena& arena)
+      : TileScheduler({groups, rows, cols, steps},
+                      {device, nullptr, {tile_rows, kTile, 1}, slices}),
+        tallies(arena.take<Tally>(2)),
+        failures(arena.take<unsigned>(tiles())) {}
+};
+
+// It stands in the place of such a result until the repair. No arithmetic gives a signalling NaN.
+constexpr unsigned kFailed = 0x7F800001;
+
+// The output or the input. Rows are its channels and columns its points, and a step of K is 32 of
+// the other one's channels under one shift. A tile has 16 points from each of 8 segments.
+struct Correlation {
+  static constexpr int kRunsOfB = 1, kSegments = 8, kPoints = kTile / kSegments;
+
+  bool is_transposed;  // the result is the input, so the shifts run backward
+  Matrix source, target, weight;
+  const float* bias;
+  int64_t bias_stride;
+  unsigned groups, biases;  // in each group
+  Lattice shifts;
+  Divisor shift_count;
+  unsigned reach;
+  Segments segments;
+  unsigned blocks, steps;  // of 32 channels; of K, and so even
+  unsigned tile_rows, padded_rows;
+
+  // The workspace. Its first part must start as zeros.
+  Tiles tiles;
+  Notes of_images, of_slots;  // a slot's `largest` says only whether it has a nonzero entry
+  size_t zeroed_bytes;
+  Notes of_rows;
+  Halves weights, points;
+
+  Correlation(const Problem& p, const Device& device, Arena& arena)
+      : Correlation(p, Geometry(p), device, arena) {}
+
+  static __device__ __forceinline__ int col_of(int row) { return row % 8 * kPoints + row / 8; }
+
+  __device__ __forceinline__ Planes a(const TileCorner& at, unsigned step) const {
+    return weights.from(at.matrix, step, at.row / 8);
+  }
+  // A step that only makes the count even reads the last block again, against zeros.
+  __device__ __forceinline__ Planes b(const TileCorner& at, unsigned step, int) const {
+    const unsigned shift = shift_count.divide(step);
+    return points.from(at.matrix, min(step, blocks - 1), at.col / kSegments + slots_to(shift));
+  }
+
+  __device__ __forceinline__ Line row(const TileCorner& at, int i) const {
+    const Place place = target.channels.place(at.row + i);
+    return {of_rows.at(at.matrix, at.row + i).scale(), place,
+            bias ? bias[(int64_t{at.matrix} * biases + place.outer) * bias_stride] : 0};
+  }
+  // All that a point of the result reads lies in its own image, or is zero.
+  __device__ __forceinline__ Line col(const TileCorner& at, int i) const {
+    const unsigned segment = i / kPoints, slot = at.col / kSegments + i % kPoints;
+    const Place place = target.points.place(segments.point(segment, slot + segments.lead));
+    const unsigned largest = of_images.at(at.matrix, place.outer).largest;
+    Note read{};
+#pragma unroll 3
+    for (unsigned shift = 0; shift < shifts.count; ++shift) {
+      const Note note = of_slots.at(at.matrix, (slot + slots_to(shift)) * kSegments + segment);
+      read.largest |= note.largest, read.tiny += note.tiny;
+    }
+    return {Note{read.largest ? largest : 0, read.tiny}.scale(), place};
+  }
+
+  __device__ __forceinline__ float* results(const TileCorner& at) const {
+    return target.of_group(at.matrix);
+  }
+  __device__ __forceinline__ Bounds bounds() const { return target.bounds; }
+  __device__ __forceinline__ bool stores_along_rows() const { return target.lies_along_channels; }
+
+  __device__ __forceinline__ const float* weight_at(unsigned group, unsigned row,
+                                                    unsigned term) const {
+    const auto [shift, channel] = term_at(term);
+    return weight.entry(group, (is_transposed ? channel : row) * shifts.count + shift,
+                        is_transposed ? row : channel);
+  }
+  __device__ __forceinline__ const float* factor_a(const TileCorner& at, int row,
+                                                   unsigned term) const {
+    return weight_at(at.matrix, at.row + row, term);
+  }
+  __device__ __forceinline__ const float* factor_b(const TileCorner& at, int col,
+                                                   unsigned term) const {
+    const auto [shift, channel] = term_at(term);
+    const unsigned slot = at.col / kSegments + col % kPoints + slots_to(shift);
+    return source.entry(at.matrix, segments.point(col / kPoints, slot), channel);
+  }
+
+ private:
+  Correlation(const Problem& p, const Geometry& geometry, const Device& device, Arena& arena)
+      : is_transposed(p.result == Result::kInput),
+        source(is_transposed ? geometry.output() : geometry.input()),
+        target(is_transposed ? geometry.input() : geometry.output()),
+        weight(geometry.weight()),
+        bias(p.bias),
+        bias_stride(p.bias_stride),
+        groups(p.groups),
+        biases(is_transposed ? p.in_channels : p.out_channels),
+        shifts(geometry.shifts()),
+        shift_count(shifts.count),
+        reach(geometry.reach()),
+        segments(cut_into_segments()),
+        blocks(ceil_div(source.channels.count, kStepK)),
+        steps(round_up(blocks * shifts.count, 2)),
+        tile_rows(choose_tile_rows(device)),
+        padded_rows(round_up(target.channels.count, tile_rows)),
+        tiles(groups, padded_rows, segments.length * kSegments, steps, tile_rows, {1, steps},
+              device, arena),
+        of_images(groups, p.batch, arena),
+        of_slots(groups, int64_t{segments.slots} * kSegments, arena),
+        zeroed_bytes(arena.bytes),
+        of_rows(groups, padded_rows, arena),
+        weights(groups, steps, padded_rows, arena),
+        points(groups, blocks, int64_t{segments.slots} * kSegments, arena) {}
+
+  Segments cut_into_segments() const {
+    const unsigned length = ceil_div(target.points.count, kTile) * kPoints;
+    return {length, length + reach, is_transposed ? reach : 0};
+  }
+
+  // Tiles of half the rows idle four multipliers, but there are twice as many.
+  unsigned choose_tile_rows(const Device& device) const {
+    const unsigned rows = target.channels.count;
+    const int64_t count = int64_t{groups} * ceil_div(rows, kTile) * (segments.length / kPoints);
+    return rows <= kTile / 2 || 2 * count <= device.sm_count ? kTile / 2 : kTile;
+  }
+
+  // From a point's own place in its segment to the slot that it reads under that shift.
+  __device__ __forceinline__ unsigned slots_to(unsigned shift) const {
+    const unsigned offset = shifts.place(shift).offset;
+    return is_transposed ? reach - offset : offset;
+  }
+
+  struct Term {
+    unsigned shift, channel;
+  };
+  __device__ __forceinline__ Term term_at(unsigned term) const {
+    unsigned block = term / kStepK;
+    const unsigned shift = shift_count.divide(block);
+    return {shift, block * kStepK + term % kStepK};
+  }
+};
+
+// The weight. Rows are the output's channels, and columns the input's under each shift in turn. A
+// step of K is one point from each of 32 segments. Slices of K go to `partials`.
+struct WeightSums {
+  static constexpr int kRunsOfB = 2, kRun = kTile / kRunsOfB, kSegments = kStepK;
+
+  Matrix output, input, weight;
+  unsigned groups;
+  Lattice shifts;
+  Segments of_output, of_input;
+  unsigned tile_rows, padded_rows;
+  Divisor padded_channels;
+  unsigned cols, steps;
+
+  // The workspace. Its first part must start as zeros.
+  Tiles tiles;
+  Notes of_rows, of_channels;
+  size_t zeroed_bytes;
+  Halves outputs, inputs;
+  float* partials;  // groups x slices x rows x cols
+
+  WeightSums(const Problem& p, const Device& device, Arena& arena)
+      : WeightSums(p, Geometry(p), device, arena) {}
+
+  SGEMM_HOST_DEVICE unsigned rows() const { return output.channels.count; }
+
+  static __device__ __forceinline__ int col_of(int row) { return row; }
+
+  __device__ __forceinline__ Planes a(const TileCorner& at, unsigned step) const {
+    return outputs.from(at.matrix, at.first_k + step, at.row / 8);
+  }
+  // A run beyond the last column repeats the last one.
+  __device__ __forceinline__ Planes b(const TileCorner& at, unsigned step, int run) const {
+    const auto [shift, channel] = column_at(min(at.col + run * kRun, cols - kRun));
+    return inputs.from(at.matrix, at.first_k + step + shifts.place(shift).offset, channel / 8);
+  }
+
+  __device__ __forceinline__ Line row(const TileCorner& at, int i) const {
+    const unsigned row = at.row + i;
+    return {of_rows.at(at.matrix, row).scale(),
+            row < rows() ? Place{int64_t{row} * cols} : Place::nowhere()};
+  }
+  __device__ __forceinline__ Line col(const TileCorner& at, int i) const {
+    const unsigned col = at.col + i;
+    const auto [shift, channel] = column_at(col);
+    return {of_channels.at(at.matrix, channel).scale(),
+            col < cols && weight.entry(0, shift, channel) ? Place{col} : Place::nowhere()};
+  }
+
+  __device__ __forceinline__ float* results(const TileCorner& at) const {
+    return partials + int64_t{at.part} * rows() * cols;
+  }
+  static __device__ __forceinline__ Bounds bounds() { return {{1, 1, 1}}; }
+  static __device__ __forceinline__ bool stores_along_rows() { return false; }
+
+  __device__ __forceinline__ const float* factor_a(const TileCorner& at, int row,
+                                                   unsigned term) const {
+    return output.entry(at.matrix, point_of(at, term), at.row + row);
+  }
+  __device__ __forceinline__ const float* factor_b(const TileCorner& at, int col,
+                                                   unsigned term) const {
+    const auto [shift, channel] = column_at(at.col + col);
+    return input.entry(at.matrix, point_of(at, term) + shifts.place(shift).offset, channel);
+  }
+
+  struct Column {
+    unsigned shift, channel;
+  };
+  __device__ __forceinline__ Column column_at(unsigned col) const {
+    const unsigned channel = padded_channels.divide(col);
+    return {col, channel};
+  }
+
+ private:
+  WeightSums(const Problem& p, const Geometry& geometry, const Device& device, Arena& arena)
+      : output(geometry.output()),
+        input(geometry.input()),
+        weight(geometry.weight()),
+        groups(p.groups),
+        shifts(geometry.shifts()),
+        of_output(cut_into_segments(0)),
+        of_input(cut_into_segments(geometry.reach())),
+        tile_rows(rows() <= kTile / 2 ? kTile / 2 : kTile),
+        padded_rows(round_up(rows(), tile_rows)),
+        padded_channels(round_up(input.channels.count, kRun)),
+        cols(shifts.count * padded_channels.value()),
+        steps(of_output.length),
+        tiles(groups, padded_rows, cols, steps, tile_rows, choose_slices(device), device, arena),
+        of_rows(groups, padded_rows, arena),
+        of_channels(groups, padded_channels.value(), arena),
+        zeroed_bytes(arena.bytes),
+        outputs(groups, of_output.slots, padded_rows, arena),
+        inputs(groups, of_input.slots, padded_channels.value(), arena),
+        partials(arena.take<float>(int64_t{groups} * tiles.slices() * rows() * cols)) {}
+
+  Segments cut_into_segments(unsigned reach) const {
+    const unsigned length = round_up(ceil_div(output.points.count, kSegments), 2);
+    return {length, length + reach, 0};
+  }
+
+  // For the fewest steps on the busiest SM. Storing a tile and adding it up counts as a few more.
+  Slices choose_slices(const Device& device) const {
+    constexpr int kStepsForTile = 12, kMostWaves = 8;
+    const int64_t each = int64_t{groups} * (padded_rows / tile_rows) * ceil_div(cols, kTile);
+    const auto slices_for = [&](int64_t count) -> Slices {
+      const int64_t length = round_up(ceil_div(steps, std::max<int64_t>(count, 1)), 2);
+      return {static_cast<int>(ceil_div(steps, length)), length};
+    };
+    const auto cost = [&](Slices x) {
+      return ceil_div(each * x.count, device.sm_count) * (x.length + kStepsForTile);
+    };
+    Slices best = slices_for(1);
+    for (int waves = 1; waves <= kMostWaves; ++waves) {
+      const Slices other = slices_for(waves * device.sm_count / each);
+      if (cost(other) < cost(best)) best = other;
+    }
+    return best;
+  }
+
+  // Terms run along one segment after another, so that neighbours are close in memory.
+  __device__ __forceinline__ unsigned point_of(const TileCorner& at, unsigned term) const {
+    const unsigned length = at.k_count;
+    return of_output.point(term / length, at.first_k + term % length);
+  }
+};
+
+// The Lines of one tile, in shared memory.
+struct TileLines {
+  Line rows[kTile], cols[kTile];
+
+  template <class Product>
+  __device__ __forceinline__ void fill(const Product& product, const TileCorner& at, int thread,
+                                       int threads) {
+    for (int i = thread; i < kTile; i += threads) cols[i] = product.col(at, i);
+    for (int i = threads - 1 - thread; i < product.tile_rows; i += threads) {
+      rows[i] = product.row(at, i);
+    }
+  }
+};
+
+void launch_split(const Correlation& product, const Context& context);
+void launch_split(const WeightSums& product, const Context& context);
+
+template <class Product>
+void launch_multiply(const Product& product, const Context& context);
+
+template <class Product>
+void launch_repair(const Product& product, const Context& context);
+
+// With `adds`, the weight already holds the sums of an earlier panel.
+void launch_sum_slices(const WeightSums& product, bool adds, const Context& context);
+
+}  // namespace sgemm::conv
