@@ -7,12 +7,13 @@ and Inf and NaN must stand where float32 FMA would put them in some order of sum
 import contextlib
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 UNIT_ROUNDOFF = 2.0**-24
-_SMALLEST = 2.0**-149
+SMALLEST = 2.0**-149
 _LARGEST = torch.finfo(torch.float32).max
 _CHUNK_ENTRIES = 1 << 24
 
@@ -27,49 +28,31 @@ def torch_precision(precision: str) -> Iterator[None]:
         torch.backends.cuda.matmul.fp32_precision = before
 
 
-def _finite_size(x: Tensor) -> Tensor:
+def finite_size(x: Tensor) -> Tensor:
     return x.abs().nan_to_num_(nan=0.0, posinf=0.0)
 
 
-class Reference:
-    """What the contract allows for alpha (a @ b) + beta c. Nothing here waits for the GPU.
+class Sums:
+    """What float32 may give for sums: within `bound` of `exact`, or what an overflow leaves.
 
-    `units` of u (|A||B|) stand in for the contract's 16 + 2 sqrt(K), to test another bound.
+    `size` is the sum of the finite terms' magnitudes, and `largest` is where they overflow.
     """
 
     def __init__(
-        self,
-        a: Tensor,
-        b: Tensor,
-        c: Tensor | None = None,
-        alpha: float = 1,
-        beta: float = 0,
-        units: float | None = None,
+        self, exact: Tensor, size: Tensor, bound: Tensor, largest: float = _LARGEST
     ) -> None:
-        k = a.shape[-1]
-        a, b = a.detach().double(), b.detach().double()
-        exact, size = a @ b, _finite_size(a) @ _finite_size(b)
-        floor = k * _SMALLEST
-        if alpha == 0:
-            exact, size = exact.zero_(), size.zero_()
-        elif alpha != 1:
-            exact, size = exact * alpha, size * abs(alpha)
-            floor = floor * abs(alpha) + _SMALLEST
-        if c is not None and beta != 0:
-            addend = beta * c.detach().double()
-            exact, size = exact + addend, size + _finite_size(addend)
-            floor += _SMALLEST
-        self.exact = exact
-        self.bound = (units or 16 + 2 * math.sqrt(k)) * UNIT_ROUNDOFF * size + floor
-
+        self.exact, self.bound = exact, bound
         # Some order overflows if the terms of one sign do so on their own.
-        limit = _LARGEST * min(1, abs(alpha) or 1) - self.bound
+        limit = largest - bound
         finite = exact.isfinite()
         up = (exact == math.inf) | (torch.where(finite, (size + exact) / 2, size) >= limit)
         down = (exact == -math.inf) | (torch.where(finite, (size - exact) / 2, size) >= limit)
         self._may_be_nan = exact.isnan() | (up & down)
         self._may_be_inf = up & (exact > -math.inf)
         self._may_be_minus_inf = down & (exact < math.inf)
+
+    def allow_nan(self, where: Tensor) -> None:
+        self._may_be_nan |= where
 
     def errors(self, result: Tensor) -> Tensor:
         """Each entry's error as a share of its bound: over 1 fails. Inf where it is no number."""
@@ -86,6 +69,43 @@ class Reference:
         """The largest of errors(), as a tensor of no dimensions."""
         errors = self.errors(result)
         return errors.max() if errors.numel() else errors.sum()
+
+
+def contract_units(terms: Any) -> Any:
+    """The bound in units of u (|A||B|), for a count of terms or a tensor of counts."""
+    return 16 + 2 * terms**0.5
+
+
+class Reference(Sums):
+    """What the contract allows for alpha (a @ b) + beta c. Nothing here waits for the GPU.
+
+    `units` of u (|A||B|) stand in for the contract's 16 + 2 sqrt(K), to test another bound.
+    """
+
+    def __init__(
+        self,
+        a: Tensor,
+        b: Tensor,
+        c: Tensor | None = None,
+        alpha: float = 1,
+        beta: float = 0,
+        units: float | None = None,
+    ) -> None:
+        k = a.shape[-1]
+        a, b = a.detach().double(), b.detach().double()
+        exact, size = a @ b, finite_size(a) @ finite_size(b)
+        floor = k * SMALLEST
+        if alpha == 0:
+            exact, size = exact.zero_(), size.zero_()
+        elif alpha != 1:
+            exact, size = exact * alpha, size * abs(alpha)
+            floor = floor * abs(alpha) + SMALLEST
+        if c is not None and beta != 0:
+            addend = beta * c.detach().double()
+            exact, size = exact + addend, size + finite_size(addend)
+            floor += SMALLEST
+        bound = (units or contract_units(k)) * UNIT_ROUNDOFF * size + floor
+        super().__init__(exact, size, bound, _LARGEST * min(1, abs(alpha) or 1))
 
 
 def _chunks(result: Tensor, a: Tensor, b: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .draw import Draw
+from .._draw import Draw
 from .families import FAMILIES, Values
 from .inputs import Inputs
 from .layouts import LAYOUTS

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .draw import Draw
+from .._draw import Draw
 
 
 class Values(NamedTuple):

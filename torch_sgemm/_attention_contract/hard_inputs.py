@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from .._draw import Draw
 from .cases import Case
-from .draw import Draw
 from .inputs import Inputs
 from .masks import LOWEST
 

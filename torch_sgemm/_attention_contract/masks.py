@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .draw import Draw
+from .._draw import Draw
 
 LOWEST = torch.finfo(torch.float32).min
 

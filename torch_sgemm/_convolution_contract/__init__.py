@@ -1,0 +1,23 @@
+"""Convolutions' accuracy contract and the inputs that try it, for any function on any device."""
+
+from .cases import Case, random_case
+from .contract import Contract
+from .families import FAMILIES
+from .geometry import Geometry, random_geometry
+from .hard_inputs import HARD_INPUTS
+from .inputs import Convolution, Inputs, Outputs
+from .layouts import LAYOUTS
+
+__all__ = [
+    "FAMILIES",
+    "HARD_INPUTS",
+    "LAYOUTS",
+    "Case",
+    "Contract",
+    "Convolution",
+    "Geometry",
+    "Inputs",
+    "Outputs",
+    "random_case",
+    "random_geometry",
+]
