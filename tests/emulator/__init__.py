@@ -38,6 +38,12 @@ def _memory(dense):
     return (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
 
 
+def span_of(x):
+    """The memory from a tensor's first entry to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.as_strided([last + 1 if x.numel() else 0], [1])
+
+
 def encode(*operands):
     parts = []
     for x in operands:

@@ -5,15 +5,10 @@ import struct
 
 import torch
 
-from . import encode
+from . import encode, span_of
 
 ABSENT = torch.empty(0, 0, 0, 0)
 OUTPUTS = ["out", "softmax", "of_q", "of_k", "of_v", "of_logits", "kept", "is_plain"]
-
-
-def _span(x):
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.as_strided([last + 1 if x.numel() else 0], [1])
 
 
 def _blank(*shape):
@@ -45,7 +40,7 @@ class EmulatedAttention:
         scale, is_causal, dropout_p = options
         bias = allowed = ABSENT
         if mask is not None and mask.dtype == torch.bool:
-            allowed = _span(mask).float().as_strided(mask.shape, mask.stride())
+            allowed = span_of(mask).float().as_strided(mask.shape, mask.stride())
         elif mask is not None:
             bias = mask
         sizes = *q.shape[:2], k.shape[1], q.shape[2], *k.shape[2:], v.shape[3]
@@ -54,8 +49,8 @@ class EmulatedAttention:
         )
         written = [outputs.get(name, ABSENT) for name in OUTPUTS]
         for x in (q, k, v, bias, allowed, gradient, *written):
-            request += encode(_span(x.detach())) + struct.pack("4q", *x.stride())
-        spans = [_span(x.detach()) for x in written]
+            request += encode(span_of(x.detach())) + struct.pack("4q", *x.stride())
+        spans = [span_of(x.detach()) for x in written]
         lengths = [len(span) for span in spans]
         answer = self._emulator.ask(request, torch.empty(sum(lengths)))
         for span, part in zip(spans, answer.split(lengths), strict=True):

@@ -29,7 +29,7 @@ rule link
 
 
 def _sources():
-    folders = "attention", "gemm", "ladder", "linalg", "memory_bound"
+    folders = "attention", "conv", "gemm", "ladder", "linalg", "memory_bound"
     kernels = (f"csrc/{folder}/**/*.cu" for folder in folders)
     for pattern in ("tests/emulator/*.cpp", "csrc/core/*.cpp", "csrc/plan/*.cpp", *kernels):
         for path in sorted(ROOT.glob(pattern)):
@@ -39,7 +39,7 @@ def _sources():
 
 
 def _flags(source):
-    if source.parent.name == "attention":  # it has code for Hopper alone, and is long
+    if source.parent.name in ("attention", "conv"):  # they are for Hopper alone, and long
         return f"{KERNEL_FLAGS} -O1 -D__CUDA_ARCH_FEAT_SM90_ALL"
     if source.suffix == ".cu":
         return KERNEL_FLAGS

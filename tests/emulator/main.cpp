@@ -6,6 +6,7 @@
 #include <string>
 
 #include "attention_requests.h"
+#include "convolution_requests.h"
 #include "core/reshape.h"
 #include "linalg_requests.h"
 #include "memory.h"
@@ -180,6 +181,7 @@ int main() {
     if (request == "transpose") transpose();
     if (request == "add") add();
     if (request == "attention") attend(emulated_device());
+    serve_convolutions(request, emulated_device);
     serve_linalg(request, emulated_device());
     std::printf("done\n");
     std::fflush(stdout);
