@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from torch_sgemm._bench import measure
-from torch_sgemm._cli import check, check_attention
+from torch_sgemm._cli import check, check_attention, check_convolutions
 from torch_sgemm._cli.hard_inputs import CASES
 from torch_sgemm._program import UserError
 
@@ -16,6 +16,7 @@ def few_cases(monkeypatch):
     cases = {name: CASES[name] for name in names}
     monkeypatch.setattr(check, "CASES", cases)
     monkeypatch.setattr(check_attention, "CASES", {})
+    monkeypatch.setattr(check_convolutions, "CASES", {})
     return cases
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .._attention_shapes import parse_attention_shapes
+from .._convolution_shapes import parse_convolution_shapes
 from .._extension import _C
 from .._shapes import parse_shape, parse_size
 from .._solver_shapes import parse_solver_shapes
@@ -51,6 +52,16 @@ def add_bench_options(parser: argparse.ArgumentParser) -> None:
         metavar="SHAPE,...",
         help="forward, and with backward: the built-in shapes, or those of some classes or names, "
         "or BATCHxHEADSxQUERIESxKEYSxSIZE such as 1x32/8x512x512x64:causal",
+    )
+    parser.add_argument_group("convolutions, in place of products").add_argument(
+        "--convolutions",
+        type=_list_of(parse_convolution_shapes),
+        nargs="?",
+        const="all",
+        action="extend",
+        metavar="SHAPE,...",
+        help="forward and both gradients, in two layouts: the built-in shapes, or those of some "
+        "classes or names, or BATCHxINxOUT:SIZE:FILTER such as 8x64x128:56x56:3:stride=2",
     )
     parser.add_argument_group("solvers, in place of products").add_argument(
         "--solvers",

@@ -16,8 +16,8 @@ from .._attention_contract import Attention, Contract, Inputs
 from .._attention_contract.inputs import repeat_heads
 from .._attention_shapes import AttentionShape
 from .gpu import Gpu
-from .measure import spoil_free_memory, with_speed, worst_of
-from .results import OK, OUT_OF_MEMORY, TORCH, WRONG, AttentionRow, Ceilings
+from .measure import rows_under_contract
+from .results import OUT_OF_MEMORY, Ceilings, PeakRow
 
 OURS = "ours"
 
@@ -52,9 +52,7 @@ class AttentionBench(NamedTuple):
     ceilings: Ceilings
     seconds: float = 0.2  # of timed calls, for each row
 
-    def rows(
-        self, shape: AttentionShape, contenders: Mapping[str, Attention]
-    ) -> Iterator[AttentionRow]:
+    def rows(self, shape: AttentionShape, contenders: Mapping[str, Attention]) -> Iterator[PeakRow]:
         """For each pass, a row for each contender, after one for torch."""
         shapes = passes(shape)
         workload = None
@@ -70,7 +68,7 @@ class AttentionBench(NamedTuple):
                     if workload:
                         rows = self._compare(timed, workload, name, attention, needs_baseline)
                         needs_baseline = False
-                yield from rows or [AttentionRow(timed, name, OUT_OF_MEMORY)]
+                yield from rows or [PeakRow(timed, name, OUT_OF_MEMORY)]
 
     def _compare(
         self,
@@ -79,23 +77,8 @@ class AttentionBench(NamedTuple):
         name: str,
         attention: Attention,
         with_baseline: bool,
-    ) -> list[AttentionRow]:
+    ) -> list[PeakRow]:
         inputs = workload.inputs if shape.backward else workload.inputs.but(gradient=None)
-        calls = [functools.partial(inputs.run, side) for side in (baseline, attention)]
-        spoil_free_memory([lambda: calls[0]().values(), lambda: calls[1]().values()])
-        timings = self.gpu.time(calls, self.seconds)
-        sides = list(zip((TORCH, name), calls, timings, strict=True))
-        rows = []
-        for side, call, timing in sides if with_baseline else sides[1:]:
-            bound_share = workload.contract.worst(timing.result)
-            errors = workload.contract.normwise_errors(timing.result).values()
-            row = AttentionRow(
-                shape,
-                side,
-                OK if bound_share <= 1 else WRONG,
-                error=worst_of(errors),
-                bound_share=bound_share,
-                peak_megabytes=self.gpu.peak_bytes(call) / 1e6,
-            )
-            rows.append(with_speed(row, timing, timings[0].seconds, self.ceilings))
-        return rows
+        theirs, own = (functools.partial(inputs.run, side) for side in (baseline, attention))
+        rows = rows_under_contract(*self, shape, workload.contract, theirs, name, own)
+        return rows if with_baseline else rows[1:]

@@ -26,6 +26,10 @@ class Gpu:
     def runs_attention(self) -> bool:
         return bool(self.facts.has_wgmma)
 
+    @property
+    def runs_convolutions(self) -> bool:
+        return bool(self.facts.has_wgmma)
+
     def time(self, calls: Sequence[Callable[[], Any]], seconds: float) -> list[_timing.Timing]:
         return _timing.time_calls(calls, seconds)
 

@@ -5,17 +5,17 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from .. import _plans, matmul
+from .. import _attention_contract, _convolution_contract, _plans, matmul
 from .._accuracy import contract_error, normwise_error, torch_precision
 from .._shapes import Shape
 from .._timing import Timing
 from .gpu import Gpu
-from .results import OK, OUT_OF_MEMORY, TF32, TORCH, WRONG, Ceilings, Row
+from .results import OK, OUT_OF_MEMORY, TF32, TORCH, WRONG, Ceilings, PeakRow, Row
 
 _Row = TypeVar("_Row", bound=Row)
 
@@ -110,6 +110,35 @@ class Bench(NamedTuple):
             bound_share=bound_share,
         )
         return with_speed(row, timing, baseline, self.ceilings, len(workload.factors))
+
+
+def rows_under_contract(
+    gpu: Gpu,
+    ceilings: Ceilings,
+    seconds: float,
+    shape: Any,
+    contract: _attention_contract.Contract | _convolution_contract.Contract,
+    baseline: Callable[[], dict[str, Tensor]],
+    name: str,
+    contender: Callable[[], dict[str, Tensor]],
+) -> list[PeakRow]:
+    """torch's row and the contender's, for an op that has several outputs."""
+    calls = [baseline, contender]
+    spoil_free_memory([lambda: baseline().values(), lambda: contender().values()])
+    timings = gpu.time(calls, seconds)
+    rows = []
+    for side, call, timing in zip((TORCH, name), calls, timings, strict=True):
+        bound_share = contract.worst(timing.result)
+        row = PeakRow(
+            shape,
+            side,
+            OK if bound_share <= 1 else WRONG,
+            error=worst_of(contract.normwise_errors(timing.result).values()),
+            bound_share=bound_share,
+            peak_megabytes=gpu.peak_bytes(call) / 1e6,
+        )
+        rows.append(with_speed(row, timing, timings[0].seconds, ceilings))
+    return rows
 
 
 def with_speed(

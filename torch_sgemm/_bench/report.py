@@ -4,12 +4,13 @@ import dataclasses
 import math
 import statistics
 
+from .._convolution_shapes import LAYOUTS
 from .display import Table
-from .results import ATTENTION, OK, TF32, TORCH, AttentionRow, Results, Row
+from .results import ATTENTION, CONVOLUTIONS, OK, TF32, TORCH, PeakRow, Results, Row
 
 
 def print_results(results: Results) -> None:
-    for index, part in enumerate(_by_pass(results)):
+    for index, part in enumerate(_tables(results)):
         print(end="\n" * (index > 0))
         print_rows(part)
         if len({row.shape for row in part.rows}) > 1:
@@ -19,8 +20,15 @@ def print_results(results: Results) -> None:
         print("\nThe run was stopped early; these are the rows so far.")
 
 
-def _by_pass(results: Results) -> list[Results]:
-    """One run times attention both without and with its backward pass."""
+def _tables(results: Results) -> list[Results]:
+    """One run times attention both without and with its backward pass, and convolutions in
+    each layout."""
+    if results.op == CONVOLUTIONS:
+        return [
+            dataclasses.replace(results, rows=rows)
+            for layout in LAYOUTS
+            if (rows := [row for row in results.rows if row.shape.layout == layout])
+        ]
     if results.op != ATTENTION:
         return [results]
     return [
@@ -32,9 +40,13 @@ def _by_pass(results: Results) -> list[Results]:
 
 def print_rows(results: Results) -> None:
     machine = "{gpu}, driver {driver}, torch {torch}".format_map(results.environment)
-    print(f"{machine}; forward{' and backward' * results.backward}\n")
+    title = f"{machine}; forward{' and backward' * results.backward}"
+    if results.op == CONVOLUTIONS:
+        title += f"; {results.rows[0].shape.layout.replace('_', ' ')}"
+    print(f"{title}\n")
+    shows_contract = results.op in (ATTENTION, CONVOLUTIONS)
     header = ["shape", "kernel", "us", "spread", "TFLOP/s", "vs torch", "ceiling", "error"]
-    header += ["contract", "peak MB"] * (results.op == ATTENTION)
+    header += ["contract", "peak MB"] * shows_contract
     table = Table([*header, ""], left=(0, 1, len(header)))
     previous = None
     for row in results.rows:
@@ -48,13 +60,13 @@ def print_rows(results: Results) -> None:
             _figure(math.nan if row.kernel == TF32 else row.ceiling_share, ".0%"),
             _figure(row.error, ".1e"),
         ]
-        if isinstance(row, AttentionRow):
+        if isinstance(row, PeakRow):
             figures += [_figure(row.bound_share, ".2f"), _figure(row.peak_megabytes, ".0f")]
         note = "not float32" if row.kernel == TF32 else row.plan
         table.add(label, row.kernel, *figures, note if row.status == OK else row.status.upper())
     table.print()
     print("\nspread: interquartile range over median. error: norm-wise, against float64.")
-    if results.op == ATTENTION:
+    if shows_contract:
         print("contract: the worst error over its limit; 1 is allowed.")
     print(
         f"ceiling: the share reached of {results.ceilings.float32_flops / 1e12:.0f} TFLOP/s or of "

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from .._attention_shapes import SIZE_COLUMNS, AttentionShape
+from .. import _attention_shapes, _convolution_shapes
+from .._attention_shapes import AttentionShape
+from .._convolution_shapes import ConvolutionShape
 from .._program import UserError
 from .._shapes import Shape
 from .._shapes_file import as_cell
@@ -18,9 +20,10 @@ FORMAT_VERSION = 1
 TORCH = "torch"  # the kernel column of torch.matmul in float32
 TF32 = "torch-tf32"  # and with TF32 allowed: a reference, which is not held to the contract
 OK, WRONG, OUT_OF_MEMORY = "ok", "wrong", "out of memory"
-PRODUCT, ATTENTION, SOLVERS = "product", "attention", "solvers"  # the op that a file's rows are of
+# The op that a file's rows are of.
+PRODUCT, ATTENTION, CONVOLUTIONS, SOLVERS = "product", "attention", "convolutions", "solvers"
 
-_Shape = TypeVar("_Shape", Shape, AttentionShape, SolverShape)
+_Shape = TypeVar("_Shape", Shape, AttentionShape, ConvolutionShape, SolverShape)
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Ceilings:
         """The best that float32 can do: three float16 products, or else FMA."""
         return max(self.float16_flops / 3, self.fma_flops)
 
-    def seconds(self, shape: Shape | AttentionShape | SolverShape) -> float:
+    def seconds(self, shape: Shape | AttentionShape | ConvolutionShape | SolverShape) -> float:
         return max(shape.bytes / self.bytes_per_second, shape.flops / self.float32_flops)
 
 
@@ -56,7 +59,7 @@ class Row(Generic[_Shape]):
 
 
 @dataclass(frozen=True)
-class AttentionRow(Row[AttentionShape]):
+class PeakRow(Row[_Shape]):
     peak_megabytes: float = math.nan  # held at once by the call, beyond its arguments
 
 
@@ -80,7 +83,16 @@ class _Columns(NamedTuple):
 _COLUMNS = {
     PRODUCT: _Columns(Row, Shape, ("batch", *"mnk", "layout"), ("kernel", "status", "plan")),
     ATTENTION: _Columns(
-        AttentionRow, AttentionShape, (*SIZE_COLUMNS, "mask", "backward"), ("kernel", "status")
+        PeakRow,
+        AttentionShape,
+        (*_attention_shapes.SIZE_COLUMNS, "mask", "backward"),
+        ("kernel", "status"),
+    ),
+    CONVOLUTIONS: _Columns(
+        PeakRow,
+        ConvolutionShape,
+        (*_convolution_shapes.SIZE_COLUMNS, "layout"),
+        ("kernel", "status", "plan"),
     ),
     SOLVERS: _Columns(Row, SolverShape, ("batch", "order", "columns"), ("kernel", "status")),
 }

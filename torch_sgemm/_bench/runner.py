@@ -12,8 +12,9 @@ from .._program import INTERRUPTED, UserError
 from .._shapes import Shape
 from .._shapes_file import SUITE_FILE, read_shapes
 from . import attention, display, gpu, report, structured
+from .convolutions import ConvolutionBench
 from .measure import TF32_REFERENCE, Bench, Contender, ours
-from .results import ATTENTION, PRODUCT, SOLVERS, Results, Row, read_json
+from .results import ATTENTION, CONVOLUTIONS, PRODUCT, SOLVERS, Results, Row, read_json
 from .solvers import SolverBench
 
 DEFAULT_SIZES = [256, 512, 1024, 2048, 4096, 8192]
@@ -37,13 +38,17 @@ def run(
         ]
     )
     if options.saved:
-        if names_products or options.attention or options.solvers:
+        if names_products or options.attention or options.convolutions or options.solvers:
             raise UserError("--from shows saved results, so it takes no shapes or kernels")
         results = read_json(options.saved)
         if results.op != PRODUCT and options.plot:
             raise UserError(f"--plot draws products, and {options.saved} holds {results.op}")
         _publish(results, options)
         return 0
+    if options.convolutions:
+        if names_products or options.attention or options.solvers or options.plot or peers:
+            raise UserError("--convolutions takes no other shapes, no kernels and no --plot")
+        return _run_convolutions(options)
     if options.solvers:
         if names_products or options.attention or options.backward or options.plot or peers:
             raise UserError("--solvers takes no other shapes, no kernels, --backward or --plot")
@@ -68,7 +73,7 @@ def _run_products(options: argparse.Namespace, peers: Sequence[Contender]) -> in
 
 
 def _run_attention(options: argparse.Namespace, peers: Mapping[str, Attention]) -> int:
-    shapes = list(dict.fromkeys(shape for chosen in options.attention for shape in chosen))
+    shapes = _each_once(options.attention)
     card = gpu.current()
     contenders = {attention.OURS: attention.ours, **peers}
     bench = attention.AttentionBench(card, card.measure_ceilings(), options.seconds)
@@ -76,12 +81,23 @@ def _run_attention(options: argparse.Namespace, peers: Mapping[str, Attention]) 
     return _measure(shapes, lambda shape: bench.rows(shape, contenders), results, options)
 
 
+def _run_convolutions(options: argparse.Namespace) -> int:
+    card = gpu.current()
+    bench = ConvolutionBench(card, card.measure_ceilings(), options.seconds)
+    results = Results(card.environment(), bench.ceilings, backward=True, op=CONVOLUTIONS)
+    return _measure(_each_once(options.convolutions), bench.rows, results, options)
+
+
 def _run_solvers(options: argparse.Namespace) -> int:
-    shapes = list(dict.fromkeys(shape for chosen in options.solvers for shape in chosen))
+    shapes = _each_once(options.solvers)
     card = gpu.current()
     bench = SolverBench(card, card.measure_ceilings(), options.seconds)
     results = Results(card.environment(), bench.ceilings, op=SOLVERS)
     return _measure(shapes, bench.rows, results, options)
+
+
+def _each_once(choices: Iterable[Iterable[Any]]) -> list[Any]:
+    return list(dict.fromkeys(shape for chosen in choices for shape in chosen))
 
 
 def _measure(
@@ -111,7 +127,7 @@ def _chosen_shapes(options: argparse.Namespace) -> list[Shape]:
     shapes = read_shapes(SUITE_FILE) if options.suite else []
     shapes += read_shapes(options.shapes) if options.shapes else []
     shapes += options.shape or []
-    shapes += dict.fromkeys(shape for chosen in options.structured or [] for shape in chosen)
+    shapes += _each_once(options.structured or [])
     sizes = options.sizes or ([] if shapes else DEFAULT_SIZES)
     return shapes + [Shape(size, size, size) for size in sizes]
 

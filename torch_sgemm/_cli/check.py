@@ -22,21 +22,24 @@ from .._program import UserError
 from .._recomputed import recomputed_share
 from .._shapes import Shape
 from .check_attention import check_attention
+from .check_convolutions import check_convolutions
 from .hard_inputs import CASES
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.attention and (options.tensors or options.kernels):
-        raise UserError("--attention takes no --tensors or --kernels: those are for products")
+    others = {"attention": check_attention, "convolutions": check_convolutions}
+    named = [op for op in others if getattr(options, op)]
+    if named and (options.tensors or options.kernels):
+        raise UserError(f"--{named[0]} takes no --tensors or --kernels: those are for products")
     if options.tensors:
         return _check_tensors(*read_operands(options.tensors), options.kernels or ["auto"])
     card = gpu.current()
     tally: Counter[str] = Counter()
-    if not options.attention:
+    if not named:
         tally += _check_products(card, options.kernels or ["all", *gpu.POLICIES])
-    if not options.kernels:
-        print(end="" if options.attention else "\n")
-        tally += check_attention(card)
+    for op in [] if options.kernels else named or others:
+        print(end="" if [op] == named[:1] else "\n")
+        tally += others[op](card)
     print(f"{tally['passed']} passed, {tally['failed']} failed, {tally['skipped']} skipped.")
     return int(tally["failed"] > 0)
 

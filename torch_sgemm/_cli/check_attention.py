@@ -4,12 +4,11 @@ import functools
 from collections import Counter
 from collections.abc import Iterator
 
-import torch
-
 from .._attention_contract import FAMILIES, HARD_INPUTS, MASKS, Case, Contract, Inputs
 from .._attention_contract.hard_inputs import Device, HardInput
-from .._bench import attention, display
+from .._bench import attention
 from .._bench.gpu import Gpu
+from .check_table import check_cases
 
 
 def _of_cases(cases: list[Case], device: Device) -> Iterator[Inputs]:
@@ -33,34 +32,16 @@ CASES: dict[str, HardInput] = {
 }
 
 
-def _worst(case: HardInput, device: Device) -> tuple[float, str]:
-    return max(
-        (share, measure)
-        for inputs in case(device)
-        for measure, share in Contract(inputs).shares(inputs.run(attention.ours)).items()
-    )
+def _shares(inputs: Inputs) -> dict[str, float]:
+    return Contract(inputs).shares(inputs.run(attention.ours))
 
 
 def check_attention(card: Gpu) -> Counter[str]:
     """Prints a table, and counts the inputs that passed, failed and were skipped."""
-    tally: Counter[str] = Counter()
     if not card.runs_attention:
         print(f"On {card.facts.name}, attention is left to torch: our kernels need Hopper.")
-        return tally
-    table = display.Table(["attention", "worst", "in", ""], left=(0, 2, 3))
-    with display.progress(len(CASES)) as begin:
-        for name, case in CASES.items():
-            label = name.replace("_", " ")
-            begin(label)
-            try:
-                share, measure = _worst(case, card.device)
-            except torch.OutOfMemoryError:
-                table.add(label, "-", "-", "skipped: out of memory")
-                tally["skipped"] += 1
-                continue
-            table.add(label, f"{share:.3f}", measure, "ok" if share <= 1 else "FAILED")
-            tally["passed" if share <= 1 else "failed"] += 1
-    table.print()
+        return Counter()
+    tally = check_cases("attention", CASES, _shares, card.device)
     print(
         "\nEach figure is the error of the worst head, channel or token over its limit: 4 times "
         "torch's, plus 8 u. 1 is allowed."

@@ -38,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(run=run)
         return subparser
 
-    add_bench_options(command("bench", runner.run, "time products or attention against torch's"))
+    add_bench_options(command("bench", runner.run, "time our ops against torch's"))
     _check_options(command("check", check.run, "test accuracy on hard inputs, or on your own"))
     _profile_options(command("profile", profile.run, "tell why a kernel runs as fast as it does"))
     command("info", info.run, "show the build, the GPUs and the usable kernels")
@@ -51,6 +51,7 @@ def _check_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--attention", action="store_true", help="attention alone; --kernels tests products alone"
     )
+    parser.add_argument("--convolutions", action="store_true", help="convolutions alone")
     parser.add_argument(
         "--tensors",
         type=Path,

@@ -13,7 +13,7 @@ Device = torch.device | str
 HardInput = Callable[[Device], Iterator[Inputs]]
 
 
-def _cases(*cases: Case) -> HardInput:
+def of_cases(*cases: Case) -> HardInput:
     return lambda device: (case.inputs(device) for case in cases)
 
 
@@ -39,15 +39,15 @@ def _columns_that_a_stride_skips(device: Device) -> Iterator[Inputs]:
 _DOUBLING = Case(size=(7, 7), stride=2, transposed=True, output_padding=1)
 
 HARD_INPUTS: dict[str, HardInput] = {
-    "uneven_same_padding": _cases(Case(filter=(2, 4), dilation=(2, 3), padding="same")),
-    "output_padding": _cases(_DOUBLING, _DOUBLING.but(padding=0), _DOUBLING.but(filter=2)),
-    "layouts": _cases(*(Case(layout=layout) for layout in LAYOUTS)),
+    "uneven_same_padding": of_cases(Case(filter=(2, 4), dilation=(2, 3), padding="same")),
+    "output_padding": of_cases(_DOUBLING, _DOUBLING.but(padding=0), _DOUBLING.but(filter=2)),
+    "layouts": of_cases(*(Case(layout=layout) for layout in LAYOUTS)),
     "unbatched": _unbatched,
-    "one_channel": _cases(Case(in_channels=1), Case(out_channels=1), Case(2, 1, 1)),
+    "one_channel": of_cases(Case(in_channels=1), Case(out_channels=1), Case(2, 1, 1)),
     "columns_that_a_stride_skips": _columns_that_a_stride_skips,
-    "padding_wider_than_the_filter": _cases(Case(padding=4), Case(filter=1, stride=2, padding=3)),
-    "filter_wider_than_the_input": _cases(Case(size=(1, 2), filter=5, padding=2)),
-    "gaps_between_transposed_taps": _cases(
+    "padding_wider_than_the_filter": of_cases(Case(padding=4), Case(filter=1, stride=2, padding=3)),
+    "filter_wider_than_the_input": of_cases(Case(size=(1, 2), filter=5, padding=2)),
+    "gaps_between_transposed_taps": of_cases(
         _DOUBLING.but(filter=2, stride=3, padding=0), _DOUBLING.but(dilation=2)
     ),
 }

@@ -1,0 +1,86 @@
+"""Times and checks convolutions, forward and backward, in turn with cuDNN's."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+import torch_sgemm
+
+from .._convolution_contract import Contract, Inputs, Outputs
+from .._convolution_shapes import LAYOUTS, ConvolutionShape
+from .._extension import _C
+from .attention import OURS
+from .gpu import Gpu
+from .measure import rows_under_contract
+from .results import OK, OUT_OF_MEMORY, Ceilings, PeakRow
+
+BY_SPEED, ALWAYS = 1, 2  # which convolutions forced() sends to our kernels
+_UNDER_ENABLE = "thin"  # the class that our kernels are not meant for
+
+
+@contextlib.contextmanager
+def forced(level: int) -> Iterator[None]:
+    _C.force_convolutions(level)
+    try:
+        yield
+    finally:
+        _C.force_convolutions(0)
+
+
+@contextlib.contextmanager
+def float32_cudnn(benchmark: bool = True) -> Iterator[None]:
+    """TF32 off. With `benchmark`, cuDNN tries its algorithms on each new shape."""
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.benchmark, cudnn.conv.fp32_precision
+    cudnn.benchmark, cudnn.conv.fp32_precision = benchmark, "ieee"
+    try:
+        yield
+    finally:
+        cudnn.benchmark, cudnn.conv.fp32_precision = before
+
+
+def baseline(inputs: Inputs) -> Outputs:
+    return inputs.run(torch.nn.functional)
+
+
+def ours(inputs: Inputs) -> Outputs:
+    return inputs.run(torch_sgemm)
+
+
+def enabled(inputs: Inputs) -> Outputs:
+    with torch_sgemm.enable():
+        return baseline(inputs)
+
+
+class ConvolutionBench(NamedTuple):
+    gpu: Gpu
+    ceilings: Ceilings
+    seconds: float = 0.2  # of timed calls, for each row
+
+    def rows(self, shape: ConvolutionShape) -> Iterator[PeakRow]:
+        """For each layout, torch's row and then ours."""
+        contract = None
+        if shape.bytes <= self.gpu.properties.total_memory:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                contract = Contract(shape.case.inputs(self.gpu.device))  # any layout's values
+        for layout in LAYOUTS:
+            timed, rows = dataclasses.replace(shape, layout=layout), []
+            with contextlib.suppress(torch.OutOfMemoryError), float32_cudnn():
+                if contract:
+                    rows = self._compare(timed, contract)
+            yield from rows or [PeakRow(timed, OURS, OUT_OF_MEMORY)]
+
+    def _compare(self, shape: ConvolutionShape, contract: Contract) -> list[PeakRow]:
+        inputs = shape.case.inputs(self.gpu.device)
+        side = enabled if shape.group == _UNDER_ENABLE else ours
+        theirs, own = rows_under_contract(
+            *self, shape, contract, lambda: baseline(inputs), OURS, lambda: side(inputs)
+        )
+        if side is enabled:
+            # This may be cuDNN's result, and its FFT and Winograd methods owe nothing to our bound.
+            status = OK if own.bound_share < 2 * theirs.bound_share else own.status
+            own = dataclasses.replace(own, status=status, plan="under enable()")
+        return [theirs, own]
