@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+from gpu_room import MIB, only_free
 from grouped_routes import (
     GROUPED_FORMS,
     arithmetics,
@@ -19,7 +20,6 @@ from grouped_routes import (
 )
 from lowering_check import random_layout
 from op_routes import CUDA, randn
-from test_memory import MIB, only_free
 
 from torch_sgemm._accuracy import Reference
 from torch_sgemm._extension import _C

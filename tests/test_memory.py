@@ -1,9 +1,8 @@
 """Temporary memory stays under its cap, and a full GPU costs neither a result nor much time."""
 
-import contextlib
-
 import pytest
 import torch
+from gpu_room import MIB, only_free
 from op_routes import randn, run_python
 
 import torch_sgemm
@@ -11,24 +10,6 @@ from torch_sgemm._accuracy import contract_error
 from torch_sgemm._extension import _C
 
 pytestmark = pytest.mark.gpu
-MIB = 1 << 20
-
-
-@contextlib.contextmanager
-def only_free(free_bytes):
-    """A new stream has no cached blocks, and the fraction limits the new ones."""
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-    total = torch.cuda.mem_get_info()[1]
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.ones(2, 2, device="cuda").cfloat().matrix_power(2)  # cuBLAS takes its workspace
-        allowed = torch.cuda.memory_reserved() + free_bytes
-        torch.cuda.set_per_process_memory_fraction(allowed / total)
-        try:
-            yield
-        finally:
-            torch.cuda.set_per_process_memory_fraction(1.0)
-            torch.cuda.synchronize()
 
 
 def failed_allocations():

@@ -1,6 +1,6 @@
 """What the tests of the attention kernels share."""
 
-import torch
+from output_checks import check_all
 
 import torch_sgemm
 from torch_sgemm._attention_contract import Contract
@@ -13,26 +13,8 @@ def ours(*arguments, **keywords):
 
 
 def check_inputs(labelled_inputs, attention=ours):
-    """Holds each to the contract, and names all that fail."""
-    reports, count = [], 0
-    for label, inputs in labelled_inputs:
-        count += 1
-        if failures := Contract(inputs).failures(inputs.run(attention)):
-            shares = ", ".join(f"{name} {share:.3g}" for name, share in failures.items())
-            reports.append(f"{label}: {shares}")
-    assert count
-    assert not reports, f"{len(reports)} of {count} are over their limits:\n" + "\n".join(reports)
+    check_all(labelled_inputs, lambda inputs: inputs.run(attention), Contract)
 
 
 def check(cases, device):
     check_inputs((case, case.inputs(device)) for case in cases)
-
-
-def differing(outputs, expected):
-    """The names of the outputs whose bits differ."""
-    assert outputs.keys() == expected.keys()
-    return [
-        name
-        for name, x in outputs.items()
-        if not torch.equal(x.view(torch.int32), expected[name].view(torch.int32))
-    ]

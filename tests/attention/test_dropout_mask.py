@@ -4,7 +4,8 @@ import functools
 
 import pytest
 import torch
-from attention_checks import PADDED_SIZES, check_inputs, differing, ours
+from attention_checks import PADDED_SIZES, check_inputs, ours
+from output_checks import differing
 from torch.utils.checkpoint import checkpoint
 
 from torch_sgemm._attention_contract import Case

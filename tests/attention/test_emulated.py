@@ -6,10 +6,11 @@ import shutil
 
 import pytest
 import torch
-from attention_checks import PADDED_SIZES, check_inputs, differing
+from attention_checks import PADDED_SIZES, check_inputs
 from emulator import Emulator
 from emulator.attention import EmulatedAttention
 from emulator.build import ROOT
+from output_checks import differing
 
 from torch_sgemm._attention_contract import FAMILIES, HARD_INPUTS, LAYOUTS, MASKS, Case
 

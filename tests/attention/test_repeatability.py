@@ -1,11 +1,8 @@
 """The same bits on every run: on any stream or thread, and in a graph."""
 
-import math
-from concurrent.futures import ThreadPoolExecutor
-
+import output_checks
 import pytest
-import torch
-from attention_checks import differing, ours
+from attention_checks import ours
 
 from torch_sgemm._attention_contract import Case, Contract
 
@@ -22,63 +19,26 @@ CASES = {
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
-def flat_bits(outputs):
-    return torch.cat([x.flatten() for x in outputs.values()]).view(torch.int32)
+def run(inputs):
+    return inputs.run(ours)
 
 
 @each_case
 def test_repeats_on_streams_and_threads_give_the_same_bits(device, case):
-    inputs = case.inputs(device)
-    expected = flat_bits(inputs.run(ours))
-    torch.cuda.synchronize()
-
-    def count_differences(thread):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            return int(sum((flat_bits(inputs.run(ours)) != expected).sum() for _ in range(15)))
-
-    with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(count_differences, range(3))) == [0] * 3
+    output_checks.check_streams_and_threads(run, case.inputs(device))
 
 
 @each_case
 def test_what_free_memory_held_does_not_matter(device, case):
-    inputs = case.inputs(device)
-    expected = inputs.run(ours)
-    torch.cuda.empty_cache()
-    litter = [torch.full((size,), math.nan, device=device) for size in [1 << 26, *[1 << 16] * 64]]
-    del litter
-    assert differing(inputs.run(ours), expected) == []
+    output_checks.check_after_littering(run, case.inputs(device), device)
 
 
 @each_case
 def test_work_is_queued_on_the_current_stream_without_waiting(device, case):
-    inputs = case.inputs(device)
-    expected = inputs.run(ours)
-    late = torch.zeros_like(inputs.value)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(20_000_000)
-        late.copy_(inputs.value)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            outputs = inputs.but(value=late).run(ours)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        assert differing(outputs, expected) == []
+    output_checks.check_with_a_late_operand(run, case.inputs(device), "value")
 
 
 @each_case
 def test_a_graph_replays_on_data_that_changes_the_route(device, case):
-    inputs = case.inputs(device)
-    inputs.run(ours)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        replayed = inputs.run(ours)
-    for seed, family in enumerate(["units_in_v", "normal", "units_in_one_head", "tiny_gradient"]):
-        new = case.but(family=family, seed=seed + 1).inputs(device)
-        for name in ("query", "key", "value", "gradient", "mask"):
-            if getattr(new, name) is not None:
-                getattr(inputs, name).copy_(getattr(new, name))
-        graph.replay()
-        assert differing(replayed, new.run(ours)) == [], family
-        assert Contract(new).failures(replayed) == {}, family
+    families = ["units_in_v", "normal", "units_in_one_head", "tiny_gradient"]
+    output_checks.check_replays(run, Contract, case, families, device)

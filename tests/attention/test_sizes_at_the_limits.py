@@ -4,7 +4,9 @@ import math
 
 import pytest
 import torch
-from attention_checks import check_inputs, differing, ours
+from attention_checks import check_inputs, ours
+from gpu_room import need_gibibytes, spread_out, with_peak_bytes
+from output_checks import differing
 
 from torch_sgemm._attention_contract import Case, Contract
 
@@ -12,10 +14,7 @@ pytestmark = pytest.mark.gpu
 
 
 def peak_bytes(inputs):
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    inputs.run(ours)
-    return torch.cuda.max_memory_allocated() - before
+    return with_peak_bytes(lambda: inputs.run(ours))[1]
 
 
 def check_last_rows(inputs, rows=70):
@@ -47,28 +46,23 @@ def test_a_mask_of_over_2_to_the_31_entries(device, nine_gigabytes, dtype, lengt
 def test_operands_with_offsets_over_2_to_the_31(device, nine_gigabytes, dim):
     nine_gigabytes.fill_(math.nan)
 
-    def spread_out(x, place):
-        strides = list(x.stride())
-        strides[dim] = 4 * (2**29 // (x.shape[dim] - 1) + 1)
-        return nine_gigabytes.as_strided(x.shape, strides, place * 2**17).copy_(x)
-
     def cases():
         case = Case(batch=3, heads=3)
         for each in (case, case.but(family="units_in_v"), case.but(queries=2, backward=False)):
             inputs = each.inputs(device)
             names = ["query", "key", "value", *["gradient"] * each.backward]
-            yield (
-                each,
-                inputs.but(**{n: spread_out(getattr(inputs, n), i) for i, n in enumerate(names)}),
-            )
+            far = {
+                name: spread_out(nine_gigabytes, getattr(inputs, name), dim, place)
+                for place, name in enumerate(names)
+            }
+            yield each, inputs.but(**far)
 
     check_inputs(cases())
 
 
 @pytest.mark.usefixtures("gpu_memory")
 def test_a_result_of_over_2_to_the_31_entries(device):
-    if torch.cuda.mem_get_info()[0] < 40 << 30:
-        pytest.skip("needs 40 GiB of free GPU memory")
+    need_gibibytes(40)
     one = Case(4096, 20, 256, heads=1, backward=False).inputs(device)
     batch = 2**31 // (4096 * 256) + 1
     result = ours(*(x.expand(batch, -1, -1, -1) for x in (one.query, one.key, one.value)))

@@ -4,7 +4,8 @@ import math
 
 import pytest
 import torch
-from attention_checks import PADDED_SIZES, check, check_inputs, differing, ours
+from attention_checks import PADDED_SIZES, check, check_inputs, ours
+from output_checks import differing
 
 from torch_sgemm._attention_contract import FAMILIES, HARD_INPUTS, Case, Contract
 from torch_sgemm._attention_contract.references import fused_backend
