@@ -2,6 +2,8 @@ import pytest
 import torch
 from emulator import Emulator
 
+pytest.register_assert_rewrite("output_checks", "convolution_checks")
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -9,6 +11,9 @@ def pytest_addoption(parser):
     )
     parser.addoption(
         "--attention-cases", type=int, default=450, help="random calls of attention (default 450)"
+    )
+    parser.addoption(
+        "--convolution-cases", type=int, default=450, help="random convolutions (default 450)"
     )
 
 

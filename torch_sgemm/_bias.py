@@ -13,11 +13,14 @@ from ._accuracy import UNIT_ROUNDOFF
 Draw = Callable[[int, int, torch.Generator], Tensor]
 
 
+def slope(result: Tensor, exact: Tensor) -> float:
+    """The least-squares slope of the error over `exact`, in u. Negative if the result shrank."""
+    units = ((result - exact) * exact).sum() / exact.square().sum() / UNIT_ROUNDOFF
+    return float(units.nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf))
+
+
 def bias(result: Tensor, a: Tensor, b: Tensor) -> float:
-    """The least-squares slope of the error over a @ b, in u. Negative if the result shrank."""
-    exact = a.double() @ b.double()
-    slope = ((result - exact) * exact).sum() / exact.square().sum() / UNIT_ROUNDOFF
-    return float(slope.nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf))
+    return slope(result, a.double() @ b.double())
 
 
 def normal(rows: int, k: int, generator: torch.Generator) -> Tensor:

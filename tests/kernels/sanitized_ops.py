@@ -6,6 +6,7 @@ import torch
 from cases import Case
 
 import torch_sgemm
+from torch_sgemm import _convolution_contract as convolution
 from torch_sgemm import _plans
 from torch_sgemm._accuracy import Reference
 from torch_sgemm._attention_contract import Case as AttentionCase
@@ -61,6 +62,33 @@ def run_attention(size):
     assert small.inputs().but(dropout_p=0.5).run(on_gpu)["dQ"].isfinite().all()
 
 
+# Under 64 channels and over, on either side. An unstrided 1 x 1 filter is a product.
+CONVOLUTIONS = [
+    convolution.Case(2, 72, 136, (9, 10)),
+    convolution.Case(2, 24, 40, (9, 10), stride=2, groups=2),
+    convolution.Case(2, 72, 24, (9, 10), filter=1, padding=0),
+    convolution.Case(2, 24, 72, (9, 10), filter=1, padding=0, stride=2),
+    convolution.Case(2, 40, 24, (2, 3, 4), stride=2, transposed=True, output_padding=1),
+]
+
+
+def run_convolutions(case):
+    """The result and both gradients: without repairs, with a few, and with whole tiles."""
+
+    def on_gpu(*tensors, **options):
+        function = getattr(torch_sgemm, case.function_name)
+        return function(*(x.cuda() for x in tensors), **options).cpu()
+
+    for layout, family in [
+        ("contiguous", "normal"),
+        ("channels_last", "few_dwarfed"),
+        ("contiguous", "many_dwarfed"),
+        ("channels_last", "one_nan_pixel"),
+    ]:
+        inputs = case.but(layout=layout, family=family).inputs()
+        assert convolution.Contract(inputs).failures(inputs.run(on_gpu)) == {}, inputs.geometry
+
+
 def run_solvers(order):
     a, b = positive_definite("covariance", order, (2,)), torch.randn(2, order, 37)
     _C.force_solvers(_C.LEAF_ORDER)
@@ -78,4 +106,5 @@ def other_ops(gpu):
     if gpu.facts.has_wgmma:
         ops.append(("grams", partial(run_grams, gpu)))
         ops += [("attention", partial(run_attention, size)) for size in (32, 64, 128, 256)]
+        ops += [("convolutions", partial(run_convolutions, case)) for case in CONVOLUTIONS]
     return ops
