@@ -9,7 +9,7 @@ from torch_sgemm._bench.attention import baseline, ours
 from torch_sgemm._bench.display import Table
 from torch_sgemm._bench.gpu import Gpu
 
-from .timing import time_sides, verdict
+from ..timing import time_sides, verdict
 
 SHAPES = [
     AttentionShape(1, 8, 2, 4096, 4096, 128, "causal", backward=True),

@@ -13,7 +13,7 @@ from torch_sgemm._bench.attention import baseline, ours
 from torch_sgemm._bench.display import Table
 from torch_sgemm._bench.gpu import Gpu
 
-from .timing import time_sides, verdict
+from ..timing import time_sides, verdict
 
 SHAPE = AttentionShape(1, 16, 16, 4096, 4096, 64, backward=True)
 TILE = 64

@@ -5,7 +5,6 @@ import csv
 import itertools
 import math
 import random
-import statistics
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,9 +18,8 @@ from torch_sgemm._attention_shapes import SIZE_COLUMNS, AttentionShape
 from torch_sgemm._bench.display import Table
 from torch_sgemm._bench.gpu import Gpu
 
-from .timing import time_checked
+from ..timing import LEAST_SPEEDUP, print_speedups, time_checked
 
-LEAST_SPEEDUP = 0.95
 MOST_SCORES = 1 << 25
 MOST_BYTES = 1 << 28
 CALLS_IN_A_ROW = 8
@@ -102,13 +100,7 @@ def measure(card: Gpu, shape: AttentionShape) -> Times:
 
 def print_summary(rows: list[tuple[AttentionShape, Times]]) -> None:
     names = list(rows[0][1].speedups())
-    table = Table(["", "geometric mean", "least", f"under {LEAST_SPEEDUP}x"])
-    for name in names:
-        speedups = [times.speedups()[name] for _, times in rows]
-        slow = sum(x < LEAST_SPEEDUP for x in speedups)
-        mean = statistics.geometric_mean(speedups)
-        table.add(name, f"{mean:.2f}x", f"{min(speedups):.2f}x", f"{slow} of {len(rows)}")
-    table.print()
+    print_speedups({name: [times.speedups()[name] for _, times in rows] for name in names})
     print()
     table = Table(["slowest under enable()", "pass", "torch, us", *names], left=(0, 1))
     for shape, times in sorted(rows, key=lambda row: row[1].speedups()["enable()"])[:ROWS_SHOWN]:

@@ -12,7 +12,7 @@ from torch_sgemm._bench.attention import baseline, ours
 from torch_sgemm._bench.display import Table
 from torch_sgemm._bench.gpu import Gpu
 
-from .timing import time_sides, verdict
+from ..timing import time_sides, verdict
 
 SHAPES = [
     AttentionShape(1, 16, 16, 2048, 2048, 128, "causal", backward=True),

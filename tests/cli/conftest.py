@@ -1,5 +1,6 @@
 """The commands run here on an invented GPU: real products on the CPU, and a scripted clock."""
 
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -38,6 +39,11 @@ class InventedGpu(gpu.Gpu):
     def time(self, calls, seconds):
         times = [3e-3, 1e-3][-len(calls) :]
         return [Timing(time, 0.01, call()) for time, call in zip(times, calls, strict=True)]
+
+    def set_clock(self, seconds):
+        """From now on, each timed call takes the next of these."""
+        seconds = itertools.cycle(seconds)
+        self.time = lambda calls, _: [Timing(next(seconds), 0, call()) for call in calls]
 
     def peak_bytes(self, call):
         return 1000 * sum(x.nbytes for x in call().values())

@@ -7,11 +7,11 @@ import math
 import pytest
 import torch
 
+from benchmarks import timing
 from benchmarks.attention import __main__ as program
-from benchmarks.attention import flex, lengths, masked, sweep, timing, worst
+from benchmarks.attention import flex, lengths, masked, sweep, worst
 from torch_sgemm._attention_contract import Case, Contract
 from torch_sgemm._attention_shapes import AttentionShape
-from torch_sgemm._timing import Timing
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 SMALL = [
@@ -20,18 +20,10 @@ SMALL = [
 ]
 
 
-def set_clock(card, monkeypatch, seconds):
-    """Each timed call takes the next of these."""
-    seconds = itertools.cycle(seconds)
-    monkeypatch.setattr(
-        card, "time", lambda calls, _: [Timing(next(seconds), 0, f()) for f in calls]
-    )
-
-
 @pytest.mark.parametrize(("longer", "status"), [(10, 0), (13, 1)])
 def test_lengths(invented_gpu, monkeypatch, capsys, longer, status):
     monkeypatch.setattr(lengths, "SHAPES", SMALL[1:])
-    set_clock(invented_gpu, monkeypatch, [1, 1, 1, longer])
+    invented_gpu.set_clock([1, 1, 1, longer])
     assert program.main(["lengths"]) == status
     assert "1x2/1x1x80x16" in capsys.readouterr().out
 
@@ -46,7 +38,7 @@ def test_memory_that_grows_too_fast_fails(invented_gpu, monkeypatch):
 @pytest.mark.parametrize(("ours", "status"), [(3.9, 0), (4.1, 1)])
 def test_worst(invented_gpu, monkeypatch, capsys, ours, status):
     monkeypatch.setattr(worst, "SHAPES", SMALL)
-    set_clock(invented_gpu, monkeypatch, [1, ours])
+    invented_gpu.set_clock([1, ours])
     assert program.main(["worst"]) == status
     assert f"The worst is {ours:.2f}" in capsys.readouterr().out
 
@@ -54,7 +46,7 @@ def test_worst(invented_gpu, monkeypatch, capsys, ours, status):
 @pytest.mark.parametrize(("ours", "status"), [(0.25, 0), (0.9, 1)])
 def test_masked(invented_gpu, monkeypatch, capsys, ours, status):
     monkeypatch.setattr(masked, "SHAPE", AttentionShape(1, 1, 1, 256, 256, 8, backward=True))
-    set_clock(invented_gpu, monkeypatch, [5, ours, 1])
+    invented_gpu.set_clock([5, ours, 1])
     assert program.main(["masked"]) == status
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert [row[2] for row in rows if row[:1] == ["padding,"]] == ["25%"] * 2
@@ -64,7 +56,7 @@ def test_masked(invented_gpu, monkeypatch, capsys, ours, status):
 def test_sweep(invented_gpu, monkeypatch, tmp_path, enabled, status):
     monkeypatch.setattr(sweep, "MOST_BYTES", 1 << 14)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    set_clock(invented_gpu, monkeypatch, [1, enabled, 2])
+    invented_gpu.set_clock([1, enabled, 2])
     path = tmp_path / "out.csv"
     assert program.main(["sweep", "--count", "20", "--seed", "3", "--csv", str(path)]) == status
     with path.open(newline="") as file:

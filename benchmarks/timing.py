@@ -1,15 +1,19 @@
-"""Times ways to compute attention on the same inputs, and checks that they agree."""
+"""Times ways to compute an op on the same inputs, and checks that they agree."""
 
 import functools
-from collections.abc import Callable, Sequence
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
-from torch_sgemm._attention_contract import Attention, Inputs, Outputs
+from torch_sgemm._attention_contract import Outputs
+from torch_sgemm._bench.display import Table
 from torch_sgemm._bench.gpu import Gpu
 from torch_sgemm._timing import Timing
 
 SECONDS = 0.005
+LEAST_SPEEDUP = 0.95  # under enable()
 MOST_DIFFERENCE = 1e-3  # it catches a gross fault; the tests hold the contract
 
 
@@ -31,9 +35,19 @@ def time_checked(card: Gpu, label: str, calls: Sequence[Callable[[], Outputs]]) 
     return timings
 
 
-def time_sides(card: Gpu, label: str, inputs: Inputs, sides: Sequence[Attention]) -> list[Timing]:
+def time_sides(card: Gpu, label: str, inputs: Any, sides: Sequence[Any]) -> list[Timing]:
+    """Of `inputs.run(side)`, for the Inputs of either contract."""
     return time_checked(card, label, [functools.partial(inputs.run, side) for side in sides])
 
 
 def verdict(is_within: bool) -> str:
     return "" if is_within else "OVER"
+
+
+def print_speedups(by_name: Mapping[str, Sequence[float]]) -> None:
+    table = Table(["", "geometric mean", "least", f"under {LEAST_SPEEDUP}x"])
+    for name, speedups in by_name.items():
+        slow = sum(x < LEAST_SPEEDUP for x in speedups)
+        mean = statistics.geometric_mean(speedups)
+        table.add(name, f"{mean:.2f}x", f"{min(speedups):.2f}x", f"{slow} of {len(speedups)}")
+    table.print()

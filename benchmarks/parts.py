@@ -1,0 +1,37 @@
+"""The command line of a benchmark in parts. Each is a module whose run() says if it passed."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+
+from torch_sgemm._bench import gpu
+from torch_sgemm._bench.arguments import explained
+from torch_sgemm._program import run_program
+from torch_sgemm._shapes import parse_size
+
+
+def run_parts(
+    parser: argparse.ArgumentParser,
+    parts: Mapping[str, ModuleType],
+    arguments: Sequence[str] | None,
+    shapes_in_sweep: int,
+) -> int:
+    parser.add_argument("parts", nargs="+", choices=parts)
+    add = parser.add_argument_group("sweep").add_argument
+    count = explained(parse_size)
+    add("--count", type=count, default=shapes_in_sweep, help="of shapes (default: %(default)s)")
+    add("--seed", type=int, default=0)
+    add("--csv", type=Path, metavar="FILE", help="save each shape's times")
+    options = parser.parse_args(arguments)
+
+    def run() -> int:
+        card = gpu.current()
+        print(card.facts.name)
+        within = []
+        for name in options.parts:
+            print(f"\n{parts[name].__doc__}\n", flush=True)
+            within.append(parts[name].run(card, options))
+        return int(not all(within))
+
+    return run_program(run)
