@@ -30,3 +30,15 @@ def emulator():
     emulator = Emulator()
     yield emulator
     emulator.close()
+
+
+@pytest.fixture
+def plain_cpu_convolutions(monkeypatch):
+    """oneDNN and NNPACK pick their method by the CPU at hand, and may take Winograd's. And on a
+    busy machine, threads that wait for each other make small convolutions many times slower."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    with torch.backends.nnpack.flags(enabled=False):
+        yield
+    torch.set_num_threads(threads)

@@ -9,6 +9,7 @@ from torch_sgemm import _convolution_shapes, is_enabled
 from torch_sgemm._bench import convolutions
 from torch_sgemm._convolution_shapes import ConvolutionShape, parse_convolution_shapes, suite
 
+pytestmark = pytest.mark.usefixtures("plain_cpu_convolutions")
 SHAPES = "2x4x6:10:3:dilation=2,1x4x6:8x8:3:stride=2:groups=2,1x2x3:4x4x4:1"
 
 

@@ -3,6 +3,8 @@ import pytest
 from torch_sgemm._bench import convolutions
 from torch_sgemm._cli import check, check_attention, check_convolutions
 
+pytestmark = pytest.mark.usefixtures("plain_cpu_convolutions")
+
 
 @pytest.fixture
 def with_kernels(invented_gpu, monkeypatch):

@@ -16,6 +16,8 @@ from torch_sgemm._bench import convolutions
 from torch_sgemm._convolution_contract import Case, Contract
 from torch_sgemm._convolution_shapes import ConvolutionShape
 
+pytestmark = pytest.mark.usefixtures("plain_cpu_convolutions")
+
 
 @pytest.fixture(autouse=True)
 def small_work(monkeypatch):

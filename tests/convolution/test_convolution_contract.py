@@ -8,19 +8,14 @@ from torch.nn import functional
 
 from torch_sgemm._convolution_contract import FAMILIES, HARD_INPUTS, Case, Contract, random_case
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+pytestmark = [
+    pytest.mark.usefixtures("plain_cpu_convolutions"),
+    pytest.mark.filterwarnings("ignore:Using padding='same'"),
+]
 
 SMALL = Case(in_channels=12, out_channels=10, size=(6, 7), groups=2)
 TRANSPOSED = SMALL.but(transposed=True, stride=2, output_padding=1)
 NAMES = ("result", "dInput", "dWeight", "dBias")
-
-
-@pytest.fixture(autouse=True)
-def plain_sums(monkeypatch):
-    """oneDNN and NNPACK pick their method by the CPU at hand, and may take Winograd's."""
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    with torch.backends.nnpack.flags(enabled=False):
-        yield
 
 
 def failures(inputs):
