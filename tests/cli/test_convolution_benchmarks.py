@@ -30,12 +30,11 @@ def small_work(monkeypatch):
 
 @pytest.mark.parametrize(
     ("build", "parameters", "logits"),
-    [(networks.resnet50, 25_557_032, (2, 1000)), (networks.unet, 31_037_698, (2, 2, 32, 32))],
+    [(networks.resnet50, 25_557_032, (2, 1000)), (networks.unet, 31_037_698, (2, 2, 16, 16))],
 )
 def test_the_networks_have_their_usual_sizes(build, parameters, logits):
-    with torch.device("meta"):
-        network = build()
-        assert network(torch.empty(2, 3, 32, 32)).shape == logits
+    network = build()
+    assert network(torch.randn(2, 3, 16, 16)).shape == logits
     assert sum(x.numel() for x in network.parameters()) == parameters
 
 

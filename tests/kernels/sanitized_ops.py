@@ -69,6 +69,7 @@ CONVOLUTIONS = [
     convolution.Case(2, 72, 24, (9, 10), filter=1, padding=0),
     convolution.Case(2, 24, 72, (9, 10), filter=1, padding=0, stride=2),
     convolution.Case(2, 40, 24, (2, 3, 4), stride=2, transposed=True, output_padding=1),
+    convolution.Case(1, 540, 540, (5,), groups=270),  # each block takes tile after tile
 ]
 
 
