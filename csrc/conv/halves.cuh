@@ -75,15 +75,20 @@ class Notes {
 // A census of a whole operand, where a product takes one of each row.
 struct Tally {
   unsigned entries, nonzero, negative, bits;
+  // An instruction that adds only zeros truncates nothing, and padding makes many such. So for the
+  // weights, `entries` leaves those out, and this counts their pairs with the others in a chunk.
+  unsigned spared;
 
   // That of a long row with the same shares of zeros and of each sign.
   __device__ __forceinline__ Shrinkage shrinkage() const {
     constexpr int kLength = 1024;
     const DenseRow dense(kLength, fp16x3::kSummation);
-    const float share = __fdividef(dense.counted, entries);
+    const float per_entry = __fdividef(1, max(entries, 1u)), share = dense.counted * per_entry;
     const Census census{static_cast<unsigned>(fmaf(nonzero, share, 0.5f)),
                         static_cast<unsigned>(fmaf(negative, share, 0.5f)), bits, 0, kLength / 8};
-    const float loss = estimate_loss(census, fp16x3::kSummation, dense);
+    const float lost_followers = 0.5f * spared * fp16x3::kSummation.instruction_k * per_entry;
+    const float loss = estimate_loss(census, fp16x3::kSummation, dense) *
+                       (1 - __fdividef(lost_followers, 1 + dense.followers));
     return shrinkage_of(census, loss * (kUnitRoundoff * kLowScale));
   }
 };

@@ -61,14 +61,19 @@ struct Patch {
   }
 
   // Each thread names the point in its lane's slot of its warp's segment. Absent entries become 0.
-  __device__ __forceinline__ void gather(const Matrix& from, const Corner& corner, unsigned point) {
+  // Returns how many of this thread's were present.
+  __device__ __forceinline__ unsigned gather(const Matrix& from, const Corner& corner,
+                                             unsigned point) {
     const int lane = threadIdx.x % 32, segment = threadIdx.x / 32;
     const Place own = points[threadIdx.x] = from.points.place(point);
     if (segment == 0) channels[lane] = from.channels.place(corner.channel + lane);
     __syncthreads();
     const float* data = from.of_group(corner.group);
+    unsigned present = 0;
     const auto copy = [&](float& to, const Place& a, const Place& b) {
-      copy_async<1>(&to, data + (a.offset + b.offset), from.bounds.hold(a, b));
+      const bool is_present = from.bounds.hold(a, b);
+      copy_async<1>(&to, data + (a.offset + b.offset), is_present);
+      present += is_present;
     };
     if (from.lies_along_channels) {
       const Place channel = channels[lane];
@@ -83,6 +88,7 @@ struct Patch {
     commit_copies();
     wait_for_copies<0>();
     __syncthreads();
+    return present;
   }
 };
 
@@ -90,6 +96,7 @@ struct Patch {
 struct Survey {
   float largest = 0;
   Census census;
+  unsigned entries = 0, spared = 0;  // as in Tally; `spared` is the whole warp's
 
   // Inf and NaN set no scale. They leave NaN in a half, and so fail only the results that read
   // them.
@@ -100,17 +107,17 @@ struct Survey {
   }
 
   // All threads call it, once `of_block` is zero.
-  __device__ __forceinline__ void add_to(Tally& whole, Tally& of_block, unsigned entries) const {
-    const unsigned nonzero = sum_over_warp(census.nonzero),
-                   negative = sum_over_warp(census.negative);
+  __device__ __forceinline__ void add_to(Tally& whole, Tally& of_block) const {
     unsigned bits = census.bits;
     for (int lanes = 1; lanes < 32; lanes *= 2) bits |= __shfl_xor_sync(~0u, bits, lanes);
+    const Tally of_warp{sum_over_warp(entries), sum_over_warp(census.nonzero),
+                        sum_over_warp(census.negative), bits, spared};
     const auto merge = [](Tally& to, const Tally& from) {
       atomicAdd(&to.entries, from.entries), atomicAdd(&to.nonzero, from.nonzero);
       atomicAdd(&to.negative, from.negative), atomicOr(&to.bits, from.bits);
+      if (from.spared) atomicAdd(&to.spared, from.spared);
     };
-    if (threadIdx.x % 32 == 0)
-      merge(of_block, {threadIdx.x ? 0 : entries, nonzero, negative, bits});
+    if (threadIdx.x % 32 == 0) merge(of_block, of_warp);
     __syncthreads();
     if (threadIdx.x == 0) merge(whole, of_block);
   }
@@ -127,10 +134,10 @@ __global__ void __launch_bounds__(kThreads)
   const int lane = threadIdx.x % 32, segment = threadIdx.x / 32;
   largest[threadIdx.x] = 0;
   if (threadIdx.x == 0) tally = {};
-  patch.gather(job.from, corner, corner.slot * kSegments + threadIdx.x);
+  Survey seen;
+  seen.entries = patch.gather(job.from, corner, corner.slot * kSegments + threadIdx.x);
 
   constexpr bool kByImage = kSum == Sum::kOverChannels;
-  Survey seen;
 #pragma unroll 8
   for (int i = 0; i < 32; ++i) {
     seen.add(kByImage ? patch.at(i, segment, lane) : patch.at(lane, segment, i));
@@ -140,7 +147,7 @@ __global__ void __launch_bounds__(kThreads)
     atomicMax(&largest[kByImage ? patch.points[threadIdx.x].outer - first : lane],
               __float_as_uint(seen.largest));
   }
-  seen.add_to(*job.tally, tally, kThreads * kChannels);
+  seen.add_to(*job.tally, tally);
   if (largest[threadIdx.x]) {
     atomicMax(&job.scales.at(corner.group, first + threadIdx.x).largest, largest[threadIdx.x]);
   }
@@ -201,10 +208,22 @@ __global__ void __launch_bounds__(kThreads)
   __syncthreads();
 
   Survey seen;
-#pragma unroll 4
-  for (unsigned term = threadIdx.x; term < terms; term += kThreads) seen.add(read(term));
+  const int lane = threadIdx.x % 32;
+#pragma unroll 2
+  for (unsigned chunk = threadIdx.x / 32; chunk < product.steps / 2; chunk += kThreads / 32) {
+    unsigned busy = 0;  // of the chunk's four instructions
+#pragma unroll
+    for (int step = 0; step < 2; ++step) {
+      const float x = read((2 * chunk + step) * kStepK + lane);
+      const unsigned nonzero = __ballot_sync(~0u, x != 0);
+      busy += (nonzero << 16 != 0) + (nonzero >> 16 != 0);
+      seen.add(x);
+    }
+    if (lane < 16) seen.entries += busy;
+    seen.spared += busy * (4 - busy);
+  }
   atomicMax(&note.largest, __float_as_uint(seen.largest));
-  seen.add_to(product.tiles.tallies[0], tally, row < product.target.channels.count ? terms : 0);
+  seen.add_to(product.tiles.tallies[0], tally);
 
   const RowScaling scaled(note.largest);
   for (unsigned first = 8 * threadIdx.x; first < terms; first += 8 * kThreads) {
