@@ -41,6 +41,8 @@ def _sources():
 def _flags(source):
     if source.parent.name in ("attention", "conv"):  # they are for Hopper alone, and long
         return f"{KERNEL_FLAGS} -O1 -D__CUDA_ARCH_FEAT_SM90_ALL"
+    if source.name == "tensor_core.cpp":
+        return "-O3 -march=native -fopenmp-simd -fno-trapping-math"  # to vectorise its sums
     if source.suffix == ".cu":
         return KERNEL_FLAGS
     return "-O2" if source.name in UNSANITIZED else "-O1"

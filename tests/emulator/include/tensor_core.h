@@ -3,40 +3,50 @@
 
 #include <cuda_runtime.h>
 
-#define EMULATOR_UNSANITIZED __attribute__((no_sanitize("address", "alignment")))
-
 namespace emulator {
 
-struct Factor {
-  float value;
-  int exponent;  // a subnormal has its format's smallest, and a zero has none
+// Of as many sums, side by side so that the compiler vectorises them.
+template <int kSums>
+struct Factors {
+  double value[kSums];
+  int exponent[kSums];  // a subnormal has its format's smallest, and a zero has none
 
-  Factor() = default;
-  EMULATOR_UNSANITIZED Factor(float x, int smallest_exponent)
-      : value(x),
-        exponent(x == 0 ? -400
-                        : max(int(__float_as_uint(x) >> 23 & 255) - 127, smallest_exponent)) {}
+  void set(int index, float x, int smallest_exponent) {
+    const int own = int(__float_as_uint(x) >> 23 & 255) - 127;
+    value[index] = x;
+    exponent[index] = x == 0 ? -400 : max(own, smallest_exponent);
+  }
 };
 
-inline float toward_zero(double x) {
-  const float nearest = static_cast<float>(x);
-  const bool too_far = std::fabs(nearest) > std::fabs(x) && std::fabs(x) < 0x1p128;
-  return __uint_as_float(__float_as_uint(nearest) - too_far);
-}
+struct Factor : Factors<1> {
+  Factor() = default;
+  Factor(float x, int smallest_exponent) { set(0, x, smallest_exponent); }
+};
 
+// For 16 terms.
 template <int kTerms>
-EMULATOR_UNSANITIZED float add_products(float sum, const Factor* a, const Factor* b) {
-  int top = Factor(sum, -126).exponent;
-  double terms[kTerms], exact = sum;
-  for (int k = 0; k < kTerms; ++k) {
-    exact += terms[k] = double{a[k].value} * b[k].value;
-    top = std::max(top, a[k].exponent + b[k].exponent);
-  }
-  if (!std::isfinite(exact)) return exact;
-  const double per_unit = __builtin_bit_cast(double, int64_t{1023 + 25 - top} << 52);
-  int64_t units = sum * per_unit;
-  for (const double term : terms) units += static_cast<int64_t>(term * per_unit);
-  return toward_zero(units / per_unit);
-}
+float add_products(float sum, const Factor* a, const Factor* b);
+
+struct MmaFragments {
+  float* d;
+  const float *a, *b;
+};
+
+struct Descriptor {
+  const char* start;
+  int along_k, across;  // bytes between core matrices
+};
+
+struct WgmmaOperands {
+  float (*d)[4];
+  int groups;
+  const uint32_t* a_in_registers;  // b is then transposed
+  Descriptor a, b;
+  bool accumulate;
+};
+
+// For meet_warp(), with each lane's MmaFragments or WgmmaOperands.
+void resolve_mma(void* const* records);
+void resolve_wgmma(void* const* records);
 
 }  // namespace emulator

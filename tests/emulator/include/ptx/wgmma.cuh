@@ -6,66 +6,6 @@
 
 #include "tensor_core.h"
 
-namespace emulator {
-
-struct Descriptor {
-  const char* start;
-  int along_k, across;  // bytes between core matrices
-
-  EMULATOR_UNSANITIZED __half at(int row, int k, bool transposed) const {
-    const char* core_matrix = start + k / 8 * along_k + row / 8 * across;
-    return reinterpret_cast<const __half*>(
-        core_matrix)[transposed ? k % 8 * 8 + row % 8 : row % 8 * 8 + k % 8];
-  }
-};
-
-struct WgmmaOperands {
-  float (*d)[4];
-  int groups;
-  const uint32_t* a_in_registers;  // b is then transposed
-  Descriptor a, b;
-  bool accumulate;
-};
-
-EMULATOR_UNSANITIZED inline Factor as_factor(__half x) {
-  static const auto* table = [] {
-    auto* factors = new Factor[1 << 16];
-    for (int bits = 0; bits < 1 << 16; ++bits)
-      factors[bits] = {__half2float({uint16_t(bits)}), -14};
-    return factors;
-  }();
-  return table[x.bits];
-}
-
-EMULATOR_UNSANITIZED inline void resolve_wgmma(void* const* records) {
-  const auto of_lane = [&](int lane) -> WgmmaOperands& {
-    if (!records[lane]) fault("wgmma needs every lane of the warp");
-    return *static_cast<WgmmaOperands*>(records[lane]);
-  };
-  const WgmmaOperands& first = of_lane(0);
-  Factor a[16][16], b[128][16];
-  for (int k = 0; k < 16; ++k) {
-    for (int row = 0; row < 16; ++row) {
-      const uint32_t* pairs = of_lane(row % 8 * 4 + k % 8 / 2).a_in_registers;
-      a[row][k] = as_factor(pairs ? __half{uint16_t(pairs[k / 8 * 2 + row / 8] >> k % 2 * 16)}
-                                  : first.a.at(thread_number() % 128 / 32 * 16 + row, k, false));
-    }
-    for (int col = 0; col < 8 * first.groups; ++col) {
-      b[col][k] = as_factor(first.b.at(col, k, first.a_in_registers));
-    }
-  }
-  for (int lane = 0; lane < warpSize; ++lane) {
-    float (*d)[4] = of_lane(lane).d;
-    for (int i = 0; i < 4 * first.groups; ++i) {
-      float& sum = d[i / 4][i % 4];
-      sum = add_products<16>(first.accumulate ? sum : 0, a[lane / 4 + i % 4 / 2 * 8],
-                             b[i / 4 * 8 + lane % 4 * 2 + i % 2]);
-    }
-  }
-}
-
-}  // namespace emulator
-
 namespace sgemm {
 
 template <int kEightRowsBytes>

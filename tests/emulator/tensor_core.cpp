@@ -1,0 +1,136 @@
+// Compiled without sanitizers, since most of the emulator's time would go to them here.
+#include "tensor_core.h"
+
+#include <cuda_fp16.h>
+
+#include <array>
+
+namespace emulator {
+namespace {
+
+constexpr int kSmallestOfFloat = -126, kSmallestOfHalf = -14;
+
+float toward_zero(double x) {
+  const float nearest = static_cast<float>(x);
+  const bool too_far = (std::fabs(nearest) > std::fabs(x)) & (std::fabs(x) < 0x1p128);
+  return __uint_as_float(__float_as_uint(nearest) - too_far);
+}
+
+double power_of_two(int exponent) {
+  return __builtin_bit_cast(double, static_cast<uint64_t>(1023 + exponent) << 52);
+}
+
+// Each term is cut to whole units, which then add exactly. Inf and NaN pass through.
+template <int kTerms, int kSums, class Columns>
+[[gnu::noinline]] void add_to(float (&sums)[kSums], const Factor* a, const Columns* b) {
+  Factors<kSums> top;
+  for (int i = 0; i < kSums; ++i) top.set(i, sums[i], kSmallestOfFloat);
+  for (int k = 0; k < kTerms; ++k) {
+#pragma omp simd
+    for (int i = 0; i < kSums; ++i) {
+      top.exponent[i] = max(top.exponent[i], *a[k].exponent + b[k].exponent[i]);
+    }
+  }
+  double per_unit[kSums], units[kSums];
+  for (int i = 0; i < kSums; ++i) {
+    per_unit[i] = power_of_two(25 - top.exponent[i]);
+    units[i] = std::trunc(top.value[i] * per_unit[i]) + 0.0;  // no sum is a negative zero
+  }
+  for (int k = 0; k < kTerms; ++k) {
+#pragma omp simd
+    for (int i = 0; i < kSums; ++i) {
+      units[i] += std::trunc(*a[k].value * b[k].value[i] * per_unit[i]);
+    }
+  }
+  for (int i = 0; i < kSums; ++i) {
+    sums[i] = toward_zero(units[i] * power_of_two(top.exponent[i] - 25));
+  }
+}
+
+// A 16 x 8 block of the result, of which `entries(lane)` gives a lane's four.
+template <int kTerms, class Entries>
+void add_to_block(Entries entries, const Factor (&a)[16][kTerms], const Factors<8> (&b)[kTerms]) {
+  float sums[16][8];
+  const auto pair = [&](int lane, int i) { return &sums[lane / 4 + i * 4][lane % 4 * 2]; };
+  for (int lane = 0; lane < warpSize; ++lane) {
+    for (int i : {0, 2}) std::memcpy(pair(lane, i), entries(lane) + i, 2 * sizeof(float));
+  }
+  for (int row = 0; row < 16; ++row) add_to<kTerms>(sums[row], a[row], b);
+  for (int lane = 0; lane < warpSize; ++lane) {
+    for (int i : {0, 2}) std::memcpy(entries(lane) + i, pair(lane, i), 2 * sizeof(float));
+  }
+}
+
+float as_tf32(float x) { return __uint_as_float(__float_as_uint(x) & 0xffffe000u); }
+
+const auto kHalves = [] {
+  std::array<float, 1 << 16> values;
+  for (int bits = 0; bits < 1 << 16; ++bits) values[bits] = __half2float({uint16_t(bits)});
+  return values;
+}();
+
+uint16_t half_at(const Descriptor& from, unsigned row, unsigned k, bool transposed) {
+  const char* core_matrix = from.start + int(k / 8) * from.along_k + int(row / 8) * from.across;
+  return reinterpret_cast<const uint16_t*>(
+      core_matrix)[transposed ? k % 8 * 8 + row % 8 : row % 8 * 8 + k % 8];
+}
+
+}  // namespace
+
+template <int kTerms>
+float add_products(float sum, const Factor* a, const Factor* b) {
+  float sums[] = {sum};
+  add_to<kTerms>(sums, a, b);
+  return *sums;
+}
+
+template float add_products<16>(float, const Factor*, const Factor*);
+
+void resolve_mma(void* const* records) {
+  const auto of_lane = [&](int lane) { return static_cast<MmaFragments*>(records[lane]); };
+  Factor a[16][8];
+  Factors<8> b[8];
+  for (int lane = 0; lane < warpSize; ++lane) {
+    const MmaFragments* mine = of_lane(lane);
+    if (!mine) fault("mma.sync needs every lane of the warp");
+    for (int i = 0; i < 4; ++i) {
+      a[lane / 4 + i % 2 * 8][lane % 4 + i / 2 * 4].set(0, as_tf32(mine->a[i]), kSmallestOfFloat);
+    }
+    for (int i = 0; i < 2; ++i) {
+      b[lane % 4 + i * 4].set(lane / 4, as_tf32(mine->b[i]), kSmallestOfFloat);
+    }
+  }
+  add_to_block([&](int lane) { return of_lane(lane)->d; }, a, b);
+}
+
+void resolve_wgmma(void* const* records) {
+  const auto of_lane = [&](int lane) { return static_cast<WgmmaOperands*>(records[lane]); };
+  for (int lane = 0; lane < warpSize; ++lane) {
+    const WgmmaOperands* mine = of_lane(lane);
+    if (!mine) fault("wgmma needs every lane of the warp");
+    if (!mine->accumulate) std::memset(mine->d, 0, mine->groups * sizeof *mine->d);
+  }
+  const WgmmaOperands& first = *of_lane(0);
+  const int first_row = thread_number() % 128 / 32 * 16;
+  Factor a[16][16];
+  for (int row = 0; row < 16; ++row) {
+    for (int k = 0; k < 16; ++k) {
+      const uint32_t* pairs = of_lane(row % 8 * 4 + k % 8 / 2)->a_in_registers;
+      const uint16_t bits = pairs ? pairs[k / 8 * 2 + row / 8] >> k % 2 * 16
+                                  : half_at(first.a, first_row + row, k, false);
+      a[row][k].set(0, kHalves[bits], kSmallestOfHalf);
+    }
+  }
+  for (int group = 0; group < first.groups; ++group) {
+    Factors<8> b[16];
+    for (int k = 0; k < 16; ++k) {
+      for (int col = 0; col < 8; ++col) {
+        const uint16_t bits = half_at(first.b, 8 * group + col, k, first.a_in_registers);
+        b[k].set(col, kHalves[bits], kSmallestOfHalf);
+      }
+    }
+    add_to_block([&](int lane) { return of_lane(lane)->d[group]; }, a, b);
+  }
+}
+
+}  // namespace emulator
