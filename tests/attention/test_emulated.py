@@ -1,15 +1,12 @@
 """The attention kernels' own source in the emulator, which also shows the guard's verdicts."""
 
 import math
-import re
-import shutil
 
 import pytest
 import torch
 from attention_checks import PADDED_SIZES, check_inputs, differing
-from emulator import Emulator
 from emulator.attention import EmulatedAttention
-from emulator.build import ROOT
+from emulator.mutants import mutant
 
 from torch_sgemm._attention_contract import FAMILIES, HARD_INPUTS, LAYOUTS, MASKS, Case
 
@@ -214,16 +211,8 @@ def test_the_guard_catches(attention, alter):
 
 
 def test_the_contract_fails_without_the_guard(tmp_path):
-    folder = tmp_path / "csrc/attention"
-    folder.mkdir(parents=True)
-    for name in ("split.cu", "guard.cuh"):
-        shutil.copy(ROOT / "csrc/attention" / name, folder)
-    text, count = re.subn(r"return logits <.*;", "return true;", (folder / "guard.cuh").read_text())
-    assert count == 1
-    (folder / "guard.cuh").write_text(text)
-
-    emulator = Emulator(overlay=tmp_path)
-    for alter in GUARDED:
-        with pytest.raises(AssertionError, match="over their limits"):
-            check_inputs(guarded(alter), EmulatedAttention(emulator))
-    emulator.close()
+    fault = "attention/split.cu", "attention/guard.cuh", r"return logits <.*;", "return true;"
+    with mutant(tmp_path, *fault) as emulator:
+        for alter in GUARDED:
+            with pytest.raises(AssertionError, match="over their limits"):
+                check_inputs(guarded(alter), EmulatedAttention(emulator))

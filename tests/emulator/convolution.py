@@ -19,6 +19,11 @@ class Problem(NamedTuple):
     out_channels: int
     axes: list  # inputs, outputs, taps, stride, padding and dilation of each
 
+    @classmethod
+    def of(cls, result, axes, input, weight):
+        groups = input.shape[1] // weight.shape[1]
+        return cls(result, len(input), groups, weight.shape[1], len(weight) // groups, axes)
+
     def request(self, name, *options):
         result, *sizes, axes = self
         integers = [*options, RESULTS.index(result), *sizes]
@@ -48,8 +53,7 @@ class EmulatedConvolution:
 
     def launch(self, result, axes, output, input, weight, bias=None):
         """Computes the tensor that `result` names in place, as a caller of the kernels must."""
-        groups = input.shape[1] // weight.shape[1]
-        problem = Problem(result, len(input), groups, weight.shape[1], len(weight) // groups, axes)
+        problem = Problem.of(result, axes, input, weight)
         workspace_bytes, reaches_every_input = self.needs(problem)
         assert workspace_bytes <= self._cap
         target = (output, input, weight)[RESULTS.index(result)].fill_(torch.nan)

@@ -1,12 +1,8 @@
 """The suite must notice a kernel that lost a barrier, a bounds check or its guard."""
 
-import re
-import shutil
-
 import pytest
 from cases import Case, check
-from emulator import Emulator
-from emulator.build import ROOT
+from emulator.mutants import mutant
 from variants import edge_cases
 
 SMEM = "ladder/03_smem.cu"
@@ -32,17 +28,7 @@ MUTANTS = {
 
 @pytest.mark.parametrize("name", MUTANTS)
 def test_the_suite_catches(name, tmp_path):
-    kernel, source, changed, pattern, replacement, symptom = MUTANTS[name]
-    for file in (source, changed):
-        (tmp_path / "csrc" / file).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / "csrc" / file, tmp_path / "csrc" / file)
-    mutant = tmp_path / "csrc" / changed
-    text, count = re.subn(pattern, replacement, mutant.read_text(), count=1)
-    assert count == 1, f"{changed} no longer holds {pattern}"
-    mutant.write_text(text)
-
-    emulator = Emulator(overlay=tmp_path)
+    kernel, *fault, symptom = MUTANTS[name]
     cases = [*edge_cases((32, 32, 32, 1)), Case(40, 40, 100, family="few_dwarfed")]
-    with pytest.raises(AssertionError, match=symptom):
+    with mutant(tmp_path, *fault) as emulator, pytest.raises(AssertionError, match=symptom):
         check(emulator, kernel, cases)
-    emulator.close()

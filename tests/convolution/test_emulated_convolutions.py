@@ -1,0 +1,120 @@
+"""The convolution kernels' own source in the emulator."""
+
+import math
+import random
+
+import pytest
+import torch
+from emulator.convolution import EmulatedConvolution, Problem
+from emulator.mutants import mutant
+from output_checks import check_all, differing
+
+from torch_sgemm._bias import PROMISED, slope
+from torch_sgemm._convolution_contract import FAMILIES, HARD_INPUTS, Case, Contract, random_case
+
+each = pytest.mark.parametrize
+SMALL = Case(2, 12, 10, (5, 6))
+STRIDED = SMALL.but(stride=2, groups=2)
+
+
+@pytest.fixture
+def kernels(emulator):
+    return EmulatedConvolution(emulator)
+
+
+def check(kernels, *cases):
+    check_all(((case, case.inputs()) for case in cases), kernels.run, Contract)
+
+
+@each("family", FAMILIES)
+def test_each_family(kernels, family):
+    """Strides fold in zero weights, which Inf and NaN must not meet."""
+    check(kernels, STRIDED.but(family=family, groups=1), SMALL.but(family=family, transposed=True))
+
+
+@each("name", HARD_INPUTS)
+def test_hard_inputs(kernels, name):
+    check_all(enumerate(HARD_INPUTS[name]("cpu")), kernels.run, Contract)
+
+
+@each("family", ["normal", "few_dwarfed", "many_dwarfed"])
+@each("layout", ["contiguous", "channels_last"])
+def test_several_whole_and_ragged_tiles_for_each_block(emulator, layout, family):
+    case = Case(3, 130, 131, (50,), filter=2, family=family, layout=layout)
+    check(EmulatedConvolution(emulator, sm_count=1), case)
+
+
+@each("family", ["normal", "few_dwarfed", "many_dwarfed"])
+def test_the_weights_sums_in_slices(emulator, family):
+    case = Case(5, 6, 4, (200,), filter=2, groups=2, family=family)
+    check(EmulatedConvolution(emulator, sm_count=8), case)
+
+
+def is_quick(case):
+    points = case.batch * math.prod(max(axis.inputs, axis.outputs) for axis in case.axes)
+    return (points + 128) * math.prod(case.weight_shape[2:]) * case.groups < 3000
+
+
+def test_random_calls(emulator, pytestconfig):
+    count = max(pytestconfig.getoption("convolution_cases") // 10, 1)
+    quick = filter(is_quick, (random_case(seed, most_flops=1e6) for seed in range(10**9)))
+    for _, case in zip(range(count), quick, strict=False):
+        sm_count = random.Random(case.seed).choice([1, 2, 5, 132])
+        check(EmulatedConvolution(emulator, sm_count=sm_count), case)
+
+
+@each(
+    "case",
+    [
+        Case(5, 4, 6, (70,)),
+        Case(1, 6, 9, (30,), groups=3),
+        Case(1, 3, 4, (900,), stride=2, dilation=3, padding=7),
+        Case(1, 4, 3, (17, 20), filter=2, stride=(1, 3), transposed=True),
+    ],
+    ids=["images", "groups", "line", "transposed"],
+)
+def test_panels(emulator, case):
+    whole = EmulatedConvolution(emulator)
+
+    class InPanels(EmulatedConvolution):
+        def launch(self, result, axes, output, input, weight, bias=None):
+            problem = Problem.of(result, axes, input, weight)
+            kernels = EmulatedConvolution(emulator, cap=whole.needs(problem)[0] - 1)
+            return kernels.launch(result, axes, output, input, weight, bias)
+
+    check(InPanels(emulator), case, case.but(family="one_inf"))
+
+
+@each("case", [SMALL, STRIDED, STRIDED.but(transposed=True)], ids=str)
+def test_small_integers_are_exact(kernels, case):
+    inputs = case.but(family="small_integers").inputs()
+    contract = Contract(inputs)
+    for name, output in kernels.run(inputs).items():
+        assert torch.equal(output.double(), contract.exact(name)), name
+
+
+def test_the_layout_changes_no_bit(kernels):
+    expected = kernels.run(STRIDED.inputs())
+    for layout in ("channels_last", "every_other"):
+        assert differing(kernels.run(STRIDED.but(layout=layout).inputs()), expected) == []
+
+
+@each(
+    "case",
+    [Case(1, 64, 64, (16, 16)), Case(1, 64, 64, (26, 26), stride=2), Case(1, 8, 64, (900,), 2)],
+    ids=["3 x 3", "strided", "8 channels"],
+)
+def test_results_do_not_shrink(kernels, case):
+    inputs = case.but(bias=False).inputs()
+    contract = Contract(inputs)
+    slopes = {name: slope(x, contract.exact(name)) for name, x in kernels.run(inputs).items()}
+    assert max(map(abs, slopes.values())) <= PROMISED["normal"].limit, slopes
+
+
+def test_the_contract_fails_without_the_guard(tmp_path):
+    source = "conv/multiply.cu"
+    with mutant(tmp_path, source, source, r"passed = is_certified\(.*", "passed = true;") as faulty:
+        for family in ("few_dwarfed", "many_dwarfed"):
+            inputs = SMALL.but(family=family).inputs()
+            outputs = EmulatedConvolution(faulty).run(inputs)
+            assert Contract(inputs).failures(outputs).keys() == outputs.keys()
