@@ -2,6 +2,8 @@ import pytest
 import torch
 from emulator import Emulator
 
+pytest.register_assert_rewrite("output_checks", "convolution_checks")
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -9,6 +11,9 @@ def pytest_addoption(parser):
     )
     parser.addoption(
         "--attention-cases", type=int, default=450, help="random calls of attention (default 450)"
+    )
+    parser.addoption(
+        "--convolution-cases", type=int, default=450, help="random convolutions (default 450)"
     )
 
 
@@ -25,3 +30,15 @@ def emulator():
     emulator = Emulator()
     yield emulator
     emulator.close()
+
+
+@pytest.fixture
+def plain_cpu_convolutions(monkeypatch):
+    """oneDNN and NNPACK pick their method by the CPU at hand, and may take Winograd's. And on a
+    busy machine, threads that wait for each other make small convolutions many times slower."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    with torch.backends.nnpack.flags(enabled=False):
+        yield
+    torch.set_num_threads(threads)

@@ -4,9 +4,10 @@ import math
 
 import pytest
 import torch
-from attention_checks import PADDED_SIZES, check_inputs, differing
+from attention_checks import PADDED_SIZES, check_inputs
 from emulator.attention import EmulatedAttention
 from emulator.mutants import mutant
+from output_checks import differing
 
 from torch_sgemm._attention_contract import FAMILIES, HARD_INPUTS, LAYOUTS, MASKS, Case
 
