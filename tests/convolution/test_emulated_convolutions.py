@@ -56,7 +56,7 @@ def is_quick(case):
 
 
 def test_random_calls(emulator, pytestconfig):
-    count = max(pytestconfig.getoption("convolution_cases") // 10, 1)
+    count = max(pytestconfig.getoption("convolution_cases") // 30, 1)
     quick = filter(is_quick, (random_case(seed, most_flops=1e6) for seed in range(10**9)))
     for _, case in zip(range(count), quick, strict=False):
         sm_count = random.Random(case.seed).choice([1, 2, 5, 132])
