@@ -22,10 +22,12 @@ struct Storage {
   Ring ring;
   Barrier tile_full, tile_free;
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   // Swizzled, so that a warp can read along a row or a column, and write a correlation's sums.
   __device__ __forceinline__ float& sum_at(unsigned row, unsigned col) {
     return sums[row * kTile + (col ^ (row + col / 32 * 8) % 32)];
   }
+#endif
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL

@@ -10,7 +10,7 @@
 namespace sgemm::conv {
 namespace {
 
-constexpr int kSide = 16, kThreads = kSide * kSide, kOwn = kTile / kSide;
+constexpr int kSide = 16, kThreads = kSide * kSide;
 constexpr int kMostSingles = 64;
 
 struct Storage {
@@ -89,6 +89,7 @@ class TileRepair {
   }
 
  private:
+  static constexpr int kOwn = kTile / kSide;
   static constexpr unsigned kAbsent = 0x80000000;  // -0, since a zero that is there becomes +0
 
   // One term's factors for kOwn rows and columns. Returns whether any is Inf or NaN.
