@@ -3,6 +3,14 @@
 from . import _rules, linalg, nn  # noqa: F401  (importing _rules registers them)
 from ._attention import scaled_dot_product_attention
 from ._convert import convert
+from ._convolution import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
 from ._enable import disable, enable, is_enabled
 from ._freeze import freeze, unfreeze
 from ._grouped import grouped_mm
@@ -15,6 +23,12 @@ __all__ = [
     "addmm",
     "baddbmm",
     "bmm",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "convert",
     "disable",
     "enable",

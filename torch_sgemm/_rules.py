@@ -79,6 +79,31 @@ for _op, _seed in [
     torch.library.register_vmap(_op, _vmap_with_dropout(_op, _seed))
 
 
+@torch.library.register_vmap("sgemm::_convolution_sum")
+def _vmap_convolution_sum(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Tensor, int]:
+    """The entries join the batch if they share the weight and the bias, and else become groups."""
+    *tensors, sizes, stride, padding, dilation, groups, channels_last = arguments
+    size, gives_weight = info.batch_size, tensors[2] is None
+    joins_batch = not gives_weight and dims[2] is None and dims[3] is None
+    # Of the output, the input, the weight and the bias, the dimension that the entries join.
+    joined = (0, 0, None, None) if joins_batch else (1, 1, 0, 0)
+    stacked = [
+        x if x is None or to is None else _in_front(x, dim, size).movedim(0, to).flatten(to, to + 1)
+        for x, dim, to in zip(tensors, dims, joined, strict=False)
+    ]
+    place = 0 if joins_batch or gives_weight else 1
+    result = _ops._convolution_sum(
+        *stacked,
+        [n * size if dim == place else n for dim, n in enumerate(sizes)],
+        stride,
+        padding,
+        dilation,
+        groups if joins_batch else groups * size,
+        channels_last,
+    )
+    return result.unflatten(place, (size, sizes[place])), place
+
+
 # As for torch's products, the addend is free and a complex product counts as a real one.
 @register_flop_formula(_ops._gemm)
 def _gemm_flops(a_shape: torch.Size, *_: Any, out_shape: torch.Size, **__: Any) -> int:
@@ -100,6 +125,13 @@ def _attention_flops(q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__:
 def _attention_backward_flops(*shapes: Any, **_: Any) -> int:
     q, k, v = shapes[3:6]
     return 2 * math.prod(q[:-1]) * k[-2] * (3 * q[-1] + 2 * v[-1])
+
+
+# As for torch's convolutions, terms in the padding count.
+@register_flop_formula(_ops._convolution_sum)
+def _convolution_flops(*shapes: Any, out_shape: torch.Size, **_: Any) -> int:
+    output, _input, weight = (out_shape if shape is None else shape for shape in shapes[:3])
+    return 2 * output[0] * math.prod(output[2:]) * math.prod(weight)
 
 
 if torch.distributed.is_available():

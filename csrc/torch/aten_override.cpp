@@ -230,6 +230,7 @@ void register_overrides() {
 
 void override_aten(std::optional<Choice> choice, bool on_cpu) {
   override_attention(choice, on_cpu);
+  override_convolutions(choice, on_cpu);
   override_solvers(choice, on_cpu);
   override_grouped(choice, on_cpu);
   if (!choice) {

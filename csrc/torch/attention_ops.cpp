@@ -153,17 +153,6 @@ Tensor under_autocast(const Tensor& query, const Tensor& key, const Tensor& valu
                  dropout_p, is_causal, scale, enable_gqa);
 }
 
-OptionalTensor if_defined(const Tensor& x) {
-  return x.defined() ? OptionalTensor(x) : std::nullopt;
-}
-
-template <class Op, class... Arguments>
-auto dispatch(const Op& op, std::optional<c10::DispatchKeySet> keys, const Arguments&... values) {
-  if (!keys) return op.call(values...);
-  const at::AutoDispatchBelowADInplaceOrView guard;
-  return op.redispatch(*keys, values...);
-}
-
 }  // namespace
 
 std::tuple<Tensor, Tensor> call_attention(const AttentionInputs& x, const AttentionOptions& options,

@@ -11,6 +11,7 @@
 namespace sgemm {
 
 class AttentionKernels;
+struct ConvolutionKernels;
 
 // Takes the place of the GPU. explain() only looks at the Problems; tests compute them.
 struct Interception {
@@ -21,8 +22,9 @@ struct Interception {
   size_t scratch_cap = kWorkspaceCap;  // see scratch.h
   bool always_copy = false;            // make each copy that can pay, whether it does or not
 
-  const AttentionKernels* attention = nullptr;      // without it, the CPU's attention is torch's
-  std::function<void(GroupedProblem)> groups = {};  // without it, they go unseen
+  const AttentionKernels* attention = nullptr;       // without it, the CPU's attention is torch's
+  std::function<void(GroupedProblem)> groups = {};   // without it, they go unseen
+  const ConvolutionKernels* convolutions = nullptr;  // without it, the CPU's are torch's
 };
 
 // Runs `work`. The Problems of this thread's products, those of CPU tensors too, are intercepted.
@@ -39,9 +41,18 @@ std::vector<std::pair<uintptr_t, size_t>> intercepted_storages();
 // products in place of CUDA's, for tests that intercept the Problems.
 void override_aten(std::optional<Choice> choice, bool on_cpu);
 
-// The parts of that which route attention and grouped products.
+// The parts of that which route attention, convolutions and grouped products.
 void override_attention(std::optional<Choice> choice, bool on_cpu);
+void override_convolutions(std::optional<Choice> choice, bool on_cpu);
 void override_grouped(std::optional<Choice> choice, bool on_cpu);
+
+// For tests and benchmarks, on every thread.
+enum class ForcedConvolutions {
+  kNone,
+  kFaster,  // enable() takes those that we expect to win, as if the kernels had run on a GPU
+  kAll,     // enable() and calls by name take them however small or depthwise
+};
+void force_convolutions(ForcedConvolutions level);
 
 // The calls since the library was loaded, by op and by why they were left to torch. The reason is
 // empty for those that were taken.

@@ -10,6 +10,7 @@
 #include "plan/grouped.h"
 #include "runtime/runtime.h"
 #include "torch/attention_stand_in.h"
+#include "torch/convolution_stand_in.h"
 #include "torch/frozen.h"
 #include "torch/grouped_stand_in.h"
 #include "torch/hooks.h"
@@ -193,16 +194,18 @@ void bind_hooks(py::module_& module) {
       "intercept_problems",
       [](const std::function<void(Problem)>& handler, const std::function<void()>& work,
          const Device* device, size_t scratch_cap, bool always_copy, const py::object& attention,
-         const py::object& groups) {
+         const py::object& groups, const py::object& convolutions) {
         const AttentionStandIn stand_in(attention);
+        const ConvolutionKernels convolution_kernels = convolution_stand_in(convolutions);
         intercept_problems(
             {handler, device, scratch_cap, always_copy, attention.is_none() ? nullptr : &stand_in,
-             grouped_stand_in(groups, device)},
+             grouped_stand_in(groups, device),
+             convolutions.is_none() ? nullptr : &convolution_kernels},
             work);
       },
       "handler"_a, "work"_a, py::kw_only(), "device"_a = py::none(),
       "scratch_cap"_a = kWorkspaceCap, "always_copy"_a = false, "attention"_a = py::none(),
-      "groups"_a = py::none());
+      "groups"_a = py::none(), "convolutions"_a = py::none());
   module.def("intercepted_storages", &intercepted_storages);
   module.def(
       "override_aten",
@@ -211,6 +214,10 @@ void bind_hooks(py::module_& module) {
       },
       "kernel"_a, "on_cpu"_a = false);
   module.def("override_counts", &override_counts);
+  module.def("force_convolutions", [](int level) {
+    if (level < 0 || level > 2) throw py::value_error("force_convolutions takes 0, 1 or 2");
+    force_convolutions(static_cast<ForcedConvolutions>(level));
+  });
 }
 
 #ifndef SGEMM_WITHOUT_CUDA

@@ -1,6 +1,7 @@
 // Handles of the differentiable ops. A call through one passes autograd, vmap and tracing.
 #pragma once
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "torch/product.h"
@@ -26,6 +27,18 @@ inline bool autocasts_to_float32(const Tensor& x) {
 template <class Signature>
 c10::TypedOperatorHandle<Signature> find_op(const char* name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
+}
+
+inline std::optional<Tensor> if_defined(const Tensor& x) {
+  return x.defined() ? std::optional(x) : std::nullopt;
+}
+
+// With `keys`, it goes on from below autograd.
+template <class Op, class... Arguments>
+auto dispatch(const Op& op, std::optional<c10::DispatchKeySet> keys, const Arguments&... values) {
+  if (!keys) return op.call(values...);
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  return op.redispatch(*keys, values...);
 }
 
 inline const auto& gemm_op() {

@@ -37,6 +37,10 @@ constexpr const char* kReasons[] = {
     "a checkpoint first computed it without enable()",
     "only kernel='auto' takes all groups at once",
     "the GPU has no tensor cores that beat float32 FMA",
+    "cuDNN may use TF32, as it does by default: set torch.backends.cudnn.allow_tf32 = False",
+    "the convolution is depthwise",
+    "torch is faster with so few channels, or at these sizes",
+    "the convolution kernels have not yet been run on a GPU",
 };
 static_assert(std::size(kReasons) == kOutcomes);
 

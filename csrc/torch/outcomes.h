@@ -30,6 +30,11 @@ enum class Outcome {
   // Grouped products' own.
   kGroupsNeedAuto,
   kNoTensorCores,
+  // Convolutions' own.
+  kCudnnTf32,
+  kDepthwise,
+  kThinOrSmall,
+  kNeverRun,
   kCount
 };
 

@@ -1,0 +1,275 @@
+#include "torch/convolution.h"
+
+#include <ATen/ops/empty.h>
+
+#include "torch/convolution_in_torch.h"
+#include "torch/convolution_kernels.h"
+#include "torch/convolution_products.h"
+#include "torch/gpu.h"
+#include "torch/hooks.h"
+#include "torch/lowering.h"
+#include "torch/scratch.h"
+
+namespace sgemm {
+namespace {
+
+using c10::SymDimVector;
+using c10::SymInt;
+
+ConvolutionKernels kernels_for(c10::Device device) {
+#ifndef SGEMM_WITHOUT_CUDA
+  if (device.is_cuda()) {
+    return {[=](const conv::Problem& p) { return conv::beats_torch(p, gpu_facts(device)); },
+            // It may depend on the stream's share of the GPU, so it takes the launch's facts.
+            [=](const conv::Problem& p, size_t cap) {
+              std::optional<size_t> bytes;
+              with_gpu_context(device, [&](const Context& context) {
+                bytes = conv::workspace_bytes(p, cap, context.device);
+              });
+              return bytes;
+            },
+            [=](const conv::Problem& p, size_t cap, void* workspace) {
+              with_gpu_context(device, [&](Context context) {
+                context.workspace = workspace;
+                conv::launch_convolution(p, cap, context);
+              });
+            }};
+  }
+#endif
+  return *current_interception()->convolutions;
+}
+
+// `result` may be null for a problem that will not be launched.
+conv::Problem problem_of(const Convolution& c, float* result) {
+  const at::IntArrayRef output = c.sizes_of(Result::kOutput), input = c.sizes_of(Result::kInput),
+                        weight = c.sizes_of(Result::kWeight);
+  const Geometry& g = c.geometry;
+  const size_t axes = g.stride.size(), missing = conv::kAxes - axes;
+  const SymDimVector result_strides = c.result_strides();
+  const auto strided = [&](Result which) {
+    const Tensor& x = c[which];
+    const at::IntArrayRef strides =
+        x.defined() ? x.strides() : c10::asIntArrayRefUnchecked(result_strides);
+    conv::Strided view{x.defined() ? const_cast<float*>(x.const_data_ptr<float>()) : result,
+                       strides[0], strides[1]};
+    std::copy(strides.begin() + 2, strides.end(), view.strides + missing);
+    return view;
+  };
+  conv::Problem p{c.result(), input[0], g.groups, weight[1], weight[0] / g.groups};
+  for (size_t i = 0; i < axes; ++i) {
+    p.axes[missing + i] = {input[i + 2], output[i + 2], weight[i + 2],
+                           g.stride[i],  g.padding[i],  g.dilation[i]};
+  }
+  p.input = strided(Result::kInput);
+  p.weight = strided(Result::kWeight);
+  p.output = strided(Result::kOutput);
+  if (c.bias.defined()) p.bias = c.bias.const_data_ptr<float>(), p.bias_stride = c.bias.stride(0);
+  return p;
+}
+
+// A list of one value holds for every axis. Empty unless there is a value for each, all in range.
+at::DimVector for_each_axis(c10::SymIntArrayRef values, size_t axes, int64_t least) {
+  if (values.size() != 1 && values.size() != axes) return {};
+  at::DimVector all;
+  for (size_t axis = 0; axis < axes; ++axis) {
+    all.push_back(values[axis % values.size()].guard_int(__FILE__, __LINE__));
+    if (all.back() < least) return {};
+  }
+  return all;
+}
+
+}  // namespace
+
+bool has_convolution_kernels(c10::Device device) {
+  if (device.is_cuda()) return gpu_facts(device).has_wgmma;
+  const Interception* tests = device.is_cpu() ? current_interception() : nullptr;
+  return tests && tests->convolutions && (!tests->device || tests->device->has_wgmma);
+}
+
+bool cudnn_allows_tf32() { return at::globalContext().allowTF32CuDNN(at::Float32Op::CONV); }
+
+Tensor bias_gradient(const Tensor& grad) {
+  at::DimVector dims{0};
+  for (int64_t dim = 2; dim < grad.dim(); ++dim) dims.push_back(dim);
+  return grad.sum(at::IntArrayRef(dims));
+}
+
+Tensor along_channels(const Tensor& bias, int64_t dims) {
+  Tensor view = bias;
+  while (view.dim() < dims - 1) view = view.unsqueeze(-1);
+  return view;
+}
+
+bool Layer::is_float32() const {
+  const auto is_float = [](const Tensor& x) { return x.scalar_type() == at::kFloat; };
+  return is_float(input) && is_float(weight) && (!bias || !bias->defined() || is_float(*bias));
+}
+
+bool Layer::is_empty() const {
+  return TORCH_GUARD_OR_FALSE(input.sym_numel().sym_eq(0)) ||
+         TORCH_GUARD_OR_FALSE(weight.sym_numel().sym_eq(0));
+}
+
+std::optional<Convolution> Layer::forward() const {
+  const int64_t axes = weight.dim() - 2;
+  if (axes < 1 || axes > conv::kAxes || input.dim() != weight.dim()) return {};
+  for (const Tensor& x : {input, weight, bias.value_or(Tensor())}) {
+    if (!x.defined()) continue;
+    if (x.device() != input.device() || x.layout() != at::kStrided || x.is_nested()) return {};
+  }
+  if (is_empty()) return {};
+  Convolution c{{transposed ? input : Tensor(), transposed ? Tensor() : input, weight},
+                bias.value_or(Tensor()),
+                {},
+                {for_each_axis(stride, axes, 1), for_each_axis(padding, axes, 0),
+                 for_each_axis(dilation, axes, 1), groups.guard_int(__FILE__, __LINE__)}};
+  Geometry& g = c.geometry;
+  const at::DimVector extra = for_each_axis(output_padding, axes, 0);
+  if (g.stride.empty() || g.padding.empty() || g.dilation.empty() || extra.empty()) return {};
+  if (g.groups < 1) return {};
+  try {
+    g.is_channels_last = in_torch::gives_channels_last(*this, in_torch::backend_of(*this));
+  } catch (const c10::Error&) {
+    return {};
+  }
+
+  c.sizes = {input.sym_size(0), transposed ? weight.sym_size(1) * g.groups : weight.sym_size(0)};
+  for (int64_t i = 0; i < axes; ++i) {
+    const SymInt length = input.sym_size(i + 2);
+    const SymInt span = (weight.sym_size(i + 2) - 1) * g.dilation[i] + 1 - 2 * g.padding[i];
+    c.sizes.push_back(transposed ? (length - 1) * g.stride[i] + span + extra[i]
+                                 : (length - span) / g.stride[i] + 1);
+    if (transposed && (extra[i] >= std::max(g.stride[i], g.dilation[i]) || c.sizes.back() < 1)) {
+      return {};
+    }
+  }
+  return c;
+}
+
+std::optional<Convolution> Layer::forward_keeping_size() const {
+  const at::DimVector steps = for_each_axis(dilation, std::max<int64_t>(weight.dim() - 2, 0), 1);
+  at::DimVector before;
+  SymDimVector after;  // which gets the odd one
+  for (size_t i = 0; i < steps.size(); ++i) {
+    const int64_t total = steps[i] * (weight.sym_size(i + 2).guard_int(__FILE__, __LINE__) - 1);
+    before.push_back(total / 2);
+    after.push_back(total - total / 2);
+  }
+  Layer evenly_padded = *this;
+  evenly_padded.padding = after;
+  std::optional<Convolution> c = evenly_padded.forward();
+  if (!c || c10::multiply_integers(c->geometry.stride) != 1) return {};
+  c->geometry.padding = before;
+  for (int64_t dim = 2; dim < input.dim(); ++dim) c->sizes[dim] = input.sym_size(dim);
+  return c;
+}
+
+Result Convolution::result() const {
+  return !tensors[0].defined()   ? Result::kOutput
+         : !tensors[1].defined() ? Result::kInput
+                                 : Result::kWeight;
+}
+
+at::IntArrayRef Convolution::sizes_of(Result which) const {
+  return (*this)[which].defined() ? (*this)[which].sizes() : C10_AS_INTARRAYREF_SLOW(sizes);
+}
+
+SymDimVector Convolution::result_strides() const {
+  SymDimVector strides(sizes.size());
+  SymInt step = 1;
+  const auto place = [&](size_t dim) { strides[dim] = std::exchange(step, step * sizes[dim]); };
+  if (geometry.is_channels_last) place(1);
+  for (size_t dim = sizes.size() - 1; dim >= 2; --dim) place(dim);
+  if (!geometry.is_channels_last) place(1);
+  place(0);
+  return strides;
+}
+
+Tensor Convolution::new_result() const {
+  return at::empty_strided_symint(sizes, result_strides(), first_operand().options());
+}
+
+Convolution Convolution::gradient_of(Result operand, const Tensor& grad) const {
+  Convolution gradient{tensors, Tensor(), SymDimVector((*this)[operand].sym_sizes()), geometry};
+  gradient.tensors[static_cast<int>(result())] = grad;
+  gradient.tensors[static_cast<int>(operand)] = Tensor();
+  return gradient;
+}
+
+void Convolution::check() const {
+  const auto require = [](bool holds, const char* what) {
+    TORCH_CHECK(holds, "sgemm._convolution_sum takes ", what);
+  };
+  require(tensors[0].defined() + tensors[1].defined() + tensors[2].defined() == 2,
+          "two of the output, the input and the weight");
+  for (const Tensor& x : {tensors[0], tensors[1], tensors[2], bias}) {
+    require(
+        !x.defined() || (x.scalar_type() == at::kFloat && x.device() == first_operand().device()),
+        "float32 tensors on one device");
+  }
+  const at::IntArrayRef output = sizes_of(Result::kOutput), input = sizes_of(Result::kInput),
+                        weight = sizes_of(Result::kWeight);
+  const Geometry& g = geometry;
+  const size_t axes = g.stride.size();
+  require(axes >= 1 && axes <= conv::kAxes && g.padding.size() == axes &&
+              g.dilation.size() == axes && output.size() == axes + 2 && input.size() == axes + 2 &&
+              weight.size() == axes + 2,
+          "one number of axes, from 1 to 3");
+  for (size_t i = 0; i < axes; ++i) {
+    require(g.stride[i] >= 1 && g.dilation[i] >= 1, "positive strides and dilations");
+  }
+  require(g.groups >= 1 && weight[0] % g.groups == 0 && output[0] == input[0] &&
+              output[1] == weight[0] && input[1] == weight[1] * g.groups,
+          "batches and channels that agree");
+  require(!bias.defined() ||
+              (result() != Result::kWeight && bias.dim() == 1 && bias.size(0) == sizes[1]),
+          "a bias with an entry for each channel");
+}
+
+bool Convolution::is_depthwise() const {
+  const at::IntArrayRef weight = sizes_of(Result::kWeight);
+  return geometry.groups > 1 && (weight[0] == geometry.groups || weight[1] == 1);
+}
+
+bool Convolution::beats_torch() const {
+  const conv::Problem p = problem_of(*this, nullptr);
+  return pointwise::as_product(p) || kernels_for(first_operand().device()).beats_torch(p);
+}
+
+Tensor Convolution::without_terms(const Tensor& result) const {
+  return bias.defined() ? result.copy_(along_channels(bias, result.dim())) : result.zero_();
+}
+
+Tensor Convolution::run() const {
+  const Tensor d = new_result();
+  const conv::Problem p = problem_of(*this, d.mutable_data_ptr<float>());
+  if (const auto matrices = pointwise::as_product(p)) {
+    pointwise::multiply(*this, *matrices, d);
+    return d;
+  }
+
+  const ConvolutionKernels kernels = kernels_for(d.device());
+  const size_t cap = scratch_left();
+  const std::optional<size_t> bytes = kernels.workspace_bytes(p, cap);
+  // Freed on return, which is safe: the allocator reuses a block only in its stream's order.
+  Tensor workspace;
+  const auto allocate = [&] {
+    workspace = at::empty({static_cast<int64_t>(*bytes)}, d.options().dtype(at::kByte));
+  };
+  if (!bytes || !try_allocating(*bytes, d.device(), allocate)) return {};
+  if (p.result == Result::kInput && !conv::reaches_every_input(p)) without_terms(d);
+  if (d.is_cpu()) note_storages({tensors[0], tensors[1], tensors[2], bias, d, workspace});
+  kernels.launch(p, cap, workspace.mutable_data_ptr());
+  return d;
+}
+
+Tensor Convolution::run_in_torch() const {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const at::NoTF32Guard for_cublas;  // which computes it where cuDNN is off
+  const Convolution even = in_torch::with_even_padding(*this);
+  Tensor d = in_torch::Sums(even).compute();
+  for (int64_t dim = 2; dim < d.dim(); ++dim) d = d.narrow_symint(dim, 0, sizes[dim]);
+  return d.sym_strides() == c10::SymIntArrayRef(result_strides()) ? d : new_result().copy_(d);
+}
+
+}  // namespace sgemm

@@ -1,0 +1,68 @@
+// A filter of one tap can make each of a convolution's sums a plain product. A part of
+// convolution.cpp.
+#pragma once
+
+#include "torch/convolution.h"
+#include "torch/product.h"
+
+namespace sgemm::pointwise {
+
+inline bool pairs_pixels(const conv::Axis& x) {
+  return x.taps == 1 && x.padding == 0 && x.inputs == x.outputs && (x.stride == 1 || x.inputs == 1);
+}
+
+// The input and the output as `count` matrices for each group, with a row for each pixel.
+struct Matrices {
+  int64_t count, rows, input_row_stride, output_row_stride;
+};
+
+// None unless the pixels of an image, or of the whole batch, are evenly spaced in both tensors.
+inline std::optional<Matrices> as_matrices(const conv::Problem& p, bool joins_batch) {
+  Matrices m{joins_batch ? 1 : p.batch, 1, 1, 1};
+  const auto join = [&](int64_t size, int64_t input_stride, int64_t output_stride) {
+    if (size == 1) return true;
+    if (m.rows == 1) m.input_row_stride = input_stride, m.output_row_stride = output_stride;
+    const int64_t inner = std::exchange(m.rows, m.rows * size);
+    return input_stride == inner * m.input_row_stride &&
+           output_stride == inner * m.output_row_stride;
+  };
+  for (int axis = conv::kAxes - 1; axis >= 0; --axis) {
+    if (!join(p.axes[axis].inputs, p.input.strides[axis], p.output.strides[axis])) return {};
+  }
+  if (joins_batch && !join(p.batch, p.input.outer_stride, p.output.outer_stride)) return {};
+  return m;
+}
+
+// None unless the sum is one batch of products of the tensors as they lie.
+inline std::optional<Matrices> as_product(const conv::Problem& p) {
+  if (!std::all_of(std::begin(p.axes), std::end(p.axes), pairs_pixels)) return {};
+  if (const auto whole_batch = as_matrices(p, /*joins_batch=*/true)) return whole_batch;
+  if (p.result == Result::kWeight || p.groups > 1) return {};
+  return as_matrices(p, /*joins_batch=*/false);
+}
+
+inline void multiply(const Convolution& c, const Matrices& m, const Tensor& result) {
+  const int64_t groups = c.geometry.groups;
+  const auto tensor = [&](Result which) { return which == c.result() ? result : c[which]; };
+  const auto by_pixel = [&](const Tensor& x, int64_t row_stride) {
+    const int64_t channels = x.size(1) / groups;
+    return x.as_strided(
+        {m.count * groups, m.rows, channels},
+        {m.count > 1 ? x.stride(0) : channels * x.stride(1), row_stride, x.stride(1)});
+  };
+  const Tensor input = by_pixel(tensor(Result::kInput), m.input_row_stride);
+  const Tensor output = by_pixel(tensor(Result::kOutput), m.output_row_stride);
+  const Tensor weight = tensor(Result::kWeight).view({groups, output.size(2), input.size(2)});
+  const Tensor bias = c.bias.defined() ? c.bias.view({groups, 1, -1}) : Tensor();
+  const Choice choice{Policy::kAuto, nullptr};
+  switch (c.result()) {
+    case Result::kOutput:
+      return multiply_into({input, weight.mT(), bias}, output, choice);
+    case Result::kInput:
+      return multiply_into({output, weight, bias}, input, choice);
+    case Result::kWeight:
+      return multiply_into({output.mT(), input}, weight, choice);
+  }
+}
+
+}  // namespace sgemm::pointwise
