@@ -139,9 +139,10 @@ std::optional<Convolution> Layer::forward() const {
     const SymInt span = (weight.sym_size(i + 2) - 1) * g.dilation[i] + 1 - 2 * g.padding[i];
     c.sizes.push_back(transposed ? (length - 1) * g.stride[i] + span + extra[i]
                                  : (length - span) / g.stride[i] + 1);
-    if (transposed && (extra[i] >= std::max(g.stride[i], g.dilation[i]) || c.sizes.back() < 1)) {
-      return {};
-    }
+    if (!transposed) continue;
+    TORCH_CHECK(c.sizes.back() >= 0, "sgemm.conv_transpose", axes, "d: got padding ", padding,
+                ", but takes less: dimension ", i + 2, " of the result would be ", c.sizes.back());
+    if (extra[i] >= std::max(g.stride[i], g.dilation[i]) || c.sizes.back() == 0) return {};
   }
   return c;
 }

@@ -65,7 +65,7 @@ struct Layer {
   bool is_float32() const;
   bool is_empty() const;
 
-  // None if it is empty, or if torch would refuse it.
+  // None if it is empty, or if torch would refuse it. It raises where torch would not say why.
   std::optional<Convolution> forward() const;
 
   // The same for padding="same", in place of `padding`. Uneven padding needs no copy.

@@ -127,7 +127,11 @@ class Routing {
     if (!has_convolution_kernels(layer.input.device())) return Outcome::kNoWgmma;
     if (allows_tf32) return Outcome::kCudnnTf32;  // torch's default, so it does not warn
     if (layer.is_empty()) return Outcome::kEmptyOrHuge;
-    forward_ = layer.forward();
+    try {
+      forward_ = layer.forward();
+    } catch (const c10::Error&) {
+      return Outcome::kUnusual;
+    }
     const bool is_valid =
         forward_ && (!grad_.defined() || (grad_.options().type_equal(layer.input.options()) &&
                                           grad_.device() == layer.input.device() &&
