@@ -12,6 +12,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 
 import torch_sgemm
 from tests.linalg.opinfo_solver_samples import compare_solvers
+from tests.opinfo_convolution_samples import compare_convolutions
 
 NAMES = ["mm", "bmm", "mv", "addmm", "baddbmm", "matmul", "nn.functional.linear"]
 ONLY_UNDER_ENABLE = ["addmv", "__rmatmul__", "einsum"]
@@ -76,6 +77,7 @@ def main(device):
                 count += compare(op, op.op, functools.partial(enabled, taken, dtype), device, dtype)
                 assert sum(taken) > 0, f"enable() took no product of {op.name} in {dtype}"
     count += compare_solvers(op_db, outputs, device)
+    count += compare_convolutions(op_db, outputs, device)
     print(count, "samples pass")
 
 
