@@ -12,6 +12,7 @@ from convolution_routes import (
     Layer,
     assert_matches_float64,
     channels_last,
+    cudnn_tf32,
     lowered,
     on_every_route,
     on_our_routes,
@@ -245,7 +246,8 @@ def test_autocast_and_other_dtypes_are_torchs(device, layer):
         assert result.dtype == torch.bfloat16 and torch.equal(result, layer.torchs(*tensors))
     for dtype in (torch.float64, torch.complex64):
         others = [x.detach().to(dtype) for x in tensors]
-        assert_near(layer.ours(*others), layer.torchs(*map(precise, others)))
+        with cudnn_tf32(False):
+            assert_near(layer.ours(*others), layer.torchs(*map(precise, others)))
 
 
 @on_our_routes
