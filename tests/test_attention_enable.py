@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -230,11 +231,11 @@ def test_backward_may_follow_the_block(device):
     assert_matches_float64(in_a_block, *worth_taking(device))
 
 
-def checkpointed_forward(inputs, reentrant):
+def checkpointed_forward(inputs, reentrant, attention=sdpa):
     """Returns its backward pass, which checks that it sees the same dropout."""
     q, k, v = inputs
     v = torch.ones_like(v, requires_grad=True)
-    result = checkpoint(sdpa, q, k, v, None, 0.5, use_reentrant=reentrant)
+    result = checkpoint(attention, q, k, v, None, 0.5, use_reentrant=reentrant)
 
     def backward():
         result.backward(result.detach())
@@ -268,6 +269,106 @@ def test_a_checkpoint_recomputes_as_it_computed_wherever_backward_is(device, ree
     for is_on, backward in waiting.items():
         with switched(is_on):
             backward()
+
+
+def nested(*inputs):
+    return checkpoint(sdpa, *inputs, use_reentrant=True)
+
+
+@on_attention_routes
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("attention", [sdpa, nested], ids=["plain", "nested"])
+@pytest.mark.parametrize("reseeds", [False, True])
+@pytest.mark.parametrize("hooks", [contextlib.nullcontext, torch.autograd.graph.save_on_cpu])
+def test_reentrant_checkpoints_with_and_without_enable_each_keep_their_dropout(
+    device, attention, reseeds, hooks
+):
+    inputs = worth_taking(device)
+
+    def under(is_on, work, *arguments):
+        if reseeds:
+            torch.manual_seed(0)
+        with switched(is_on), hooks():
+            return work(*arguments)
+
+    for first, last in itertools.product([True, False], repeat=2):
+        waiting = []
+        for is_on in [first, not first, first]:
+            under(not is_on, torch.no_grad()(sdpa), *inputs, None, 0.5)  # as a teacher would
+            waiting.append(under(is_on, checkpointed_forward, inputs, True, attention))
+        for backward in waiting:
+            under(last, backward)
+            under(last, lambda: checkpointed_forward(inputs, True)())  # a whole step in between
+
+
+@on_attention_routes
+@pytest.mark.parametrize("is_on", [False, True])
+def test_a_reentrant_checkpoint_with_the_same_seed_misleads_no_other(device, is_on):
+    inputs = worth_taking(device)
+    torch.manual_seed(0)
+    with switched(is_on):
+        backward = checkpointed_forward(inputs, False)
+    torch.manual_seed(0)
+    with switched(not is_on):
+        checkpointed_forward(inputs, True)()
+    with switched(is_on):
+        backward()
+
+
+@on_attention_routes
+@pytest.mark.parametrize("is_on", [False, True])
+def test_enable_may_cover_part_of_a_reentrant_checkpoint(device, is_on):
+    def both(*inputs):
+        with enable():
+            ours = sdpa(*inputs)
+        return ours + sdpa(*inputs)
+
+    backward = checkpointed_forward(worth_taking(device), True, both)
+    with switched(is_on):
+        backward()
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("attention", [sdpa, nested], ids=["plain", "nested"])
+@pytest.mark.parametrize("last", [False, True])
+def test_a_reentrant_checkpoint_may_recompute_on_another_thread(attention, last):
+    """As it does on a GPU."""
+    inputs, kernels, waiting = worth_taking("cpu"), StandIn(), []
+    for is_on in [True, False]:
+        with switched(is_on):
+            waiting.append(kernels.run(lambda: checkpointed_forward(inputs, True, attention)))
+    with switched(last), ThreadPoolExecutor(1) as pool:
+        list(pool.map(kernels.run, waiting))
+    assert len(kernels.steps("key_gradients")) == 1
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_checkpoint_may_be_older_than_the_first_enable(is_inside):
+    run_python(f"""
+        import sys
+        sys.path.insert(0, {str(Path(__file__).parent)!r})
+        from test_attention_enable import StandIn, checkpointed_forward, sdpa, torch, worth_taking
+        from torch_sgemm._extension import _C
+
+        def enabling(*arguments):
+            _C.override_aten("auto", on_cpu=True)
+            return sdpa(*arguments)
+
+        def forward(reentrant, attention):
+            torch.manual_seed(0)
+            return checkpointed_forward(worth_taking("cpu"), reentrant, attention)
+
+        def steps():
+            waiting = [] if {is_inside} else [forward(False, sdpa), forward(True, sdpa)]
+            if waiting:
+                _C.override_aten("auto", on_cpu=True)
+            for backward in [*waiting, forward(True, enabling)]:
+                backward()
+
+        kernels = StandIn()
+        kernels.run(steps)
+        assert len(kernels.steps("forward")) == 2
+    """)
 
 
 def test_both_passes_of_a_reentrant_checkpoint_get_one_verdict():

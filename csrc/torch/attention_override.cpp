@@ -131,7 +131,8 @@ Tensor take(const AttentionArguments& arguments) {
     is_counted &= traced.is_counted;
     if (now == Switch::kAuto) outcome = Outcome::kNotPlain;
     if (traced.may_be_taken) outcome = try_ours(arguments, result);
-  } else if (follow_checkpoints(now == Switch::kAuto, arguments.dropout_p > 0)) {
+  } else if (follow_checkpoints(now == Switch::kAuto, arguments.dropout_p > 0,
+                                arguments.query.device())) {
     outcome = try_ours(arguments, result);
   } else if (now == Switch::kAuto) {
     outcome = Outcome::kRecomputed;
@@ -158,6 +159,7 @@ void register_composite() {
   auto* library = new torch::Library(torch::Library::IMPL, "aten",
                                      DispatchKey::CompositeImplicitAutograd, __FILE__, __LINE__);
   library->impl("scaled_dot_product_attention", TORCH_FN(composite));
+  begin_following_checkpoints();
 }
 
 }  // namespace
