@@ -1,0 +1,12 @@
+"""The programs of benchmarks/programs.py, and how they are measured.
+
+Each program imports its library as it is built, so that a missing one stops no other program.
+"""
+
+from . import language, linear_algebra, optimizers, science, vision
+
+PROGRAMS = {
+    name: program
+    for family in (language, optimizers, linear_algebra, science, vision)
+    for name, program in family.PROGRAMS.items()
+}
