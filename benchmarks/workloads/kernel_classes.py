@@ -12,8 +12,8 @@ _PATTERNS = {
     "our convolutions": r"\bsgemm::conv::",
     "our solvers": r"\bsgemm::linalg::",
     "our products": r"\bsgemm::",
-    "element-wise": r"at::native|at_cuda_detail|\bcub::|^triton_|^Mem(cpy|set)|softmax_warp"
-    r"|layer_?norm|batch_?norm|\bbn_(fw|bw)",
+    "element-wise": r"at::(native|cuda)|at_cuda_detail|\bcub::|^(triton|fused)_|^Mem(cpy|set)"
+    r"|elementwise_kernel|indexing_backward|softmax_warp|layer_?norm|batch_?norm|\bbn_(fw|bw)",
     "torch's attention": r"fmha|flash_|sdpa",
     "cuDNN": r"cudnn|fprop|dgrad|wgrad|convolve|conv2d|winograd|fft[12]d_|flip_filter"
     r"|nchwToNhwc|nhwcToNchw|pointwise_mult_and_sum|RNN|LSTM",

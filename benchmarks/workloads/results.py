@@ -49,8 +49,8 @@ class Results:
 
     @property
     def counted(self) -> list[Row]:
-        """The rows whose gain counts."""
-        return [row for row in self.rows if row.samples and not row.is_wrong]
+        """The rows whose gain counts: their results were checked, and are right."""
+        return [row for row in self.rows if row.errors and not row.is_wrong]
 
     @property
     def mean_gain(self) -> float:

@@ -185,16 +185,18 @@ def test_a_failure_is_named_and_spares_the_others(run, function, cause):
 
 def test_a_stored_result_is_shown_and_drawn(tmp_path, capsys):
     pytest.importorskip("matplotlib")
+    errors = {TORCH: {"result": 1e-6}, ENABLED: {"result": 1e-7}}
     rows = [
-        Row("a", "A", {"tokens": 8}, {"tokens": 4}, {TORCH: [8], ENABLED: [1]}),
-        Row("b", "B", {}, samples={TORCH: [1], ENABLED: [2]}),
+        Row("a", "A", {"tokens": 8}, {"tokens": 4}, {TORCH: [8], ENABLED: [1]}, errors),
+        Row("b", "B", {}, samples={TORCH: [1], ENABLED: [2]}, errors=errors),
+        Row("unchecked", "C", {}, samples={TORCH: [9], ENABLED: [1]}),
     ]
     results = Results({"gpu": "Invented GPU", "torch": "2", "remarks": ""}, rows)
     stored, plot = tmp_path / "in.json", tmp_path / "out.png"
     results.write_json(stored)
     assert programs.main(["--load", str(stored), "--plot", str(plot)]) == 0
     out = capsys.readouterr().out
-    assert "programs: 2.00x" in out and "a: the errors are for 4 tokens, not 8" in out
+    assert "2 of 3 programs: 2.00x" in out and "a: the errors are for 4 tokens, not 8" in out
     assert plot.read_bytes().startswith(b"\x89PNG")
     stored.write_text(json.dumps(dataclasses.asdict(rows[0])))
     assert programs.main(["--load", str(stored)]) == 2
