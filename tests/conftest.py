@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from emulator import Emulator
@@ -15,6 +17,13 @@ def pytest_addoption(parser):
     parser.addoption(
         "--convolution-cases", type=int, default=450, help="random convolutions (default 450)"
     )
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(specs):
+    # With more threads than cores, OpenMP spends most of its time spinning for one that has none.
+    share = max(len(os.sched_getaffinity(0)) // len(specs), 1)
+    os.environ.setdefault("OMP_NUM_THREADS", str(share))
 
 
 def pytest_collection_modifyitems(items):
