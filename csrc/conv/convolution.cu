@@ -5,6 +5,9 @@
 namespace sgemm::conv {
 namespace {
 
+template <class Product>
+constexpr bool kSumsSlices = std::is_same_v<Product, WeightSums>;
+
 struct Panel {
   size_t workspace_bytes;
   bool adds;  // to the weight's sums from earlier panels
@@ -14,12 +17,16 @@ struct Panel {
 template <class Product, class Visit>
 bool for_each_panel_as(const Problem& p, size_t cap, const Context& context, bool adds,
                        Visit& visit) {
+  bool by_channels = false;
   if (is_indexable(p)) {
     Arena arena{context.workspace};
     const Product product(p, context.device, arena);
     if (arena.bytes <= cap) return visit(product, Panel{arena.bytes, adds}), true;
+    if constexpr (kSumsSlices<Product>) {
+      by_channels = product.is_mostly_repeats() && p.in_channels > WeightSums::kRun;
+    }
   }
-  const std::optional<Halved> halved = halve(p);
+  const std::optional<Halved> halved = halve(p, by_channels);
   return halved && for_each_panel_as<Product>(halved->first, cap, context, adds, visit) &&
          for_each_panel_as<Product>(halved->second, cap, context, adds || halved->share_results,
                                     visit);
@@ -31,9 +38,6 @@ bool for_each_panel(const Problem& p, size_t cap, const Context& context, Visit 
              ? for_each_panel_as<WeightSums>(p, cap, context, false, visit)
              : for_each_panel_as<Correlation>(p, cap, context, false, visit);
 }
-
-template <class Product>
-constexpr bool kSumsSlices = std::is_same_v<Product, WeightSums>;
 
 constexpr double kLaunchSeconds = 3e-6, kShareOfMemorySpeed = 0.8;
 

@@ -79,14 +79,17 @@ struct Tally {
   // weights, `entries` leaves those out, and this counts their pairs with the others in a chunk.
   unsigned spared;
 
-  // That of a long row with the same shares of zeros and of each sign.
-  __device__ __forceinline__ Shrinkage shrinkage() const {
+  __device__ __forceinline__ float per_entry() const { return __fdividef(1, max(entries, 1u)); }
+
+  // That of a long row with the same shares of each sign, and a zero wherever either operand would
+  // have one by chance.
+  __device__ __forceinline__ Shrinkage shrinkage(const Tally& other) const {
     constexpr int kLength = 1024;
     const DenseRow dense(kLength, fp16x3::kSummation);
-    const float per_entry = __fdividef(1, max(entries, 1u)), share = dense.counted * per_entry;
+    const float share = dense.counted * per_entry() * (other.nonzero * other.per_entry());
     const Census census{static_cast<unsigned>(fmaf(nonzero, share, 0.5f)),
                         static_cast<unsigned>(fmaf(negative, share, 0.5f)), bits, 0, kLength / 8};
-    const float lost_followers = 0.5f * spared * fp16x3::kSummation.instruction_k * per_entry;
+    const float lost_followers = 0.5f * spared * fp16x3::kSummation.instruction_k * per_entry();
     const float loss = estimate_loss(census, fp16x3::kSummation, dense) *
                        (1 - __fdividef(lost_followers, 1 + dense.followers));
     return shrinkage_of(census, loss * (kUnitRoundoff * kLowScale));

@@ -67,6 +67,11 @@ struct Lattice {
     return place;
   }
 
+  bool is_outer_alone() const {
+    return std::all_of(axes, axes + kAxes,
+                       [](const Ticks& x) { return x.count.value() == 1 && x.first == 0; });
+  }
+
   // About how many floats of a 32-byte sector a warp uses, if its lanes take consecutive indices.
   int floats_in_sector() const {
     int64_t most = 1, lanes = 32;
@@ -91,6 +96,7 @@ struct Matrix {
   Lattice points, channels;
   Bounds bounds;
   bool lies_along_channels = channels.floats_in_sector() > points.floats_in_sector();
+  bool has_plain_channels = channels.is_outer_alone();  // so they add nothing to the coordinates
 
   __device__ __forceinline__ float* of_group(unsigned group) const {
     return data + group * group_stride;

@@ -3,6 +3,7 @@
 #include "conv/products.cuh"
 #include "gemm/fp16x3/mainloop.cuh"
 #include "ptx/named_barrier.cuh"
+#include "ptx/pinned.cuh"
 #include "ptx/registers.cuh"
 #include "runtime/launch.cuh"
 #include "tile/stage_ring.cuh"
@@ -17,15 +18,15 @@ using Ring = StageRing<kStages>;
 
 struct Storage {
   fp16x3::Stage stages[kStages];
-  float sums[kTile * kTile];
+  float sums[kTile][kTile + 33];
   TileLines lines;
   Ring ring;
   Barrier tile_full, tile_free;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  // Swizzled, so that a warp can read along a row or a column, and write a correlation's sums.
+  // Padded, so that a warp can read along a row or a column, and write a correlation's sums.
   __device__ __forceinline__ float& sum_at(unsigned row, unsigned col) {
-    return sums[row * kTile + (col ^ (row + col / 32 * 8) % 32)];
+    return sums[row][col + col / 32 * 8];
   }
 #endif
 };
@@ -74,7 +75,8 @@ struct UniformShrinkage {
 template <class Product>
 __device__ __forceinline__ void run_multiplier(Storage& shared, const Product& product, int warp) {
   const Tally* tallies = product.tiles.tallies;
-  const UniformShrinkage shrinkage{share_to_add(tallies[0].shrinkage(), tallies[1].shrinkage())};
+  const UniformShrinkage shrinkage{
+      share_to_add(tallies[0].shrinkage(tallies[1]), tallies[1].shrinkage(tallies[0]))};
   Ring::Cursor cursor;
   for (unsigned tile = blockIdx.x, parity = 0; tile < product.tiles.tiles();
        tile += gridDim.x, parity ^= 1) {
@@ -82,14 +84,23 @@ __device__ __forceinline__ void run_multiplier(Storage& shared, const Product& p
     const int steps = product.tiles.corner(tile).k_count;
     fp16x3::multiply_tile(shared, cursor, steps, warp / 4 * 64, shrinkage, total);
     shared.tile_free.wait(parity ^ 1);
-    // Or the compiler would keep all 64 addresses from tile to tile, and has no room for them.
-    const unsigned lane = __shfl_sync(~0u, threadIdx.x % 32, threadIdx.x % 32);
+    const unsigned lane = threadIdx.x % 32;
+    // One address and 64 constants, or the compiler would work out each address anew.
+    float* own = &shared.sum_at(16 * warp + lane / 4, Product::col_of(lane % 4 * 2));
     fp16x3::for_each_result([&](int i, int j) {
-      shared.sum_at(16 * warp + j / 2 * 8 + lane % 32 / 4,
-                    Product::col_of(8 * i + lane % 4 * 2 + j % 2)) = total[i][j];
+      own[&shared.sum_at(j / 2 * 8, Product::col_of(8 * i + j % 2)) - shared.sums[0]] = total[i][j];
     });
     shared.tile_full.arrive();
   }
+}
+
+// What to store for one sum.
+__device__ __forceinline__ float finish(float scaled, const Line& row, const Scale& col,
+                                        bool exists, unsigned& failures) {
+  const bool passed = is_certified(scaled, row.scale, col);
+  const float result = unscaled(scaled, row.scale, col) + row.bias;
+  failures += exists & !passed;
+  return passed ? result : __uint_as_float(kFailed);
 }
 
 // Lanes take neighbours in memory: rows if kAlongRows, and else columns. Returns this thread's
@@ -113,13 +124,40 @@ __device__ __forceinline__ unsigned store_tile(Storage& shared, float* results, 
         const int own = first + 32 * j;
         const float scaled = kAlongRows ? shared.sum_at(own, i) : shared.sum_at(i, own);
         const bool exists = bounds.hold(row.place, col.place);
-        const bool passed = is_certified(scaled, row.scale, col.scale);
-        const float result = unscaled(scaled, row.scale, col.scale) + row.bias;
-        if (exists) {
-          results[row.place.offset + col.place.offset] = passed ? result : __uint_as_float(kFailed);
-        }
-        failures += exists & !passed;
+        const float result = finish(scaled, row, col.scale, exists, failures);
+        if (exists) results[row.place.offset + col.place.offset] = result;
       }
+    }
+  }
+  return failures;
+}
+
+// The same along columns, in half the instructions, if the rows have no coordinates.
+__device__ __forceinline__ unsigned store_plain_rows(Storage& shared, float* results, Bounds bounds,
+                                                     int rows, int warp) {
+  constexpr int kHeld = kTile / 32;
+  const unsigned lane = threadIdx.x % 32;
+  Scale cols[kHeld];
+  char* starts[kHeld];
+  bool exists[kHeld];
+#pragma unroll
+  for (int j = 0; j < kHeld; ++j) {
+    const Line& col = shared.lines.cols[lane + 32 * j];
+    cols[j] = col.scale, exists[j] = pinned(bounds.hold(col.place, {}));
+    starts[j] = reinterpret_cast<char*>(results + col.place.offset);
+  }
+  unsigned failures = 0;
+#pragma unroll 2
+  for (int i = warp; i < rows; i += kCertifiers) {
+    const Line row = shared.lines.rows[i];
+    float values[kHeld];
+#pragma unroll
+    for (int j = 0; j < kHeld; ++j) {
+      values[j] = finish(shared.sum_at(i, lane + 32 * j), row, cols[j], exists[j], failures);
+    }
+#pragma unroll
+    for (int j = 0; j < kHeld; ++j) {
+      if (exists[j]) *reinterpret_cast<float*>(starts[j] + 4 * row.place.offset) = values[j];
     }
   }
   return failures;
@@ -138,6 +176,9 @@ __device__ __forceinline__ void run_certifier(Storage& shared, const Product& pr
     const unsigned failures =
         product.stores_along_rows()
             ? store_tile<true>(shared, results, product.bounds(), product.tile_rows, warp)
+        : product.has_plain_rows()
+            ? store_plain_rows(shared, results, product.bounds(),
+                               min(product.tile_rows, product.rows() - at.row), warp)
             : store_tile<false>(shared, results, product.bounds(), product.tile_rows, warp);
     shared.tile_free.arrive();
     if (failures) atomicAdd(&product.tiles.failures[tile], failures);

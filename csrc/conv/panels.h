@@ -24,6 +24,13 @@ inline Problem some_groups(Problem p, int64_t first, int64_t end) {
   return p;
 }
 
+// For the weight of one group.
+inline Problem some_in_channels(Problem p, int64_t first, int64_t end) {
+  p.in_channels = end - first;
+  for (Strided* x : {&p.input, &p.weight}) x->data += first * x->channel_stride;
+  return p;
+}
+
 // The length that a cut along this axis divides: the input's where that is the result.
 inline int64_t length_of(const Problem& p, int axis) {
   return p.result == Result::kInput ? p.axes[axis].inputs : p.axes[axis].outputs;
@@ -60,14 +67,16 @@ struct Halved {
   bool share_results;  // the second's sums must be added to the first's
 };
 
-// By images, then by groups, and then across the longest axis, which keeps the overlaps small.
-inline std::optional<Halved> halve(const Problem& p) {
+// By groups, then by images, and then across the longest axis, which keeps the overlaps small.
+// `by_channels` is for a weight whose workspace fewer points would hardly shrink.
+inline std::optional<Halved> halve(const Problem& p, bool by_channels = false) {
   const auto by = [&](int64_t size, bool share_results, auto part) {
     return Halved{part(p, 0, size / 2), part(p, size / 2, size), share_results};
   };
   const bool is_weight = p.result == Result::kWeight;
-  if (p.batch > 1) return by(p.batch, is_weight, some_images);
   if (p.groups > 1) return by(p.groups, false, some_groups);
+  if (by_channels) return by(p.in_channels, false, some_in_channels);
+  if (p.batch > 1) return by(p.batch, is_weight, some_images);
   int axis = 0;
   for (int i = 1; i < kAxes; ++i) {
     if (length_of(p, i) > length_of(p, axis)) axis = i;

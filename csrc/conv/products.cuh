@@ -4,6 +4,7 @@
 //   col_of()             which column of the tile a row of B's stage stands for;
 //   row(), col()         the Line of each row and column of a tile;
 //   results(), bounds()  where the lines' places point, and which entries exist;
+//   has_plain_rows()     whether only its column decides if an entry of the first rows() exists;
 //   factor_a(), _b()     a term's two floats, for the repair; null where one is absent.
 #pragma once
 
@@ -97,6 +98,8 @@ struct Correlation {
   }
   __device__ __forceinline__ Bounds bounds() const { return target.bounds; }
   __device__ __forceinline__ bool stores_along_rows() const { return target.lies_along_channels; }
+  __device__ __forceinline__ unsigned rows() const { return target.channels.count; }
+  __device__ __forceinline__ bool has_plain_rows() const { return target.has_plain_channels; }
 
   __device__ __forceinline__ const float* weight_at(unsigned group, unsigned row,
                                                     unsigned term) const {
@@ -195,6 +198,9 @@ struct WeightSums {
 
   SGEMM_HOST_DEVICE unsigned rows() const { return output.channels.count; }
 
+  // Whether the segments hold more repeated points than points of their own.
+  bool is_mostly_repeats() const { return of_input.slots > 2 * of_input.length; }
+
   static __device__ __forceinline__ int col_of(int row) { return row; }
 
   __device__ __forceinline__ Planes a(const TileCorner& at, unsigned step) const {
@@ -223,6 +229,7 @@ struct WeightSums {
   }
   static __device__ __forceinline__ Bounds bounds() { return {{1, 1, 1}}; }
   static __device__ __forceinline__ bool stores_along_rows() { return false; }
+  static __device__ __forceinline__ bool has_plain_rows() { return true; }
 
   __device__ __forceinline__ const float* factor_a(const TileCorner& at, int row,
                                                    unsigned term) const {

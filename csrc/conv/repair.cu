@@ -37,11 +37,20 @@ class TileRepair {
   }
 
   __device__ __forceinline__ void run_singly() {
+    constexpr int kInFlight = 16;
 #pragma unroll 1
-    for (unsigned i = threadIdx.x; i < product_.tile_rows * kTile; i += kThreads) {
-      const float* result = result_at(i / kTile, i % kTile);
-      if (result && __float_as_uint(*result) == kFailed) {
-        shared_.singles[atomicAdd(&shared_.count, 1)] = i;
+    for (unsigned first = threadIdx.x; first < product_.tile_rows * kTile;
+         first += kInFlight * kThreads) {
+      unsigned bits[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const float* result = result_at(first / kTile + i * (kThreads / kTile), first % kTile);
+        bits[i] = result ? __float_as_uint(*result) : 0;
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (bits[i] == kFailed)
+          shared_.singles[atomicAdd(&shared_.count, 1)] = first + i * kThreads;
       }
     }
     __syncthreads();

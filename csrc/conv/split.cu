@@ -52,7 +52,12 @@ struct Corner {
 
 // A block's entries, which pass through shared memory so that every layout is read coalesced.
 struct Patch {
-  Place points[kThreads], channels[kChannels];
+  struct alignas(16) Point {
+    int64_t offset;
+    unsigned present;  // a bit for each channel
+    unsigned image;
+  } points[kThreads];
+  Place channels[kChannels];
   // Padded, so that lanes along any one index fall in different banks.
   float values[kChannels][kSegments * (kSlots + 1) + 25];
 
@@ -65,29 +70,42 @@ struct Patch {
   __device__ __forceinline__ unsigned gather(const Matrix& from, const Corner& corner,
                                              unsigned point) {
     const int lane = threadIdx.x % 32, segment = threadIdx.x / 32;
-    const Place own = points[threadIdx.x] = from.points.place(point);
     if (segment == 0) channels[lane] = from.channels.place(corner.channel + lane);
     __syncthreads();
-    const float* data = from.of_group(corner.group);
-    unsigned present = 0;
-    const auto copy = [&](float& to, const Place& a, const Place& b) {
-      const bool is_present = from.bounds.hold(a, b);
-      copy_async<1>(&to, data + (a.offset + b.offset), is_present);
-      present += is_present;
-    };
+    const Place place = from.points.place(point);
+    const Point own =
+        points[threadIdx.x] = {place.offset, present_at(place, from, corner), place.outer};
+    __syncwarp();
     if (from.lies_along_channels) {
-      const Place channel = channels[lane];
+      const float* data = from.of_group(corner.group) + channels[lane].offset;
 #pragma unroll 8
       for (int i = 0; i < kSlots; ++i) {
-        copy(at(lane, segment, i), Place(points[segment * kSlots + i]), channel);
+        const Point other = points[segment * kSlots + i];
+        copy_async<1>(&at(lane, segment, i), data + other.offset, other.present >> lane & 1);
       }
     } else {
+      const float* data = from.of_group(corner.group) + own.offset;
 #pragma unroll 8
-      for (int i = 0; i < kChannels; ++i) copy(at(i, segment, lane), own, Place(channels[i]));
+      for (int i = 0; i < kChannels; ++i) {
+        copy_async<1>(&at(i, segment, lane), data + channels[i].offset, own.present >> i & 1);
+      }
     }
     commit_copies();
     wait_for_copies<0>();
     __syncthreads();
+    return __popc(own.present);
+  }
+
+  __device__ __forceinline__ unsigned present_at(const Place& point, const Matrix& from,
+                                                 const Corner& corner) const {
+    if (from.has_plain_channels) {
+      const bool exists = corner.channel + threadIdx.x % 32 < from.channels.count;
+      return __ballot_sync(~0u, exists) * from.bounds.hold(point, {});
+    }
+    unsigned present = 0;
+#pragma unroll 4
+    for (int i = 0; i < kChannels; ++i)
+      present |= unsigned{from.bounds.hold(point, channels[i])} << i;
     return present;
   }
 };
@@ -98,12 +116,13 @@ struct Survey {
   Census census;
   unsigned entries = 0, spared = 0;  // as in Tally; `spared` is the whole warp's
 
-  // Inf and NaN set no scale. They leave NaN in a half, and so fail only the results that read
+  // Inf and NaN count as zeros. They leave NaN in a half, and so fail only the results that read
   // them.
   __device__ __forceinline__ void add(float x) {
-    if (fabsf(x) < INFINITY) largest = fmaxf(largest, fabsf(x));
-    count_entry(census, x);
-    census.bits |= __float_as_uint(x);
+    const float finite = fabsf(x) < INFINITY ? x : 0;
+    largest = fmaxf(largest, fabsf(finite));
+    count_entry(census, finite);
+    census.bits |= __float_as_uint(finite);
   }
 
   // All threads call it, once `of_block` is zero.
@@ -142,9 +161,9 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = 0; i < 32; ++i) {
     seen.add(kByImage ? patch.at(i, segment, lane) : patch.at(lane, segment, i));
   }
-  const unsigned first = kByImage ? patch.points[0].outer : corner.channel;
+  const unsigned first = kByImage ? patch.points[0].image : corner.channel;
   if (seen.largest > 0) {
-    atomicMax(&largest[kByImage ? patch.points[threadIdx.x].outer - first : lane],
+    atomicMax(&largest[kByImage ? patch.points[threadIdx.x].image - first : lane],
               __float_as_uint(seen.largest));
   }
   seen.add_to(*job.tally, tally);
@@ -174,7 +193,7 @@ __global__ void __launch_bounds__(kThreads)
       for (int k = 0; k < 8; ++k) {
         bits |= __float_as_uint(octet.x[k] = patch.at(8 * piece + k, segment, own));
       }
-      const unsigned image = patch.points[segment * kSlots + own].outer;
+      const unsigned image = patch.points[segment * kSlots + own].image;
       const RowScaling scaled(job.scales.at(corner.group, image).largest);
       job.to.from(corner.group, corner.channel / kChannels, slot)
           .write(octet, scaled, segment, piece);

@@ -83,3 +83,9 @@ def test_huge_problems_fit_the_cap(emulator, result, batch, channels, axes):
 def test_a_filter_that_is_larger_than_the_cap_is_refused(emulator, result):
     problem = Problem(result, 2, 1, 1024, 1024, [(9, 9, 3, 1, 1, 1)])
     assert EmulatedConvolution(emulator, cap=1 << 20).needs(problem)[0] is None
+
+
+def test_a_far_reaching_filters_gradient_fits_the_cap(emulator):
+    """As in DeepLab. Fewer images or positions would leave most of the workspace."""
+    problem = Problem("weight", 8, 1, 2048, 256, [(65, 65, 3, 1, 36, 36)] * 2)
+    assert EmulatedConvolution(emulator, cap=1 << 30).needs(problem)[0] is not None

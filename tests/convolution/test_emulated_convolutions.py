@@ -70,8 +70,9 @@ def test_random_calls(emulator, pytestconfig):
         Case(1, 6, 9, (30,), groups=3),
         Case(1, 3, 4, (900,), stride=2, dilation=3, padding=7),
         Case(1, 4, 3, (17, 20), filter=2, stride=(1, 3), transposed=True),
+        Case(2, 70, 4, (70,), dilation=9, padding=9),
     ],
-    ids=["images", "groups", "line", "transposed"],
+    ids=["images", "groups", "line", "transposed", "channels"],
 )
 def test_panels(emulator, case):
     whole = EmulatedConvolution(emulator)
@@ -93,6 +94,13 @@ def test_small_integers_are_exact(kernels, case):
         assert torch.equal(output.double(), contract.exact(name)), name
 
 
+def test_a_nan_leaves_the_other_images_exact(kernels):
+    inputs = SMALL.but(bias=False).inputs().map(lambda x: (100 * x).round())
+    exact = Contract(inputs).exact("result")
+    inputs.input.view(torch.int32)[0, 0, 0, 0] = 0x7FFFFFFF  # the NaN that a GPU makes
+    assert torch.equal(kernels.run(inputs)["result"][1].double(), exact[1])
+
+
 def test_the_layout_changes_no_bit(kernels):
     expected = kernels.run(STRIDED.inputs())
     for layout in ("channels_last", "every_other"):
@@ -104,8 +112,10 @@ def test_the_layout_changes_no_bit(kernels):
     [Case(1, 64, 64, (16, 16)), Case(1, 64, 64, (26, 26), stride=2), Case(1, 8, 64, (900,), 2)],
     ids=["3 x 3", "strided", "8 channels"],
 )
-def test_results_do_not_shrink(kernels, case):
-    inputs = case.but(bias=False).inputs()
+@each("family", ["normal", "relu"])
+def test_results_do_not_shrink(kernels, case, family):
+    """Only the input is sparse: as in a product, the limit is not for two sparse operands."""
+    inputs = case.but(bias=False).inputs().but(input=case.but(family=family).inputs().input)
     contract = Contract(inputs)
     slopes = {name: slope(x, contract.exact(name)) for name, x in kernels.run(inputs).items()}
     assert max(map(abs, slopes.values())) <= PROMISED["normal"].limit, slopes
