@@ -8,7 +8,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
-#include <atomic>
 #include <mutex>
 
 #include "torch/complex.h"
@@ -19,6 +18,7 @@
 #include "torch/outcomes.h"
 #include "torch/scratch.h"
 #include "torch/solver_hooks.h"
+#include "torch/switch.h"
 
 namespace sgemm {
 namespace {
@@ -59,22 +59,6 @@ constexpr Overload kOverloads[] = {{"", Writes::kNewTensor},
                                    {"_", Writes::kSelf},
                                    {".dtype", Writes::kNewTensor, true},
                                    {".dtype_out", Writes::kOut, true}};
-
-// Process-wide, since backward passes run on other threads. CPU products look at it too, so it has
-// no lock, which a forked child could find taken for good.
-struct alignas(4) Setting {
-  DispatchKey backend;  // Undefined while it is off
-  uint8_t policy, kernel;
-};
-std::atomic<Setting> setting{{DispatchKey::Undefined, 0, 0}};
-
-// None for other devices, and for sparse, nested and fake tensors.
-std::optional<Choice> choice_for(DispatchKey backend) {
-  const Setting now = setting;
-  if (now.backend == DispatchKey::Undefined || backend != now.backend) return std::nullopt;
-  const auto policy = static_cast<Policy>(now.policy);
-  return Choice{policy, policy == Policy::kNamed ? &kernel_table()[now.kernel] : nullptr};
-}
 
 // Null for CPU tensors, unless a test has invented a GPU.
 const Device* facts_for(const Tensor& x) {
@@ -140,11 +124,10 @@ class Override final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
-    keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
+    keys = past_overrides(keys);
     // torch's mv calls addmv_, which is the same product.
     thread_local bool inside_torch = false;
-    const std::optional<Choice> choice =
-        inside_torch ? std::nullopt : choice_for(keys.highestPriorityTypeId());
+    const std::optional<Choice> choice = inside_torch ? std::nullopt : Switch::choice_for(keys);
     if (!choice) return op.redispatchBoxed(keys, stack);
 
     const Outcome outcome = try_ours(*stack, *choice);
@@ -214,6 +197,10 @@ class Override final : public c10::OperatorKernel {
 // The overrides stay, and pass everything on, once switched off: the dispatcher would free a
 // removed kernel under any thread that is still running it.
 void register_overrides() {
+  override_attention();
+  override_convolutions();
+  override_solvers();
+  override_grouped();
   auto* library = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::BackendSelect,
                                      __FILE__, __LINE__);
   for (const Target& target : kTargets) {
@@ -229,19 +216,10 @@ void register_overrides() {
 }  // namespace
 
 void override_aten(std::optional<Choice> choice, bool on_cpu) {
-  override_attention(choice, on_cpu);
-  override_convolutions(choice, on_cpu);
-  override_solvers(choice, on_cpu);
-  override_grouped(choice, on_cpu);
-  if (!choice) {
-    setting = Setting{DispatchKey::Undefined, 0, 0};
-    return;
-  }
+  if (!choice) return Switch::turn_off();
   static std::once_flag registered;
   std::call_once(registered, register_overrides);
-  const auto kernel = choice->kernel ? choice->kernel - kernel_table().data() : 0;
-  setting = Setting{on_cpu ? DispatchKey::CPU : DispatchKey::CUDA,
-                    static_cast<uint8_t>(choice->policy), static_cast<uint8_t>(kernel)};
+  Switch::turn_on(*choice, on_cpu);
 }
 
 }  // namespace sgemm

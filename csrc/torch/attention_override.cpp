@@ -11,23 +11,17 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/library.h>
 
-#include <atomic>
-#include <mutex>
-
 #include "torch/attention_call.h"
 #include "torch/attention_checkpoints.h"
 #include "torch/attention_tracing.h"
 #include "torch/forms.h"
 #include "torch/hooks.h"
+#include "torch/switch.h"
 
 namespace sgemm {
 namespace {
 
 using c10::DispatchKey;
-
-enum class Switch { kOff, kOtherKernel, kAuto };
-std::atomic<Switch> position{Switch::kOff};
-std::atomic<c10::DeviceType> device_type{c10::kCUDA};
 
 bool any_has(const AttentionArguments& arguments, c10::DispatchKeySet keys) {
   const auto all = arguments.tensors();
@@ -121,20 +115,21 @@ Outcome try_ours(const AttentionArguments& arguments, Tensor& result) {
 
 // Undefined if the call is torch's.
 Tensor take(const AttentionArguments& arguments) {
-  if (!arguments.query.defined() || arguments.query.device().type() != device_type) return {};
-  const Switch now = position;
+  if (!arguments.query.defined() || arguments.query.device().type() != Switch::device_type())
+    return {};
+  const std::optional<Choice> choice = Switch::choice();
+  const bool is_auto = choice && choice->policy == Policy::kAuto;
   Tensor result;
   Outcome outcome = Outcome::kOtherKernel;
-  bool is_counted = now != Switch::kOff;
+  bool is_counted = choice.has_value();
   if (is_traced_or_of_a_subclass(arguments)) {
     const TracedCall traced = judge_traced_call(arguments.tensors());
     is_counted &= traced.is_counted;
-    if (now == Switch::kAuto) outcome = Outcome::kNotPlain;
+    if (is_auto) outcome = Outcome::kNotPlain;
     if (traced.may_be_taken) outcome = try_ours(arguments, result);
-  } else if (follow_checkpoints(now == Switch::kAuto, arguments.dropout_p > 0,
-                                arguments.query.device())) {
+  } else if (follow_checkpoints(is_auto, arguments.dropout_p > 0, arguments.query.device())) {
     outcome = try_ours(arguments, result);
-  } else if (now == Switch::kAuto) {
+  } else if (is_auto) {
     outcome = Outcome::kRecomputed;
   }
   if (is_counted && outcome != Outcome::kTaken) count_attention(outcome);
@@ -150,8 +145,9 @@ Tensor composite(const Tensor& query, const Tensor& key, const Tensor& value,
   return arguments.pass_to(at::compositeimplicitautograd::scaled_dot_product_attention);
 }
 
-// Like the products' overrides, it stays once switched off.
-void register_composite() {
+}  // namespace
+
+void override_attention() {
   struct Silence final : c10::WarningHandler {
     void process(const c10::Warning&) override {}
   } silence;
@@ -160,19 +156,6 @@ void register_composite() {
                                      DispatchKey::CompositeImplicitAutograd, __FILE__, __LINE__);
   library->impl("scaled_dot_product_attention", TORCH_FN(composite));
   begin_following_checkpoints();
-}
-
-}  // namespace
-
-void override_attention(std::optional<Choice> choice, bool on_cpu) {
-  if (!choice) {
-    position = Switch::kOff;
-    return;
-  }
-  static std::once_flag registered;
-  std::call_once(registered, register_composite);
-  device_type = on_cpu ? c10::kCPU : c10::kCUDA;
-  position = choice->policy == Policy::kAuto ? Switch::kAuto : Switch::kOtherKernel;
 }
 
 }  // namespace sgemm

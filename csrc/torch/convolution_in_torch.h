@@ -10,6 +10,7 @@
 #include <ATen/ops/empty_strided.h>
 
 #include "torch/convolution.h"
+#include "torch/switch.h"
 
 namespace sgemm::in_torch {
 
@@ -47,17 +48,11 @@ inline bool gives_channels_last(const Layer& layer, ConvBackend backend) {
          at::MemoryFormat::Contiguous;
 }
 
-// These reach torch's kernels, past enable().
-inline c10::DispatchKeySet device_keys(const Tensor& x) {
-  return x.key_set() &
-         c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
-}
-
 // The flag is the whole process's, but this op takes it as an argument.
 inline Tensor without_tf32(const Layer& x) {
   const at::Context& flags = at::globalContext();
   return at::_ops::_convolution::redispatch(
-      device_keys(x.input), x.input, x.weight, x.bias, x.stride, x.padding, x.dilation,
+      past_overrides(x.input.key_set()), x.input, x.weight, x.bias, x.stride, x.padding, x.dilation,
       x.transposed, x.output_padding, x.groups, flags.benchmarkCuDNN(),
       flags.deterministicCuDNN() || flags.deterministicAlgorithms(), flags.userEnabledCuDNN(),
       /*allow_tf32=*/false);
@@ -148,8 +143,8 @@ class Sums {
     }
     const bool wants_input = c_.result() == Result::kInput;
     const auto gradients = at::_ops::convolution_backward::redispatch(
-        device_keys(input), c_[Result::kOutput], input, weight, std::nullopt, stride_, padding_,
-        dilation_, false, zeros(), groups_, {wants_input, !wants_input, false});
+        past_overrides(input.key_set()), c_[Result::kOutput], input, weight, std::nullopt, stride_,
+        padding_, dilation_, false, zeros(), groups_, {wants_input, !wants_input, false});
     return wants_input ? std::get<0>(gradients) : std::get<1>(gradients);
   }
 

@@ -6,12 +6,12 @@
 #include <torch/library.h>
 
 #include <atomic>
-#include <mutex>
 
 #include "torch/convolution_autograd.h"
 #include "torch/hooks.h"
 #include "torch/ops.h"
 #include "torch/outcomes.h"
+#include "torch/switch.h"
 
 namespace sgemm {
 namespace {
@@ -82,24 +82,16 @@ Tensor same_by_name(const Tensor& input, const Tensor& weight, const OptionalTen
 
 // Under enable() --------------------------------------------------------------------------------
 
-struct alignas(4) Setting {
-  DispatchKey backend;  // Undefined while it is off
-  bool is_auto;
-};
-std::atomic<Setting> setting{{DispatchKey::Undefined, false}};
-
 // A call of aten's, and the sums that it asks for.
 class Routing {
  public:
   // `grad` is that of the layer's result, in a backward pass.
   Routing(DispatchKeySet keys, const Layer& layer, bool allows_tf32, const Tensor& grad = {})
-      : keys_(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect)),
-        grad_(grad) {
-    const Setting now = setting;
-    if (now.backend == DispatchKey::Undefined || now.backend != keys_.highestPriorityTypeId()) {
-      return;
-    }
-    outcome_ = now.is_auto ? judge_layer(layer, allows_tf32) : Outcome::kOtherKernel;
+      : keys_(past_overrides(keys)), grad_(grad) {
+    const std::optional<Choice> choice = Switch::choice_for(keys_);
+    if (!choice) return;
+    const bool is_auto = choice->policy == Policy::kAuto;
+    outcome_ = is_auto ? judge_layer(layer, allows_tf32) : Outcome::kOtherKernel;
   }
 
   // Those that reach torch's kernel.
@@ -240,20 +232,12 @@ TORCH_LIBRARY_FRAGMENT(sgemm, library) {
   }
 }
 
-// Like the products' overrides they sit below autograd, and stay once switched off.
-void override_convolutions(std::optional<Choice> choice, bool on_cpu) {
-  if (!choice) {
-    setting = Setting{DispatchKey::Undefined, false};
-    return;
-  }
-  static std::once_flag registered;
-  std::call_once(registered, [] {
-    auto* library = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::BackendSelect,
-                                       __FILE__, __LINE__);
-    library->impl("_convolution", TORCH_FN(forward_override));
-    library->impl("convolution_backward", TORCH_FN(backward_override));
-  });
-  setting = Setting{on_cpu ? DispatchKey::CPU : DispatchKey::CUDA, choice->policy == Policy::kAuto};
+// Like the products' overrides, they sit below autograd.
+void override_convolutions() {
+  auto* library = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::BackendSelect,
+                                     __FILE__, __LINE__);
+  library->impl("_convolution", TORCH_FN(forward_override));
+  library->impl("convolution_backward", TORCH_FN(backward_override));
 }
 
 void force_convolutions(ForcedConvolutions level) { forced = level; }

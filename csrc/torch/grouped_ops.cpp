@@ -3,13 +3,11 @@
 #include <ATen/ops/bmm.h>
 #include <torch/library.h>
 
-#include <atomic>
-#include <mutex>
-
 #include "torch/backward_node.h"
 #include "torch/grouped.h"
 #include "torch/hooks.h"
 #include "torch/ops.h"
+#include "torch/switch.h"
 
 namespace sgemm {
 namespace {
@@ -90,12 +88,6 @@ Tensor grouped_autograd(c10::DispatchKeySet keys, const Tensor& a, const Tensor&
   return d;
 }
 
-struct alignas(4) Setting {
-  DispatchKey backend;  // Undefined while it is off
-  bool is_auto;
-};
-std::atomic<Setting> setting{{DispatchKey::Undefined, false}};
-
 // kTaken, or why the call is torch's. Two batches need no grouped kernel.
 Outcome judge(const GroupedProduct& product) {
   if (product.a.scalar_type() != at::kFloat) return Outcome::kNotFloat32;
@@ -113,14 +105,13 @@ Outcome judge(const GroupedProduct& product) {
 Tensor override_kernel(c10::DispatchKeySet keys, const Tensor& a, const Tensor& b,
                        const OptionalTensor& offs, const OptionalTensor& bias,
                        std::optional<at::ScalarType> out_dtype) {
-  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
-  const Setting now = setting;
-  if (now.backend != DispatchKey::Undefined && now.backend == keys.highestPriorityTypeId()) {
+  keys = past_overrides(keys);
+  if (const std::optional<Choice> choice = Switch::choice_for(keys)) {
     const GroupedProduct product{a, b, offs.value_or(Tensor())};
     const bool asks_for_more = bias || (out_dtype && *out_dtype != a.scalar_type());
-    const Outcome outcome = !now.is_auto    ? Outcome::kGroupsNeedAuto
-                            : asks_for_more ? Outcome::kUnusual
-                                            : judge(product);
+    const Outcome outcome = choice->policy != Policy::kAuto ? Outcome::kGroupsNeedAuto
+                            : asks_for_more                 ? Outcome::kUnusual
+                                                            : judge(product);
     static Tally& tally = tally_of("grouped_mm");
     count(tally, outcome);
     if (outcome == Outcome::kTaken) {
@@ -142,18 +133,10 @@ TORCH_LIBRARY_FRAGMENT(sgemm, library) {
   library.impl("_grouped_mm", DispatchKey::Autograd, TORCH_FN(grouped_autograd));
 }
 
-void override_grouped(std::optional<Choice> choice, bool on_cpu) {
-  if (!choice) {
-    setting = Setting{DispatchKey::Undefined, false};
-    return;
-  }
-  static std::once_flag registered;  // it stays once switched off, as the products' do
-  std::call_once(registered, [] {
-    auto* library = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::BackendSelect,
-                                       __FILE__, __LINE__);
-    library->impl("_grouped_mm", TORCH_FN(override_kernel));
-  });
-  setting = Setting{on_cpu ? DispatchKey::CPU : DispatchKey::CUDA, choice->policy == Policy::kAuto};
+void override_grouped() {
+  auto* library = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::BackendSelect,
+                                     __FILE__, __LINE__);
+  library->impl("_grouped_mm", TORCH_FN(override_kernel));
 }
 
 }  // namespace sgemm

@@ -41,10 +41,10 @@ std::vector<std::pair<uintptr_t, size_t>> intercepted_storages();
 // products in place of CUDA's, for tests that intercept the Problems.
 void override_aten(std::optional<Choice> choice, bool on_cpu);
 
-// The parts of that which route attention, convolutions and grouped products.
-void override_attention(std::optional<Choice> choice, bool on_cpu);
-void override_convolutions(std::optional<Choice> choice, bool on_cpu);
-void override_grouped(std::optional<Choice> choice, bool on_cpu);
+// It calls each of these once, to register the overrides of those ops.
+void override_attention();
+void override_convolutions();
+void override_grouped();
 
 // For tests and benchmarks, on every thread.
 enum class ForcedConvolutions {

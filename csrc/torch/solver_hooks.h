@@ -1,13 +1,12 @@
 // What the pybind11 module and enable() need from the solvers, without torch's headers.
 #pragma once
 
-#include "plan/planner.h"
 #include "plan/solvers.h"
 
 namespace sgemm {
 
-// The part of override_aten() that routes the solvers.
-void override_solvers(std::optional<Choice> choice, bool on_cpu);
+// Registers the solvers' overrides, unless that is done.
+void override_solvers();
 
 // Runs `work`. Whatever enable() says, this thread's calls of torch's solvers go to ours where
 // those win, and are not counted.

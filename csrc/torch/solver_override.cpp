@@ -16,6 +16,7 @@
 #include "torch/outcomes.h"
 #include "torch/solver_hooks.h"
 #include "torch/solver_lowering.h"
+#include "torch/switch.h"
 
 namespace sgemm {
 namespace {
@@ -24,8 +25,6 @@ using c10::DispatchKey;
 using c10::DispatchKeySet;
 using linalg::Steps;
 
-std::atomic<DispatchKey> enabled_backend{DispatchKey::Undefined};
-std::atomic<bool> is_auto{false};
 std::atomic<int64_t> forced_leaf_order{0};
 thread_local bool is_by_name = false;
 thread_local const Steps* intercepted_steps = nullptr;
@@ -111,7 +110,6 @@ int64_t shortest_run(const SolverCall& call, at::IntArrayRef batch_sizes) {
 
 // kTaken, or why the call is left to torch, which refuses an invalid one in its own words.
 Outcome judge(const SolverCall& call) {
-  if (!is_by_name && !is_auto) return Outcome::kOtherKernel;
   const Tensor& a = call.a;
   if (a.scalar_type() != at::kFloat || call.b.scalar_type() != at::kFloat) {
     return Outcome::kNotFloat32;
@@ -143,13 +141,15 @@ Outcome judge(const SolverCall& call) {
 bool takes(const SolverCall& call, DispatchKeySet& keys) {
   static Tally* const tallies[] = {&tally_of("cholesky"), &tally_of("solve_triangular"),
                                    &tally_of("cholesky_solve"), &tally_of("cholesky_inverse")};
-  keys = keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
-  const DispatchKey named_backend = intercepted_steps ? DispatchKey::CPU : DispatchKey::CUDA;
-  if (keys.highestPriorityTypeId() != (is_by_name ? named_backend : enabled_backend.load())) {
-    return false;
+  keys = past_overrides(keys);
+  if (is_by_name) {
+    const DispatchKey backend = intercepted_steps ? DispatchKey::CPU : DispatchKey::CUDA;
+    return keys.highestPriorityTypeId() == backend && judge(call) == Outcome::kTaken;
   }
-  const Outcome outcome = judge(call);
-  if (!is_by_name) count(*tallies[static_cast<int>(call.solver)], outcome);
+  const std::optional<Choice> choice = Switch::choice_for(keys);
+  if (!choice) return false;
+  const Outcome outcome = choice->policy == Policy::kAuto ? judge(call) : Outcome::kOtherKernel;
+  count(*tallies[static_cast<int>(call.solver)], outcome);
   return outcome == Outcome::kTaken;
 }
 
@@ -224,8 +224,9 @@ Tensor& invert_out(DispatchKeySet keys, const Tensor& a, bool upper, Tensor& out
   return out;
 }
 
-// Like the products' overrides, they stay once switched off.
-void register_once() {
+}  // namespace
+
+void override_solvers() {
   static std::once_flag registered;
   std::call_once(registered, [] {
     auto* library = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::BackendSelect,
@@ -240,18 +241,8 @@ void register_once() {
   });
 }
 
-}  // namespace
-
-void override_solvers(std::optional<Choice> choice, bool on_cpu) {
-  if (choice) register_once();
-  is_auto = choice && choice->policy == Policy::kAuto;
-  enabled_backend = !choice  ? DispatchKey::Undefined
-                    : on_cpu ? DispatchKey::CPU
-                             : DispatchKey::CUDA;
-}
-
 void solve_by_name(const std::function<void()>& work) {
-  register_once();
+  override_solvers();
   const auto restore = set_for_scope(is_by_name, true);
   work();
 }
