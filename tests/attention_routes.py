@@ -4,7 +4,6 @@ The stand-in computes each launch in float64 on its raw addresses, as csrc/atten
 describes it. It fails if a launch breaks that header's rules or reaches outside its operands.
 """
 
-import ctypes
 import functools
 import math
 from types import SimpleNamespace
@@ -12,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from intercepted_memory import array_at
 from op_routes import CUDA, assert_near, compute, on_routes, precise
 
 from torch_sgemm._extension import _C
@@ -19,22 +19,8 @@ from torch_sgemm._extension import _C
 TILE = 64
 
 
-def _memory(address, shape, strides=None, dtype=np.float32):
-    """Strides count elements; without them it is dense."""
-    strides = strides or [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-    item = np.dtype(dtype).itemsize
-    assert min(strides) >= 0 and address % item == 0
-    extent = item * (1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)))
-    assert any(
-        start <= address and address + extent <= start + size
-        for start, size in _C.intercepted_storages()
-    ), "a launch reaches outside its operands"
-    buffer = (ctypes.c_char * extent).from_address(address)
-    return np.ndarray(shape, dtype, buffer, strides=[item * step for step in strides])
-
-
 def _heads(view, *shape, dtype=np.float32):
-    return _memory(view[0], shape, view[1:], dtype)
+    return array_at(view[0], shape, view[1:], dtype)
 
 
 def _kept(p):
@@ -43,7 +29,7 @@ def _kept(p):
         assert p.dropout_p == 0
         return np.ones(shape, bool)
     assert 0 < p.dropout_p < 1
-    seed = int(_memory(p.seed, [1], dtype=np.int64)[0])
+    seed = int(array_at(p.seed, [1], dtype=np.int64)[0])
     streams = (p.first_stream + b * p.streams_per_batch + h for b, h in np.ndindex(shape[:2]))
     draws = [np.random.default_rng([seed, stream]).random(shape[2:]) for stream in streams]
     return np.reshape(draws, shape) >= p.dropout_p
@@ -105,7 +91,7 @@ class StandIn:
 
     def _workspace(self, p):
         size = self.workspace_bytes(vars(p), p.step != "forward")
-        return _memory(p.workspace, [size], dtype=np.uint8)
+        return array_at(p.workspace, [size], dtype=np.uint8)
 
     @_launch
     def forward(self, p):
@@ -117,11 +103,11 @@ class StandIn:
         inverse_sum = np.divide(1, sums, out=np.zeros_like(sums), where=sums != 0)
         x.out[...] = (weights * inverse_sum * x.factors) @ x.v
         if p.softmax:
-            _memory(p.softmax, (*x.rows, 2))[...] = np.concatenate([peak, inverse_sum], 3)
+            array_at(p.softmax, (*x.rows, 2))[...] = np.concatenate([peak, inverse_sum], 3)
 
     def _backward(self, p):
         x = _Operands(p)
-        peak, inverse_sum = np.split(_memory(p.softmax, (*x.rows, 2)), 2, axis=3)
+        peak, inverse_sum = np.split(array_at(p.softmax, (*x.rows, 2)), 2, axis=3)
         weights = np.exp(x.logits - peak) * inverse_sum
         grad = _heads(p.grad, *x.rows, p.value_size).astype(float)
         of_weights = grad @ x.v.swapaxes(2, 3) * x.factors
@@ -154,11 +140,11 @@ class StandIn:
                 dq = _heads(p.dq, *x.rows, p.head_size)
                 dq[head][rows] = p.scale * of_logits[head][rows] @ x.k[head]
             if p.dense:
-                _memory(p.dense, (heads, queries, p.keys))[index] = of_logits[head][rows]
+                array_at(p.dense, (heads, queries, p.keys))[index] = of_logits[head][rows]
 
     @_launch
     def dropout_mask(self, p):
-        _memory(p.dense, (p.batch, p.heads, p.queries, p.keys), dtype=bool)[...] = _kept(p)
+        array_at(p.dense, (p.batch, p.heads, p.queries, p.keys), dtype=bool)[...] = _kept(p)
 
 
 def skip_before_hopper():

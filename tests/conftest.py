@@ -42,6 +42,13 @@ def emulator():
 
 
 @pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    with torch.compiler.config.patch(force_disable_caches=True):
+        yield
+
+
+@pytest.fixture
 def plain_cpu_convolutions(monkeypatch):
     """oneDNN and NNPACK pick their method by the CPU at hand, and may take Winograd's. And on a
     busy machine, threads that wait for each other make small convolutions many times slower."""

@@ -13,9 +13,7 @@ from convolution_stand_in import StandIn
 from op_routes import CUDA, assert_near, invented_hopper, precise, problems_of
 
 import torch_sgemm
-from torch_sgemm._extension import _C
 
-AS_SHIPPED, WHERE_FASTER, ALWAYS = range(3)
 BEFORE_HOPPER = invented_hopper(capability=80, code_capability=80, has_wgmma=False)
 OPS = ("convolution", "convolution, input's gradient", "convolution, weight's gradient")
 
@@ -42,20 +40,6 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)
-
-
-_levels = [AS_SHIPPED]
-
-
-@contextlib.contextmanager
-def forced(level):
-    _levels.append(level)
-    _C.force_convolutions(level)
-    try:
-        yield
-    finally:
-        _levels.pop()
-        _C.force_convolutions(_levels[-1])
 
 
 @contextlib.contextmanager

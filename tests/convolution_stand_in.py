@@ -4,12 +4,11 @@ It computes each launch in float64 on its raw addresses, as csrc/conv/convolutio
 and fails if a launch breaks that header's rules or reaches outside its operands.
 """
 
-import ctypes
 import itertools
 
 import numpy as np
 
-from torch_sgemm._extension import _C
+from tests.intercepted_memory import array_at  # OpInfo's process has only the root on its path
 
 # Each result from the other two, for one tap. The letters are the batch, the groups, the input's
 # and the output's channels, and the three axes.
@@ -20,32 +19,20 @@ _SUMS = {
 }
 
 
-def _memory(address, shape, strides, dtype=np.float32):
-    item = np.dtype(dtype).itemsize
-    assert min(shape) >= 1 and min(strides) >= 0 and address % item == 0
-    extent = item * (1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)))
-    assert any(
-        start <= address and address + extent <= start + size
-        for start, size in _C.intercepted_storages()
-    ), "a launch reaches outside its operands"
-    buffer = (ctypes.c_char * extent).from_address(address)
-    return np.ndarray(shape, dtype, buffer, strides=[item * step for step in strides])
-
-
 def _tensors(p):
     """Each has a dimension of its own for the groups."""
 
     def images(view, channels, sizes):
         address, outer, channel, *strides = view
         shape = (p.batch, p.groups, channels, *sizes)
-        return _memory(address, shape, (outer, channels * channel, channel, *strides))
+        return array_at(address, shape, (outer, channels * channel, channel, *strides))
 
     address, outer, *strides = p.weight
     filters = (p.groups, p.out_channels, p.in_channels, *(x.taps for x in p.axes))
     return {
         "input": images(p.input, p.in_channels, [x.inputs for x in p.axes]),
         "output": images(p.output, p.out_channels, [x.outputs for x in p.axes]),
-        "weight": _memory(address, filters, (p.out_channels * outer, outer, *strides)),
+        "weight": array_at(address, filters, (p.out_channels * outer, outer, *strides)),
     }
 
 
@@ -77,7 +64,7 @@ def _compute(p):
     if address:
         assert p.result != "weight"
         channels = result.shape[2]
-        sums += _memory(
+        sums += array_at(
             address, (p.groups, channels, 1, 1, 1), (channels * stride, stride, 0, 0, 0)
         )
     np.copyto(result, sums, where=has_terms | (p.result != "input"))
@@ -99,6 +86,6 @@ class StandIn:
 
     def launch(self, problem, cap, workspace):
         self.launches.append(problem)
-        _memory(workspace, [self.workspace_bytes(problem, cap)], [1], np.uint8)[...] = 255
+        array_at(workspace, [self.workspace_bytes(problem, cap)], [1], np.uint8)[...] = 255
         with np.errstate(all="ignore"):
             _compute(problem)

@@ -27,16 +27,9 @@ from torch.utils.checkpoint import checkpoint
 from torch_sgemm import enable
 from torch_sgemm import scaled_dot_product_attention as attention
 
-pytestmark = pytest.mark.usefixtures("switch")
+pytestmark = pytest.mark.usefixtures("fresh_compiler", "switch")
 sdpa = F.scaled_dot_product_attention
 BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-    with torch.compiler.config.patch(force_disable_caches=True):
-        yield
 
 
 class Recorder:

@@ -3,13 +3,11 @@
 import pytest
 import torch
 from convolution_routes import (
-    ALWAYS,
     LAYERS,
     Layer,
     assert_matches_float64,
     channels_last,
     cudnn_tf32,
-    forced,
     lowered,
     on_our_routes,
     one_thread,  # noqa: F401
@@ -25,19 +23,13 @@ from op_routes import (
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import torch_sgemm
+from torch_sgemm._bench.convolutions import ALWAYS, forced
 
 pytestmark = [
-    pytest.mark.usefixtures("one_thread"),
+    pytest.mark.usefixtures("fresh_compiler", "one_thread"),
     pytest.mark.filterwarnings("ignore:Using padding='same'"),
 ]
 BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-    with torch.compiler.config.patch(force_disable_caches=True):
-        yield
 
 
 @on_our_routes

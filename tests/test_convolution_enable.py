@@ -4,16 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from convolution_routes import (
-    ALWAYS,
-    AS_SHIPPED,
     BEFORE_HOPPER,
     LAYERS,
-    WHERE_FASTER,
     Layer,
     assert_matches_float64,
     channels_last,
     cudnn_tf32,
-    forced,
     lowered,
     on_our_routes,
     one_thread,  # noqa: F401
@@ -32,6 +28,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_sgemm import enable
 from torch_sgemm._accuracy import torch_precision
+from torch_sgemm._bench.convolutions import ALWAYS, AS_SHIPPED, BY_SPEED, forced
 from torch_sgemm._extension import _C
 
 pytestmark = [
@@ -89,7 +86,7 @@ def test_as_shipped_every_convolution_is_left_to_torch_unexamined(layer, allows_
 
 def test_the_report_names_each_sum_and_reason():
     layer = LAYERS["2d"]
-    with forced(WHERE_FASTER), enable() as counts:
+    with forced(BY_SPEED), enable() as counts:
         lowered(lambda: with_gradients(layer.torchs, *layer.tensors()), StandIn(wins=["input"]))
     assert counts.report().splitlines() == [
         "convolution: 0 taken, 1 left to torch",
@@ -104,7 +101,7 @@ def test_the_report_names_each_sum_and_reason():
 @pytest.mark.parametrize("name", ["2d", "2d transposed"])
 def test_each_sum_is_judged_by_itself(name, winner):
     layer = LAYERS[name]
-    with forced(WHERE_FASTER), enable():
+    with forced(BY_SPEED), enable():
         run = lowered(
             lambda: assert_matches_float64(layer, function=layer.torchs), StandIn(wins=[winner])
         )
@@ -113,14 +110,14 @@ def test_each_sum_is_judged_by_itself(name, winner):
 
 def test_a_plain_product_is_taken_whatever_the_kernels_would_take():
     layer = Layer([4, 5], [1, 1], batch=1)
-    with forced(WHERE_FASTER):
+    with forced(BY_SPEED):
         run = lowered(lambda: step(layer, layer.tensors()), StandIn(wins=()))
     assert run.result[1] == ALL_TAKEN and len(run.products) == 3
 
 
 def test_why_a_convolution_is_left_to_torch():
     layer = LAYERS["2d"]
-    with forced(WHERE_FASTER):
+    with forced(BY_SPEED):
         assert_left_to_torch("depthwise", Layer([5, 5], [3, 3], channels=(1, 2), groups=4))
         assert_left_to_torch("so few channels", layer, stand_in=StandIn(wins=()))
     with cudnn_tf32(True):
@@ -160,7 +157,7 @@ def test_nothing_is_taken_once_it_is_off_or_on_other_devices():
 @on_our_routes
 def test_a_call_by_name_is_not_counted(device):
     depthwise = Layer([5, 5], [3, 3], channels=(1, 1), groups=4)
-    with forced(WHERE_FASTER), enable() as counts:
+    with forced(BY_SPEED), enable() as counts:
         for layer in (LAYERS["2d"], depthwise):
             with_gradients(layer.ours, *layer.tensors(device))
     assert outcomes(counts) == [{}] * 3

@@ -6,14 +6,12 @@ import itertools
 import pytest
 import torch
 from convolution_routes import (
-    ALWAYS,
     BEFORE_HOPPER,
     LAYERS,
     Layer,
     assert_matches_float64,
     channels_last,
     cudnn_tf32,
-    forced,
     lowered,
     one_thread,  # noqa: F401
     with_gradients,
@@ -21,6 +19,8 @@ from convolution_routes import (
 from convolution_stand_in import StandIn
 from op_routes import assert_near, precise
 from torch.autograd.profiler import profile
+
+from torch_sgemm._bench.convolutions import ALWAYS, forced
 
 pytestmark = [
     pytest.mark.usefixtures("one_thread"),

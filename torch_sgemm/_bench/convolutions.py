@@ -17,17 +17,20 @@ from .gpu import Gpu
 from .measure import rows_under_contract
 from .results import OK, OUT_OF_MEMORY, Ceilings, PeakRow
 
-BY_SPEED, ALWAYS = 1, 2  # which convolutions forced() sends to our kernels
+AS_SHIPPED, BY_SPEED, ALWAYS = range(3)  # which convolutions forced() sends to our kernels
+_levels = [AS_SHIPPED]
 _UNDER_ENABLE = "thin"  # the class that our kernels are not meant for
 
 
 @contextlib.contextmanager
 def forced(level: int) -> Iterator[None]:
     _C.force_convolutions(level)
+    _levels.append(level)
     try:
         yield
     finally:
-        _C.force_convolutions(0)
+        _levels.pop()
+        _C.force_convolutions(_levels[-1])
 
 
 @contextlib.contextmanager
