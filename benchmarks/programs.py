@@ -37,8 +37,7 @@ def environment(options: argparse.Namespace) -> dict[str, Any]:
     for library in LIBRARIES.split():
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             facts[library] = importlib.metadata.version(library)
-    remarks = ", tiny sizes" * options.tiny + ", convolutions forced" * options.force_convolutions
-    return facts | {"remarks": remarks}
+    return facts | {"remarks": ", tiny sizes" * options.tiny}
 
 
 def empty_row(name: str, is_tiny: bool) -> Row:
@@ -85,7 +84,7 @@ def run(options: argparse.Namespace) -> int:
         rows = [empty_row(name, options.tiny) for name in dict.fromkeys(options.names or PROGRAMS)]
         results = Results(environment(options), rows)
         device = torch.device("cpu" if options.cpu else "cuda")
-        settings = measure.Settings(device, options.rounds, options.force_convolutions)
+        settings = measure.Settings(device, options.rounds)
         measure_all(results, settings, options.json)
     print_results(results)
     if options.plot:
@@ -105,7 +104,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--plot", type=Path, metavar="FILE.png", help="draw the gains")
     add("--tiny", action="store_true", help="tiny sizes, to see that everything runs")
     add("--cpu", action="store_true", help="run on the CPU, where enable() changes nothing")
-    add("--force-convolutions", action="store_true", help="as benchmarks.convolutions does")
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.names if name not in PROGRAMS]:
         parser.error(f"no program is named {', '.join(unknown)}; there are {', '.join(PROGRAMS)}")

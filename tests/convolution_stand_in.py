@@ -75,10 +75,9 @@ class StandIn:
 
     def __init__(self, least_bytes=64, wins=("output", "input", "weight")):
         self.least_bytes, self.wins = least_bytes, wins
-        self.launches, self.judged = [], []
+        self.launches = []
 
     def beats_torch(self, problem):
-        self.judged.append(problem)
         return problem.result in self.wins
 
     def workspace_bytes(self, problem, cap):

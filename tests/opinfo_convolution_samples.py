@@ -9,7 +9,7 @@ import torch_sgemm
 from tests.convolution_stand_in import StandIn
 from tests.linalg.solver_routes import enabled
 from tests.op_routes import assert_near, compute
-from torch_sgemm._bench.convolutions import ALWAYS, forced
+from torch_sgemm._bench.convolutions import forced
 from torch_sgemm._extension import _C
 
 NAMES = [f"nn.functional.conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)]
@@ -39,7 +39,7 @@ def compare_convolutions(op_db, outputs, device):
     def compare_all():
         counts.extend(_compare(op, outputs, device) for op in ops)
 
-    with forced(ALWAYS), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with forced(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         if device == "cuda":
             compare_all()
         else:

@@ -23,7 +23,7 @@ from op_routes import (
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import torch_sgemm
-from torch_sgemm._bench.convolutions import ALWAYS, forced
+from torch_sgemm._bench.convolutions import forced
 
 pytestmark = [
     pytest.mark.usefixtures("fresh_compiler", "one_thread"),
@@ -64,7 +64,7 @@ def test_one_graph_serves_with_and_without_enable(device, backend):
     layer = LAYERS["2d transposed"]
     compiled = torch.compile(layer.torchs, backend=backend, fullgraph=True)
     tensors = layer.tensors(device, channels_last)[:2]
-    with forced(ALWAYS), cudnn_tf32(False), torch._dynamo.config.patch(error_on_recompile=True):
+    with forced(), cudnn_tf32(False), torch._dynamo.config.patch(error_on_recompile=True):
         before = with_gradients(compiled, *tensors)
         with torch_sgemm.enable() as counts:
             results = with_gradients(compiled, *tensors)

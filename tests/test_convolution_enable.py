@@ -28,8 +28,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_sgemm import enable
 from torch_sgemm._accuracy import torch_precision
-from torch_sgemm._bench.convolutions import ALWAYS, AS_SHIPPED, BY_SPEED, forced
-from torch_sgemm._extension import _C
+from torch_sgemm._bench.convolutions import forced
 
 pytestmark = [
     pytest.mark.usefixtures("switch", "one_thread"),
@@ -42,7 +41,7 @@ ALL_TAKEN = [{"": 1}] * 3
 @pytest.fixture(autouse=True)
 def taking_everything():
     torch.manual_seed(0)
-    with forced(ALWAYS), cudnn_tf32(False):
+    with forced(), cudnn_tf32(False):
         yield
 
 
@@ -75,18 +74,9 @@ def test_the_result_and_both_gradients_are_taken_in_torchs_layout(device, layer,
         assert strides_that_count(ours) == strides_that_count(torchs)
 
 
-@each_layer
-@pytest.mark.parametrize("allows_tf32", [False, True])
-def test_as_shipped_every_convolution_is_left_to_torch_unexamined(layer, allows_tf32):
-    stand_in = StandIn()
-    with forced(AS_SHIPPED), cudnn_tf32(allows_tf32):
-        assert_left_to_torch("not yet been run on a GPU", layer, stand_in=stand_in)
-    assert not stand_in.judged
-
-
 def test_the_report_names_each_sum_and_reason():
     layer = LAYERS["2d"]
-    with forced(BY_SPEED), enable() as counts:
+    with forced(False), enable() as counts:
         lowered(lambda: with_gradients(layer.torchs, *layer.tensors()), StandIn(wins=["input"]))
     assert counts.report().splitlines() == [
         "convolution: 0 taken, 1 left to torch",
@@ -101,7 +91,7 @@ def test_the_report_names_each_sum_and_reason():
 @pytest.mark.parametrize("name", ["2d", "2d transposed"])
 def test_each_sum_is_judged_by_itself(name, winner):
     layer = LAYERS[name]
-    with forced(BY_SPEED), enable():
+    with forced(False), enable():
         run = lowered(
             lambda: assert_matches_float64(layer, function=layer.torchs), StandIn(wins=[winner])
         )
@@ -110,14 +100,14 @@ def test_each_sum_is_judged_by_itself(name, winner):
 
 def test_a_plain_product_is_taken_whatever_the_kernels_would_take():
     layer = Layer([4, 5], [1, 1], batch=1)
-    with forced(BY_SPEED):
+    with forced(False):
         run = lowered(lambda: step(layer, layer.tensors()), StandIn(wins=()))
     assert run.result[1] == ALL_TAKEN and len(run.products) == 3
 
 
 def test_why_a_convolution_is_left_to_torch():
     layer = LAYERS["2d"]
-    with forced(BY_SPEED):
+    with forced(False):
         assert_left_to_torch("depthwise", Layer([5, 5], [3, 3], channels=(1, 2), groups=4))
         assert_left_to_torch("so few channels", layer, stand_in=StandIn(wins=()))
     with cudnn_tf32(True):
@@ -157,7 +147,7 @@ def test_nothing_is_taken_once_it_is_off_or_on_other_devices():
 @on_our_routes
 def test_a_call_by_name_is_not_counted(device):
     depthwise = Layer([5, 5], [3, 3], channels=(1, 1), groups=4)
-    with forced(BY_SPEED), enable() as counts:
+    with forced(False), enable() as counts:
         for layer in (LAYERS["2d"], depthwise):
             with_gradients(layer.ours, *layer.tensors(device))
     assert outcomes(counts) == [{}] * 3
@@ -222,8 +212,8 @@ def test_torchs_functions_for_one_gradient(device):
 
 
 @on_our_routes
-@pytest.mark.parametrize("level", [AS_SHIPPED, ALWAYS])
-def test_bad_input_gets_torchs_error(device, level):
+@pytest.mark.parametrize("is_forced", [False, True])
+def test_bad_input_gets_torchs_error(device, is_forced):
     x, weight, grad = randn(device, (2, 3, 8, 8), (4, 3, 3, 3), (2, 5, 6, 6))
     for call in [
         lambda: F.conv2d(x[:, :2], weight),
@@ -237,11 +227,6 @@ def test_bad_input_gets_torchs_error(device, level):
     ]:
         with pytest.raises(RuntimeError) as torchs:
             call()
-        with forced(level), enable(), pytest.raises(RuntimeError) as ours:
+        with forced(is_forced), enable(), pytest.raises(RuntimeError) as ours:
             call()
         assert str(ours.value) == str(torchs.value)
-
-
-def test_the_hook_has_three_levels():
-    with pytest.raises(ValueError, match="0, 1 or 2"):
-        _C.force_convolutions(3)

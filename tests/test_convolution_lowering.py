@@ -20,7 +20,7 @@ from convolution_stand_in import StandIn
 from op_routes import assert_near, precise
 from torch.autograd.profiler import profile
 
-from torch_sgemm._bench.convolutions import ALWAYS, forced
+from torch_sgemm._bench.convolutions import forced
 
 pytestmark = [
     pytest.mark.usefixtures("one_thread"),
@@ -126,7 +126,7 @@ def test_every_small_filter_of_one_tap(arrange):
         options = {"transposed": transposed, "batch": batch, "groups": groups, "channels": channels}
         layer = Layer(size, [1] * len(size), **options)
         tensors = layer.tensors(arrange=arrange)
-        with forced(ALWAYS):
+        with forced():
             run = lowered(lambda: assert_matches_float64(layer, tensors))  # noqa: B023
         assert len(run.sums) + len(run.products) == 3, layer
 
@@ -194,7 +194,7 @@ def test_without_room_for_workspace_torch_computes_it_without_tf32(layer, allows
 def test_depthwise_filters_are_torchs_unless_forced(channels, transposed):
     layer = Layer([5, 6], [3, 3], channels=channels, groups=3, transposed=transposed, stride=2)
     assert not lowered(lambda: assert_matches_float64(layer)).sums
-    with forced(ALWAYS):
+    with forced():
         assert sorted(lowered(lambda: assert_matches_float64(layer)).sums) == ALL_SUMS
 
 

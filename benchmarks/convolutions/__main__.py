@@ -7,7 +7,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from torch_sgemm._bench.convolutions import BY_SPEED, float32_cudnn, forced
+from torch_sgemm._bench.convolutions import float32_cudnn
 
 from ..parts import run_parts
 from . import steps, sweep, worst
@@ -18,7 +18,7 @@ PARTS = {"steps": steps, "sweep": sweep, "worst": worst}
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.convolutions", description=__doc__)
     parser.add_argument_group("steps").add_argument("--channels-last", action="store_true")
-    with forced(BY_SPEED), float32_cudnn():
+    with float32_cudnn():
         return run_parts(parser, PARTS, arguments, shapes_in_sweep=100)
 
 

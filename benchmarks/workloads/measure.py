@@ -11,7 +11,6 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 import torch_sgemm
-from torch_sgemm._bench.convolutions import BY_SPEED, forced
 
 from . import PROGRAMS, kernel_classes, reference
 from .program import Step, seeded
@@ -24,7 +23,6 @@ _LONGEST_KERNELS = 10
 class Settings(NamedTuple):
     device: torch.device
     rounds: int
-    forces_convolutions: bool = False
 
 
 # enable() goes first: it does not reach attention that was compiled before its first call.
@@ -96,7 +94,6 @@ def _true_float32(benchmark: bool) -> contextlib.AbstractContextManager:
 def measured(measurement: Callable[[Row, Settings], None], row: Row, settings: Settings) -> Row:
     gc.collect()  # what is left of the program before
     torch.cuda.empty_cache()
-    convolutions = forced(BY_SPEED) if settings.forces_convolutions else contextlib.nullcontext()
-    with _true_float32(benchmark=True), convolutions:
+    with _true_float32(benchmark=True):
         measurement(row, settings)
     return row

@@ -23,11 +23,7 @@ using c10::SymInt;
 using c10::SymIntArrayRef;
 using OptionalTensor = std::optional<Tensor>;
 
-// enable() must never be silently wrong, so it takes no convolution until a GPU has passed the
-// kernels' tests.
-constexpr bool kKernelsHaveRunOnAGpu = false;
-
-std::atomic<ForcedConvolutions> forced{ForcedConvolutions::kNone};
+std::atomic<bool> is_forced{false};
 
 // By name ---------------------------------------------------------------------------------------
 
@@ -36,8 +32,8 @@ Tensor compute(DispatchKeySet, const Convolution& c) {
   for (const Result which : {Result::kOutput, Result::kInput, Result::kWeight}) {
     if (c10::multiply_integers(c.sizes_of(which)) == 0) return c.without_terms(c.new_result());
   }
-  const bool is_ours = has_convolution_kernels(c.first_operand().device()) &&
-                       (!c.is_depthwise() || forced == ForcedConvolutions::kAll);
+  const bool is_ours =
+      has_convolution_kernels(c.first_operand().device()) && (!c.is_depthwise() || is_forced);
   const Tensor result = is_ours ? c.run() : Tensor();
   return result.defined() ? result : c.run_in_torch();
 }
@@ -113,8 +109,6 @@ class Routing {
   Outcome judge_layer(const Layer& layer, bool allows_tf32) {
     if (!layer.input.defined() || !layer.weight.defined()) return Outcome::kUnusual;
     if (!layer.is_float32()) return Outcome::kNotFloat32;
-    // Before the reasons that a user could remove in vain, and before anything that takes time.
-    if (!kKernelsHaveRunOnAGpu && forced == ForcedConvolutions::kNone) return Outcome::kNeverRun;
     if (!runs_our_kernels(layer.input)) return Outcome::kUnusual;
     if (!has_convolution_kernels(layer.input.device())) return Outcome::kNoWgmma;
     if (allows_tf32) return Outcome::kCudnnTf32;  // torch's default, so it does not warn
@@ -132,7 +126,7 @@ class Routing {
   }
 
   static Outcome try_ours(const Convolution& c, Tensor& result) {
-    if (forced != ForcedConvolutions::kAll) {
+    if (!is_forced) {
       if (c.is_depthwise()) return Outcome::kDepthwise;
       if (!c.beats_torch()) return Outcome::kThinOrSmall;
     }
@@ -240,6 +234,6 @@ void override_convolutions() {
   library->impl("convolution_backward", TORCH_FN(backward_override));
 }
 
-void force_convolutions(ForcedConvolutions level) { forced = level; }
+void force_convolutions(bool on) { is_forced = on; }
 
 }  // namespace sgemm

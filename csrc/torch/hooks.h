@@ -46,13 +46,8 @@ void override_attention();
 void override_convolutions();
 void override_grouped();
 
-// For tests and benchmarks, on every thread.
-enum class ForcedConvolutions {
-  kNone,
-  kFaster,  // enable() takes those that we expect to win, as if the kernels had run on a GPU
-  kAll,     // enable() and calls by name take them however small or depthwise
-};
-void force_convolutions(ForcedConvolutions level);
+// For tests: our kernels take convolutions however small or depthwise, on every thread.
+void force_convolutions(bool on);
 
 // The calls since the library was loaded, by op and by why they were left to torch. The reason is
 // empty for those that were taken.

@@ -214,10 +214,7 @@ void bind_hooks(py::module_& module) {
       },
       "kernel"_a, "on_cpu"_a = false);
   module.def("override_counts", &override_counts);
-  module.def("force_convolutions", [](int level) {
-    if (level < 0 || level > 2) throw py::value_error("force_convolutions takes 0, 1 or 2");
-    force_convolutions(static_cast<ForcedConvolutions>(level));
-  });
+  module.def("force_convolutions", &force_convolutions);
 }
 
 #ifndef SGEMM_WITHOUT_CUDA

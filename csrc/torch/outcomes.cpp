@@ -40,7 +40,6 @@ constexpr const char* kReasons[] = {
     "cuDNN may use TF32, as it does by default: set torch.backends.cudnn.allow_tf32 = False",
     "the convolution is depthwise",
     "torch is faster with so few channels, or at these sizes",
-    "the convolution kernels have not yet been run on a GPU",
 };
 static_assert(std::size(kReasons) == kOutcomes);
 

@@ -34,7 +34,6 @@ enum class Outcome {
   kCudnnTf32,
   kDepthwise,
   kThinOrSmall,
-  kNeverRun,
   kCount
 };
 

@@ -26,7 +26,7 @@ GEOMETRIES = {
 def taking_everything():
     """Gives enable()'s counts."""
     with (
-        convolutions.forced(convolutions.ALWAYS),
+        convolutions.forced(),
         convolutions.float32_cudnn(benchmark=False),
         torch_sgemm.enable() as counts,
     ):

@@ -17,20 +17,20 @@ from .gpu import Gpu
 from .measure import rows_under_contract
 from .results import OK, OUT_OF_MEMORY, Ceilings, PeakRow
 
-AS_SHIPPED, BY_SPEED, ALWAYS = range(3)  # which convolutions forced() sends to our kernels
-_levels = [AS_SHIPPED]
+_forcing = [False]
 _UNDER_ENABLE = "thin"  # the class that our kernels are not meant for
 
 
 @contextlib.contextmanager
-def forced(level: int) -> Iterator[None]:
-    _C.force_convolutions(level)
-    _levels.append(level)
+def forced(on: bool = True) -> Iterator[None]:
+    """Our kernels take every convolution, however small or depthwise."""
+    _C.force_convolutions(on)
+    _forcing.append(on)
     try:
         yield
     finally:
-        _levels.pop()
-        _C.force_convolutions(_levels[-1])
+        _forcing.pop()
+        _C.force_convolutions(_forcing[-1])
 
 
 @contextlib.contextmanager

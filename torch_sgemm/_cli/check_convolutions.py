@@ -28,7 +28,7 @@ def check_convolutions(card: Gpu) -> Counter[str]:
     if not card.runs_convolutions:
         print(f"On {card.facts.name}, convolutions are left to torch: our kernels need Hopper.")
         return Counter()
-    with convolutions.forced(convolutions.ALWAYS), convolutions.float32_cudnn(benchmark=False):
+    with convolutions.forced(), convolutions.float32_cudnn(benchmark=False):
         tally = check_cases("convolutions", CASES, _shares, card.device)
     print(
         "\nEach figure is the worst entry's error over the accuracy contract's bound, in the "
