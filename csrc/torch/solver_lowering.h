@@ -78,6 +78,9 @@ inline Tensor transposed_if(bool condition, const Tensor& x) { return condition 
 // `info` is contiguous, with an entry for each matrix.
 inline Tensor cholesky(const Tensor& a, bool upper, const Tensor& out, const Tensor& info,
                        const Steps& steps) {
+  if (out.defined() && out.numel() > 0 && !batch_stride_of(out)) {
+    return out.copy_(cholesky(a, upper, {}, info, steps));  // its runs are not in info's order
+  }
   return with_result(a, {}, out, [&](const Tensor& x) {
     const Tensor lower = transposed_if(upper, x);
     copy_part(transposed_if(upper, a), lower, Part::kLower, steps);

@@ -151,6 +151,17 @@ def test_info_and_errors_are_torchs(device, needs_gradient):
         assert messages[0] == messages[1]
 
 
+@with_tiny_leaves
+def test_info_names_the_matrix_whatever_the_layout_of_out(device):
+    a = torch.eye(4, device=device).repeat(3, 2, 2, 1, 1)
+    a[1, 0, 1, 2, 2], a[2, 1, 0, 0, 0] = -1, -1
+    for order in itertools.permutations(range(3)):
+        out = torch.empty_permuted(a.shape, (*order, 3, 4), device=device)
+        info = torch.empty_permuted(a.shape[:3], order, dtype=torch.int32, device=device)
+        linalg.cholesky_ex(a, out=(out, info))
+        assert torch.equal(info, torch.linalg.cholesky_ex(a).info), order
+
+
 def derivatives(function, *operands):
     """The result, its gradients, and theirs."""
     operands = [x.detach().requires_grad_() for x in operands]
