@@ -134,7 +134,9 @@ def test_every_small_filter_of_one_tap(arrange):
 @pytest.mark.parametrize(
     ("options", "arrangement", "left_to_the_kernels"),
     [
-        ({}, "contiguous", ["weight"]),
+        ({}, "contiguous", []),
+        ({"channels": (24, 24)}, "contiguous", ["weight"]),
+        ({"channels": (170, 170)}, "contiguous", ALL_SUMS),
         ({"batch": 1}, "contiguous", []),
         ({"batch": 1, "groups": 2}, "contiguous", []),
         ({"groups": 2}, "contiguous", ALL_SUMS),
@@ -158,6 +160,18 @@ def test_which_sums_of_one_tap_are_products(options, arrangement, left_to_the_ke
     run = lowered(step)
     assert sorted(run.sums) == left_to_the_kernels
     assert len(run.products) == 3 - len(left_to_the_kernels)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_small_images_stay_products_where_the_kernels_would_lose(transposed):
+    layer = Layer([2], [1], channels=(20, 24), transposed=transposed)
+    assert lowered(lambda: assert_matches_float64(layer), StandIn(wins=())).sums == ["weight"]
+
+
+def test_a_gradient_for_each_image_counts_against_the_cap():
+    layer = Layer([30], [1], channels=(8, 8), batch=3)
+    for cap, sums in [(2 * 3 * 8 * 8 * 4, []), (2 * 3 * 8 * 8 * 4 - 2, ["weight"])]:
+        assert lowered(lambda: assert_matches_float64(layer), scratch_cap=cap).sums == sums
 
 
 @contextlib.contextmanager

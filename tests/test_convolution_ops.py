@@ -295,7 +295,7 @@ BAD_CALLS = [
     ("conv2d", [IMAGE, FILTERS], {"stride": 0}, "non-positive stride"),
     ("conv2d", [IMAGE, FILTERS], {"stride": (1, 1, 1)}, "expected stride to be"),
     ("conv2d", [IMAGE, FILTERS], {"padding": -1}, "negative padding"),
-    ("conv2d", [IMAGE, FILTERS], {"dilation": 0}, "dilation"),
+    ("conv2d", [IMAGE, FILTERS], {"dilation": 0}, "[Dd]ilation"),
     ("conv2d", [IMAGE, FILTERS], {"padding": "full"}, "Invalid padding string"),
     ("conv2d", [IMAGE, FILTERS], {"padding": "same", "stride": (1, 2)}, "strided"),
     ("conv2d", [IMAGE, FILTERS], {"padding": "same", "dilation": (1, 1, 1)}, "dilation"),

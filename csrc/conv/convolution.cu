@@ -1,4 +1,5 @@
 // Runs a convolution panel by panel, and predicts whether that pays.
+#include "conv/cost.cuh"
 #include "conv/panels.h"
 #include "conv/products.cuh"
 
@@ -39,31 +40,6 @@ bool for_each_panel(const Problem& p, size_t cap, const Context& context, Visit 
              : for_each_panel_as<Correlation>(p, cap, context, false, visit);
 }
 
-constexpr double kLaunchSeconds = 3e-6, kShareOfMemorySpeed = 0.8;
-
-// cuDNN at its best, which on an H100 is 55 of the 67 TFLOP/s of FMA.
-double torch_seconds(const Problem& p, const Device& device) {
-  constexpr double kShareOfFmaPeak = 0.82;
-  double flops = 2.0 * p.batch * p.groups * p.in_channels * p.out_channels;
-  for (const Axis& x : p.axes) flops *= 1.0 * x.outputs * x.taps;
-  return kLaunchSeconds + flops / (kShareOfFmaPeak * device.fma_flops);
-}
-
-// The constants are the rates of fp16x3's products, and have not been fitted to convolutions.
-template <class Product>
-double expected_seconds(const Product& product, const Panel& panel, const Device& device) {
-  constexpr double kShareOfTf32Peak = 0.4, kHalfTileShare = 0.75, kLeastSteps = 12;
-  const double flops = kShareOfTf32Peak * device.tensor_ratio * device.fma_flops / device.sm_count;
-  const double step = 2.0 * kTile * kTile * kStepK / flops;
-  const double steps = std::max(1.0 * product.steps / product.tiles.slices(), kLeastSteps);
-  const double multiply = ceil_div(product.tiles.tiles(), device.sm_count) * steps * step *
-                          (product.tile_rows < kTile ? kHalfTileShare : 1);
-  // The survey and the split each read about what the split writes.
-  const double split =
-      3.0 * panel.workspace_bytes / (kShareOfMemorySpeed * device.bytes_per_second);
-  return (kSumsSlices<Product> ? 8 : 6) * kLaunchSeconds + split + multiply + kLeastSteps * step;
-}
-
 }  // namespace
 
 std::optional<size_t> workspace_bytes(const Problem& p, size_t cap, const Device& device) {
@@ -87,12 +63,12 @@ void launch_convolution(const Problem& p, size_t cap, const Context& context) {
 
 bool beats_torch(const Problem& p, const Device& device) {
   constexpr size_t kUsualCap = size_t{1} << 30;
-  double ours = 0;
+  double ours = seconds_to_store(p, device);
   const bool fits =
       for_each_panel(p, kUsualCap, {device}, [&](const auto& product, const Panel& panel) {
-        ours += expected_seconds(product, panel, device);
+        ours += expected_seconds(product, panel.workspace_bytes, device);
       });
-  return fits && ours < torch_seconds(p, device);
+  return fits && ours < cudnn_seconds(p, device);
 }
 
 }  // namespace sgemm::conv

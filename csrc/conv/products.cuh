@@ -10,6 +10,8 @@
 
 #include "conv/geometry.cuh"
 #include "conv/halves.cuh"
+#include "ptx/grid_dependency.cuh"
+#include "runtime/launch.cuh"
 #include "tile/tile_scheduler.cuh"
 
 namespace sgemm::conv {
@@ -315,6 +317,13 @@ struct TileLines {
     }
   }
 };
+
+// A sum takes five to eight short kernels, so each starts while the one before it ends.
+inline Grid early_grid(int64_t blocks, int threads, size_t shared_bytes = 0) {
+  Grid grid{blocks, dim3(threads), shared_bytes};
+  grid.starts_early = true;
+  return grid;
+}
 
 void launch_split(const Correlation& product, const Context& context);
 void launch_split(const WeightSums& product, const Context& context);

@@ -2,7 +2,6 @@
 // few of a tile one by one, and more of them with the whole tile. A term with an absent factor is
 // left out, so Inf and NaN reach only the results that read them.
 #include "conv/products.cuh"
-#include "runtime/launch.cuh"
 #include "tile/outer_product.cuh"
 #include "tile/vector_access.cuh"
 #include "tile/warp_sum.cuh"
@@ -150,6 +149,8 @@ class TileRepair {
 template <class Product>
 __global__ void __launch_bounds__(kThreads) repair(const __grid_constant__ Product product) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  let_next_kernel_start();
+  wait_for_previous_kernel();
   const Tiles& tiles = product.tiles;
   bool has_failures = false;
   for (int64_t tile = blockIdx.x + int64_t{threadIdx.x} * gridDim.x; tile < tiles.tiles();
@@ -171,7 +172,7 @@ __global__ void __launch_bounds__(kThreads) repair(const __grid_constant__ Produ
 template <class Product>
 void launch_repair(const Product& product, const Context& context) {
   const int blocks = at_most(product.tiles.tiles(), 2 * context.device.sm_count);
-  launch(repair<Product>, {blocks, dim3(kThreads), sizeof(Storage)}, context, product);
+  launch(repair<Product>, early_grid(blocks, kThreads, sizeof(Storage)), context, product);
 }
 
 template void launch_repair(const Correlation&, const Context&);

@@ -234,7 +234,8 @@ bool Convolution::is_depthwise() const {
 
 bool Convolution::beats_torch() const {
   const conv::Problem p = problem_of(*this, nullptr);
-  return pointwise::as_product(p) || kernels_for(first_operand().device()).beats_torch(p);
+  const ConvolutionKernels kernels = kernels_for(first_operand().device());
+  return pointwise::as_product(p, kernels) || kernels.beats_torch(p);
 }
 
 Tensor Convolution::without_terms(const Tensor& result) const {
@@ -244,12 +245,11 @@ Tensor Convolution::without_terms(const Tensor& result) const {
 Tensor Convolution::run() const {
   const Tensor d = new_result();
   const conv::Problem p = problem_of(*this, d.mutable_data_ptr<float>());
-  if (const auto matrices = pointwise::as_product(p)) {
-    pointwise::multiply(*this, *matrices, d);
-    return d;
+  const ConvolutionKernels kernels = kernels_for(d.device());
+  if (const auto matrices = pointwise::as_product(p, kernels)) {
+    return pointwise::multiply(*this, *matrices, d) ? d : Tensor();
   }
 
-  const ConvolutionKernels kernels = kernels_for(d.device());
   const size_t cap = scratch_left();
   const std::optional<size_t> bytes = kernels.workspace_bytes(p, cap);
   // Freed on return, which is safe: the allocator reuses a block only in its stream's order.

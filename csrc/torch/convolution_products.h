@@ -2,8 +2,12 @@
 // convolution.cpp.
 #pragma once
 
+#include <ATen/ops/sum.h>
+
 #include "torch/convolution.h"
+#include "torch/convolution_kernels.h"
 #include "torch/product.h"
+#include "torch/scratch.h"
 
 namespace sgemm::pointwise {
 
@@ -33,15 +37,27 @@ inline std::optional<Matrices> as_matrices(const conv::Problem& p, bool joins_ba
   return m;
 }
 
-// None unless the sum is one batch of products of the tensors as they lie.
-inline std::optional<Matrices> as_product(const conv::Problem& p) {
+// None unless the sum is one batch of products of the tensors as they lie, and that pays.
+inline std::optional<Matrices> as_product(const conv::Problem& p,
+                                          const ConvolutionKernels& kernels) {
   if (!std::all_of(std::begin(p.axes), std::end(p.axes), pairs_pixels)) return {};
   if (const auto whole_batch = as_matrices(p, /*joins_batch=*/true)) return whole_batch;
-  if (p.result == Result::kWeight || p.groups > 1) return {};
-  return as_matrices(p, /*joins_batch=*/false);
+  const auto by_image = as_matrices(p, /*joins_batch=*/false);
+  if (!by_image || p.groups > 1) return {};
+
+  // Each image's product reads the whole weight, or writes a whole gradient for it. So small images
+  // go to the convolution kernels, whose tiles span images.
+  const int64_t weights = p.in_channels * p.out_channels;
+  const int64_t image = by_image->rows * (p.in_channels + p.out_channels);
+  const bool pays =
+      p.result == Result::kWeight
+          ? image >= 2 * weights && p.batch * weights * sizeof(float) <= room_for_copies()
+          : 4 * image >= weights || !kernels.beats_torch(p);
+  return pays ? by_image : std::nullopt;
 }
 
-inline void multiply(const Convolution& c, const Matrices& m, const Tensor& result) {
+// False if the GPU has no room for it.
+inline bool multiply(const Convolution& c, const Matrices& m, const Tensor& result) {
   const int64_t groups = c.geometry.groups;
   const auto tensor = [&](Result which) { return which == c.result() ? result : c[which]; };
   const auto by_pixel = [&](const Tensor& x, int64_t row_stride) {
@@ -52,17 +68,27 @@ inline void multiply(const Convolution& c, const Matrices& m, const Tensor& resu
   };
   const Tensor input = by_pixel(tensor(Result::kInput), m.input_row_stride);
   const Tensor output = by_pixel(tensor(Result::kOutput), m.output_row_stride);
-  const Tensor weight = tensor(Result::kWeight).view({groups, output.size(2), input.size(2)});
+  Tensor weight = tensor(Result::kWeight).view({groups, output.size(2), input.size(2)});
   const Tensor bias = c.bias.defined() ? c.bias.view({groups, 1, -1}) : Tensor();
   const Choice choice{Policy::kAuto, nullptr};
-  switch (c.result()) {
-    case Result::kOutput:
-      return multiply_into({input, weight.mT(), bias}, output, choice);
-    case Result::kInput:
-      return multiply_into({output, weight, bias}, input, choice);
-    case Result::kWeight:
-      return multiply_into({output.mT(), input}, weight, choice);
+  if (c.result() == Result::kOutput) {
+    multiply_into({input, weight.mT(), bias}, output, choice);
+  } else if (c.result() == Result::kInput) {
+    multiply_into({output, weight, bias}, input, choice);
+  } else if (m.count == 1) {
+    multiply_into({output.mT(), input}, weight, choice);
+  } else {
+    Tensor of_images;
+    const size_t bytes = m.count * weight.nbytes();
+    const auto allocate = [&] {
+      of_images = weight.new_empty({m.count, weight.size(1), weight.size(2)});
+    };
+    if (!try_allocating(bytes, result.device(), allocate)) return false;
+    const HeldCopies held(bytes);
+    multiply_into({output.mT(), input}, of_images, choice);
+    at::sum_out(weight, of_images, at::IntArrayRef{0}, /*keepdim=*/true);
   }
+  return true;
 }
 
 }  // namespace sgemm::pointwise

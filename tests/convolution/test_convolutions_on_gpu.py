@@ -81,16 +81,7 @@ def test_results_do_not_shrink(device, case):
         "normal": normal,
         "ReLU before": normal.but(input=relu.input),
         "ReLU after": normal.but(gradient=relu.gradient),
+        "ReLU on both sides": normal.but(input=relu.input, gradient=relu.gradient),
     }
     slopes = {(label, name): x for label in calls for name, x in slopes_of(calls[label]).items()}
     assert {key: x for key, x in slopes.items() if abs(x) > MOST_BIAS} == {}
-
-
-@pytest.mark.xfail(
-    raises=AssertionError,
-    strict=True,
-    reason="as in a product, the correction is too large where both operands are sparse",
-)
-@each_wide_layer
-def test_the_weights_gradient_between_two_relus_has_no_bias(device, case):
-    assert abs(slopes_of(case.but(family="relu").inputs(device))["dWeight"]) <= MOST_BIAS

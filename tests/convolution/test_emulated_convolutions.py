@@ -44,6 +44,11 @@ def test_several_whole_and_ragged_tiles_for_each_block(emulator, layout, family)
     check(EmulatedConvolution(emulator, sm_count=1), case)
 
 
+@each("family", ["normal", "in_channels_in_mixed_units"])
+def test_weights_too_long_for_shared_memory(kernels, family):
+    check(kernels, Case(1, 33, 2, (130,), filter=129, padding=0, family=family))
+
+
 @each("family", ["normal", "few_dwarfed", "many_dwarfed"])
 def test_the_weights_sums_in_slices(emulator, family):
     case = Case(5, 6, 4, (200,), filter=2, groups=2, family=family)
@@ -122,8 +127,8 @@ def test_results_do_not_shrink(kernels, case, family):
 
 
 def test_the_contract_fails_without_the_guard(tmp_path):
-    source = "conv/multiply.cu"
-    with mutant(tmp_path, source, source, r"passed = is_certified\(.*", "passed = true;") as faulty:
+    without_guard = r"passed = is_certified\(.*", "passed = true;"
+    with mutant(tmp_path, "conv/multiply.cu", "conv/store.cuh", *without_guard) as faulty:
         for family in ("few_dwarfed", "many_dwarfed"):
             inputs = SMALL.but(family=family).inputs()
             outputs = EmulatedConvolution(faulty).run(inputs)
