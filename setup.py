@@ -1,5 +1,6 @@
 """Builds torch_sgemm._C. The metadata is in pyproject.toml; docs/installation.md explains more."""
 
+import copy
 import importlib.metadata
 import json
 import os
@@ -13,6 +14,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent / "tools"))
 import architectures
 import cuda_toolkit
 import prerequisites
+import units
 
 NAME = "torch_sgemm._C"
 # These follow Python's own flags, which ask for debug information. torch chooses the -std.
@@ -21,7 +23,8 @@ NVCC_FLAGS = ["-O3", "-Xcompiler=-fvisibility=hidden"]
 
 
 def sources(pattern: str) -> list[str]:
-    return sorted(str(path) for path in Path("csrc").rglob(pattern))
+    """Those that are compiled singly."""
+    return sorted(str(path) for path in Path("csrc").rglob(pattern) if path.parent != units.BINDING)
 
 
 def cpu_extension() -> Extension:
@@ -71,25 +74,21 @@ def build_arguments() -> dict[str, Any]:
 
     from torch.utils.cpp_extension import BuildExtension
 
-    class BuildWithRecord(BuildExtension):
-        """Links in a note of the build, which _extension.py reads without loading the library."""
-
+    class Build(BuildExtension):
         def build_extension(self, extension: Extension) -> None:
+            folder = Path(self.build_temp)
+            # _extension.py reads this note of the build without loading the library.
             note = json.dumps("torch_sgemm build record " + json.dumps(record))
             text = f"[[gnu::used]] static const char kBuildRecord[] = {note};\n"
-            path = Path(self.build_temp, "build_record.cpp")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text)
-            listed = extension.sources
-            extension.sources = [*listed, str(path)]
-            try:
-                super().build_extension(extension)
-            finally:
-                extension.sources = listed
+            written = [units.write_if_changed(folder / "build_record.cpp", text)]
+            written += units.write_units(folder)
+            whole = copy.copy(extension)
+            whole.sources = [*map(str, written), *extension.sources]
+            super().build_extension(whole)
 
     return {
         "ext_modules": [extension],
-        "cmdclass": {"build_ext": BuildWithRecord},
+        "cmdclass": {"build_ext": Build},
         # The library loads into no other. torch.__version__ may have a suffix that pip never sees.
         "install_requires": [f"torch=={importlib.metadata.version('torch')}"],
     }

@@ -14,7 +14,7 @@ namespace {
 using c10::SymInt;
 
 constexpr const char* kGot = "sgemm.scaled_dot_product_attention: got ";
-constexpr int kMostInt = std::numeric_limits<int>::max();
+constexpr int kLargestSize = std::numeric_limits<int>::max();
 
 // A size that depends on data counts as neither 1 nor equal to another.
 bool same(const SymInt& x, const SymInt& y) { return TORCH_GUARD_OR_FALSE(x.sym_eq(y)); }
@@ -24,7 +24,7 @@ bool may_be_same(const SymInt& x, const SymInt& y) {
 }
 
 // `dim` counts from the end.
-SymInt size_of(const Tensor& x, int64_t dim) { return dim < -x.dim() ? 1 : x.sym_size(dim); }
+SymInt sym_size_of(const Tensor& x, int64_t dim) { return dim < -x.dim() ? 1 : x.sym_size(dim); }
 
 std::optional<SymInt> broadcast(const SymInt& x, const SymInt& y) {
   if (same(x, 1)) return y;
@@ -96,15 +96,15 @@ void AttentionCall::find_sizes() {
   require(may_be_same(k.sym_size(-2), v.sym_size(-2)), "a key and a value of one length");
 
   const auto common_size = [&](int64_t dim, const char* what) {
-    std::optional<SymInt> size = broadcast(size_of(q, dim), size_of(k, dim));
-    if (size) size = broadcast(*size, size_of(v, dim));
+    std::optional<SymInt> size = broadcast(sym_size_of(q, dim), sym_size_of(k, dim));
+    if (size) size = broadcast(*size, sym_size_of(v, dim));
     require(size.has_value(), what);
     return *size;
   };
   for (int64_t dim = -std::max<int64_t>(rank_, 4); dim < -3; ++dim) {
     batch_sizes_.push_back(common_size(dim, "batch dimensions that broadcast"));
   }
-  const SymInt k_heads = size_of(k, -3), v_heads = size_of(v, -3);
+  const SymInt k_heads = sym_size_of(k, -3), v_heads = sym_size_of(v, -3);
   if (arguments_.enable_gqa) {
     require(least_rank >= 3, "a dimension of heads with enable_gqa=True");
     heads_ = q.sym_size(-3);
@@ -123,7 +123,7 @@ void AttentionCall::check_mask() const {
               "an attn_mask of dtype ", mask.dtype(), ", but takes bool, float32 or the query's");
   c10::SymDimVector logits;
   for (int64_t dim = -std::max(q.dim(), k.dim()); dim < -2; ++dim) {
-    logits.push_back(same(size_of(q, dim), 1) ? size_of(k, dim) : size_of(q, dim));
+    logits.push_back(same(sym_size_of(q, dim), 1) ? sym_size_of(k, dim) : sym_size_of(q, dim));
   }
   logits.append({q.sym_size(-2), k.sym_size(-2)});
   bool fits = mask.dim() <= static_cast<int64_t>(logits.size());
@@ -147,7 +147,7 @@ Outcome AttentionCall::coverage() const {
   }
   // A guard on a dynamic length would narrow the range that the user has declared.
   for (const SymInt& size : {heads_, q.sym_size(-2), k.sym_size(-2)}) {
-    if (size.maybe_as_int() > kMostInt) return Outcome::kEmptyOrHuge;
+    if (size.maybe_as_int() > kLargestSize) return Outcome::kEmptyOrHuge;
   }
   return Outcome::kTaken;
 }
@@ -159,7 +159,7 @@ bool AttentionCall::beats_torch(bool needs_gradients) const {
   for (const SymInt& size : batch_sizes_) batch *= likely_value(size);
   p.heads = likely_value(heads_);
   p.kv_heads = likely_value(kv_heads_);
-  p.batch = at_most(batch, kMostInt / p.heads);
+  p.batch = at_most(batch, kLargestSize / p.heads);
   p.is_causal = a.is_causal;
   p.dropout.probability = a.dropout_p;
   // A traced mask has no address, and any will do.

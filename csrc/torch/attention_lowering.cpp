@@ -15,7 +15,6 @@ namespace sgemm {
 namespace {
 
 using attention::Heads;
-using attention::Problem;
 using Step = AttentionLaunch::Step;
 
 constexpr int kMostInt = std::numeric_limits<int>::max();
@@ -60,14 +59,14 @@ const AttentionKernels& kernels_for(const Tensor& x) {
 }
 
 // Some of a call's batch entries and heads: views of its tensors, or undefined.
-struct Part {
+struct AttentionPart {
   Tensor q, k, v, mask, out, softmax, grad, dq, dk, dv, dmask;
   int64_t first_stream = 0;  // of dropout; a head's is its row-major index in the whole call
 
   // Of a batch dimension, or of the heads of K and V with the query heads that share them.
-  Part narrow(int64_t dim, int64_t first, int64_t count, int64_t streams_per_index) const {
+  AttentionPart narrow(int64_t dim, int64_t first, int64_t count, int64_t streams_per_index) const {
     const int64_t group = q.size(dim) / k.size(dim);
-    Part part = *this;
+    AttentionPart part = *this;
     for (Tensor* x : {&part.k, &part.v, &part.dk, &part.dv}) *x = narrowed(*x, dim, first, count);
     for (Tensor* x :
          {&part.q, &part.mask, &part.out, &part.softmax, &part.grad, &part.dq, &part.dmask}) {
@@ -86,7 +85,7 @@ struct Part {
 
 class Lowering {
  public:
-  Lowering(Part whole, const Tensor& seed, const AttentionOptions& options)
+  Lowering(AttentionPart whole, const Tensor& seed, const AttentionOptions& options)
       : kernels_(kernels_for(whole.q)),
         device_(whole.q.device()),
         seed_(seed),
@@ -129,7 +128,7 @@ class Lowering {
     if (!is_backward_) whole_.out.zero_();
   }
 
-  void loop_from(int64_t dim, const Part& part) const {
+  void loop_from(int64_t dim, const AttentionPart& part) const {
     if (dim == part.q.dim() - 4) return fit_and_launch(part);
     for (int64_t index = 0; index < part.q.size(dim); ++index) {
       loop_from(dim + 1, part.narrow(dim - part.q.dim(), index, 1, streams_[dim]));
@@ -137,15 +136,15 @@ class Lowering {
   }
 
   // Halves the part until its workspace fits under the cap and in the GPU, or it has one KV head.
-  void fit_and_launch(const Part& part) const {
+  void fit_and_launch(const AttentionPart& part) const {
     const int64_t dim = part.k.size(-4) > 1 ? -4 : -3, size = part.k.size(dim);
     if (part.q.size(-4) * part.q.size(-3) <= kMostInt && try_launching(part, size == 1)) return;
     fit_and_launch(part.narrow(dim, 0, size / 2, streams_.end()[dim + 2]));
     fit_and_launch(part.narrow(dim, size / 2, size - size / 2, streams_.end()[dim + 2]));
   }
 
-  bool try_launching(const Part& part, bool is_least) const {
-    Problem problem = problem_of(part);
+  bool try_launching(const AttentionPart& part, bool is_least) const {
+    attention::Problem problem = problem_of(part);
     const bool needs_logits = part.dmask.defined() && (sums_logits_ || !part.dmask.is_contiguous());
     const std::array<int64_t, 3> window = largest_window(problem);
     const int64_t logit_count = needs_logits ? window[0] * window[1] * window[2] * problem.keys : 0;
@@ -191,8 +190,8 @@ class Lowering {
     return true;
   }
 
-  Problem problem_of(const Part& part) const {
-    Problem p = problem_without_data(part.q, part.k, part.v, part.mask);
+  attention::Problem problem_of(const AttentionPart& part) const {
+    attention::Problem p = problem_without_data(part.q, part.k, part.v, part.mask);
     p.q.data = data_of<const float>(part.q);
     p.k.data = data_of<const float>(part.k);
     p.v.data = data_of<const float>(part.v);
@@ -211,7 +210,7 @@ class Lowering {
   }
 
   // Batch entries, heads and queries: whole entries, or whole heads of one, or tiles of one head.
-  static std::array<int64_t, 3> largest_window(const Problem& p) {
+  static std::array<int64_t, 3> largest_window(const attention::Problem& p) {
     const int64_t rows = scratch_left() / 8 / sizeof(float) / p.keys;
     const int64_t tiles = std::max<int64_t>(rows / attention::kTile, 1);
     const int64_t entries = std::clamp<int64_t>(rows / p.queries / p.heads, 1, p.batch);
@@ -223,7 +222,7 @@ class Lowering {
   // The windows follow each other in one stream, so the mask's gradient is summed in a fixed order.
   void launch_windows(AttentionLaunch launch, const std::array<int64_t, 3>& most,
                       const Tensor& buffer, const Tensor& dmask) const {
-    const Problem& p = launch.problem;
+    const attention::Problem& p = launch.problem;
     launch.dense = buffer.mutable_data_ptr();
     for (int64_t entry = 0; entry < p.batch; entry += most[0]) {
       for (int64_t head = 0; head < p.heads; head += most[1]) {
@@ -251,7 +250,7 @@ class Lowering {
   const Tensor& seed_;
   const AttentionOptions& options_;
   bool is_backward_;
-  Part whole_;
+  AttentionPart whole_;
   bool sums_logits_ = false;  // the mask is broadcast, and wants its gradient
   at::DimVector streams_;     // how far apart in each batch dimension, and in the heads
 };

@@ -127,13 +127,13 @@ Matrices matrices_of(const Tensor& x) {
 
 constexpr size_t kEntryBytes = sizeof(c10::complex<float>);
 
-struct Route {
+struct ComplexRoute {
   bool transposed;     // so that A is the larger operand
   bool four_products;  // and not blocks
   size_t copied_bytes;
 };
 
-Route route_for(const Product& p, Matrices d, Choice choice) {
+ComplexRoute route_for(const Product& p, Matrices d, Choice choice) {
   Matrices a = matrices_of(p.a), b = matrices_of(p.b);
   // "invariant" must not choose by M.
   const bool may_choose = choice.policy != Policy::kInvariant;
@@ -159,7 +159,7 @@ Route route_for(const Product& p, Matrices d, Choice choice) {
   return {transposed, four_products, copied * kEntryBytes};
 }
 
-RealForm real_form(Product p, Tensor d, const Route& route) {
+RealForm real_form(Product p, Tensor d, const ComplexRoute& route) {
   p.a = without_repeats(p.a);
   p.b = without_repeats(p.b);
   if (reads_addend(p)) {
@@ -180,7 +180,7 @@ RealForm real_form(Product p, Tensor d, const Route& route) {
 
 void multiply_complex(const Product& product, const Tensor& d, Choice choice) {
   const at::AutoDispatchBelowADInplaceOrView guard;
-  const Route route = route_for(product, matrices_of(d), choice);
+  const ComplexRoute route = route_for(product, matrices_of(d), choice);
   std::optional<RealForm> form;
   const auto prepare = [&] { form = real_form(product, d, route); };
 
@@ -214,7 +214,7 @@ bool complex_beats_torch(const Product& p, int64_t result_entries, const Device&
   // Three products replace one, and float16 has twice the rate of TF32.
   const double gain = kShareOfTensorPeak * device.tensor_ratio / 3 * (device.has_wgmma ? 2 : 1);
   const int64_t entries = matrices_of(p.a).entries + matrices_of(p.b).entries + result_entries;
-  const Route route = route_for(p, {result_entries, true, p.b.size(-1) == 1}, Choice{});
+  const ComplexRoute route = route_for(p, {result_entries, true, p.b.size(-1) == 1}, Choice{});
   const double bytes = kMemoryPasses * (entries * kEntryBytes + route.copied_bytes);
   return gain > 1 &&
          kSetupSeconds + fma_seconds / gain + bytes / device.bytes_per_second < fma_seconds;

@@ -58,9 +58,9 @@ Tensor sum_kernel(DispatchKeySet keys, const OptionalTensor& output, const Optio
 }
 
 // torch refuses an invalid call in its own words, and has nothing to round in an empty one.
-Tensor by_name(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
-               SymIntArrayRef stride, SymIntArrayRef padding, SymIntArrayRef dilation,
-               bool transposed, SymIntArrayRef output_padding, SymInt groups) {
+Tensor convolve_by_name(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
+                        SymIntArrayRef stride, SymIntArrayRef padding, SymIntArrayRef dilation,
+                        bool transposed, SymIntArrayRef output_padding, SymInt groups) {
   const Layer layer{input,    weight,     bias,           stride, padding,
                     dilation, transposed, output_padding, groups};
   if (runs_our_kernels(input) && layer.is_float32()) {
@@ -227,7 +227,7 @@ TORCH_LIBRARY_FRAGMENT(sgemm, library) {
       "SymInt[] dilation, SymInt groups) -> Tensor",
       {at::Tag::pt2_compliant_tag});
   for (const DispatchKey key : kCompositeKeys) {
-    library.impl("_convolution", key, TORCH_FN(by_name));
+    library.impl("_convolution", key, TORCH_FN(convolve_by_name));
     library.impl("_convolution_same", key, TORCH_FN(same_by_name));
   }
 }

@@ -16,7 +16,7 @@
 namespace sgemm {
 namespace {
 
-constexpr const char* kGot = "sgemm.grouped_mm: got ";
+constexpr const char* kGroupedGot = "sgemm.grouped_mm: got ";
 
 template <class T>
 View<T> view_of(T* data, const Tensor& x) {
@@ -80,15 +80,15 @@ void multiply_each_group(const GroupedProduct& p, const Tensor& d) {
 
 void GroupedProduct::check() const {
   for (const Tensor* x : {&a, &b}) {
-    TORCH_CHECK(x->defined() && x->scalar_type() == at::kFloat, kGot, "a matrix of dtype ",
+    TORCH_CHECK(x->defined() && x->scalar_type() == at::kFloat, kGroupedGot, "a matrix of dtype ",
                 x->scalar_type(), ", but takes two of one dtype, such as torch.float32");
     check_operand("grouped_mm", *x);
   }
   check_alike("grouped_mm", a, b);
 
   const auto require = [&](bool holds, const char* what) {
-    TORCH_CHECK(holds, kGot, "shapes ", a.sym_sizes(), " and ", b.sym_sizes(), ", but takes ",
-                what);
+    TORCH_CHECK(holds, kGroupedGot, "shapes ", a.sym_sizes(), " and ", b.sym_sizes(),
+                ", but takes ", what);
   };
   const auto equal = [](const c10::SymInt& x, const c10::SymInt& y) {
     return x.sym_eq(y).expect_true(__FILE__, __LINE__);
@@ -100,13 +100,14 @@ void GroupedProduct::check() const {
     return require(!offs.defined(), "no offs with two 3-D tensors");
   }
   require(offs.defined(), "a 2-D tensor only with offs");
-  TORCH_CHECK(offs.scalar_type() == at::kInt, kGot, "offs of dtype ", offs.scalar_type(),
+  TORCH_CHECK(offs.scalar_type() == at::kInt, kGroupedGot, "offs of dtype ", offs.scalar_type(),
               ", but takes torch.int32");
-  TORCH_CHECK(offs.dim() == 1, kGot, "offs of shape ", offs.sym_sizes(),
+  TORCH_CHECK(offs.dim() == 1, kGroupedGot, "offs of shape ", offs.sym_sizes(),
               ", but takes a 1-D tensor");
   for (const Tensor* x : {&a, &b}) {
-    TORCH_CHECK(x->dim() == 2 || equal(x->sym_size(0), offs.sym_size(0)), kGot, offs.sym_size(0),
-                " offsets for ", x->sym_size(0), " matrices, but takes one for each");
+    TORCH_CHECK(x->dim() == 2 || equal(x->sym_size(0), offs.sym_size(0)), kGroupedGot,
+                offs.sym_size(0), " offsets for ", x->sym_size(0),
+                " matrices, but takes one for each");
   }
 }
 

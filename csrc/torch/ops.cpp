@@ -64,7 +64,7 @@ Tensor torch_counterpart(const Form& form, const Product& p) {
 }
 
 // Autocast asks for less than float32, which is torch's to compute. It leaves complex alone.
-Tensor under_autocast(const Form& form, Product operands, std::string_view kernel) {
+Tensor product_under_autocast(const Form& form, Product operands, std::string_view kernel) {
   parse_kernel(form, kernel);
   if (!operands.a.is_complex() && !autocasts_to_float32(operands.a))
     return torch_counterpart(form, operands);
@@ -91,7 +91,7 @@ void define_composite(torch::Library& library, const std::string& name, const ch
   for (const DispatchKey key : kCompositeKeys)
     library.impl(name.c_str(), key, make_kernel(decompose));
   for (const DispatchKey key : kAutocastKeys)
-    library.impl(name.c_str(), key, make_kernel(under_autocast));
+    library.impl(name.c_str(), key, make_kernel(product_under_autocast));
   keep_lazy_bits(library, name.c_str());
 }
 
