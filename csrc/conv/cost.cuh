@@ -26,14 +26,15 @@ inline double bytes_of(const Problem& p, Result tensor) {
   return sizeof(float) * of_group * p.groups;
 }
 
-// Of one panel. The survey and the split each read about as much as the split writes.
+// Of one panel. The survey and the split each read about as much as the split writes, partly from
+// L2.
 template <class Product>
 double expected_seconds(const Product& product, size_t workspace_bytes, const Device& device) {
-  constexpr double kFixedSeconds = 22e-6, kPasses = 3;
-  constexpr double kShareOfTf32Peak = 0.53, kHalfTileShare = 0.65, kLeastSteps = 7;
+  constexpr double kFixedSeconds = std::is_same_v<Product, WeightSums> ? 31e-6 : 21e-6;
+  constexpr double kPasses = 2.5, kShareOfTf32Peak = 0.48, kHalfTileShare = 0.66, kStepsForTile = 5;
   const double flops = kShareOfTf32Peak * device.tensor_ratio * device.fma_flops / device.sm_count;
   const double step = 2.0 * kTile * kTile * kStepK / flops;
-  const double steps = std::max(1.0 * product.steps / product.tiles.slices(), kLeastSteps);
+  const double steps = 1.0 * product.steps / product.tiles.slices() + kStepsForTile;
   const double multiply = ceil_div(product.tiles.tiles(), device.sm_count) * steps * step *
                           (product.tile_rows < kTile ? kHalfTileShare : 1);
   return kFixedSeconds + seconds_to_move(kPasses * workspace_bytes, device) + multiply;
@@ -41,7 +42,7 @@ double expected_seconds(const Product& product, size_t workspace_bytes, const De
 
 // Once for all panels.
 inline double seconds_to_store(const Problem& p, const Device& device) {
-  constexpr double kPasses = 1.5;  // the stores are scattered
+  constexpr double kPasses = 1.3;  // the stores are scattered
   return seconds_to_move(kPasses * bytes_of(p, p.result), device);
 }
 

@@ -4,42 +4,32 @@
 namespace sgemm::conv {
 namespace {
 
-// A thread takes one column of a few rows, so that it has several reads in flight.
-constexpr int kThreads = 128, kRows = 4;
+constexpr int kThreads = 256;
 
 __global__ void __launch_bounds__(kThreads)
     sum_slices(const __grid_constant__ WeightSums product, bool adds) {
   let_next_kernel_start();
+  const unsigned area = product.rows() * product.cols, index = blockIdx.x * kThreads + threadIdx.x;
+  const unsigned group = index / area, inside = index % area;
+  if (group >= product.groups) return;
+  const auto [shift, channel] = product.column_at(inside % product.cols);
+  const unsigned point = inside / product.cols * product.shifts.count + shift;
+  float* result = product.weight.entry(group, point, channel);
+  if (!result) return;
   wait_for_previous_kernel();
-  const unsigned index = blockIdx.x * kThreads + threadIdx.x, col = index % product.cols;
-  const unsigned bands = ceil_div(product.rows(), kRows), band = index / product.cols;
-  const unsigned group = band / bands, first = band % bands * kRows;
-  const auto [shift, channel] = product.column_at(col);
-  if (group >= product.groups || !product.weight.entry(0, shift, channel)) return;
-
-  const unsigned slices = product.tiles.slices(), area = product.rows() * product.cols;
-  const float* partials = product.partials + int64_t{group} * slices * area + col;
-  float sums[kRows] = {};
+  const int slices = product.tiles.slices();
+  const float* partials = product.partials + int64_t{group} * slices * area + inside;
+  float sum = 0;
 #pragma unroll 8
-  for (unsigned slice = 0; slice < slices; ++slice, partials += area) {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      sums[i] += partials[min(first + i, product.rows() - 1) * product.cols];
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < kRows; ++i) {
-    float* result =
-        product.weight.entry(group, (first + i) * product.shifts.count + shift, channel);
-    if (result) *result = adds ? *result + sums[i] : sums[i];
-  }
+  for (int slice = 0; slice < slices; ++slice) sum += partials[int64_t{slice} * area];
+  *result = adds ? *result + sum : sum;
 }
 
 }  // namespace
 
 void launch_sum_slices(const WeightSums& product, bool adds, const Context& context) {
-  const int64_t threads = int64_t{product.groups} * ceil_div(product.rows(), kRows) * product.cols;
-  launch(sum_slices, early_grid(ceil_div(threads, kThreads), kThreads), context, product, adds);
+  const int64_t entries = int64_t{product.groups} * product.rows() * product.cols;
+  launch(sum_slices, early_grid(ceil_div(entries, kThreads), kThreads), context, product, adds);
 }
 
 }  // namespace sgemm::conv
