@@ -4,6 +4,8 @@ import ast
 import importlib
 import importlib.util
 import json
+import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -68,3 +70,29 @@ def test_the_triton_peer_takes_the_options_of_bench(invented_gpu, monkeypatch, t
     assert "missing.csv" in capsys.readouterr().err
     with pytest.raises(SystemExit, match="no backward"):
         peer.main(["--backward"])
+
+
+def measure_all(folder, *names, python):
+    """With a shell script in the place of Python."""
+    stand_in = folder / "python"
+    stand_in.write_text(f"#!/bin/sh\n{python}\n")
+    stand_in.chmod(0o755)
+    path = {"PATH": f"{folder}:{os.environ['PATH']}"}
+    command = [ROOT / "benchmarks/measure_all", folder / "my results", *names]
+    return subprocess.run(command, env=os.environ | path, capture_output=True, text=True)
+
+
+def test_each_result_is_stored_with_its_command_and_outlives_a_failure(tmp_path):
+    stores_json = 'for last; do :; done; echo {} >"$last"; echo 2.00x; echo Wrote "$last"'
+    assert measure_all(tmp_path, "programs", python=stores_json).returncode == 0
+    assert measure_all(tmp_path, "programs", python="exit 2").returncode == 1
+    assert {path.name: path.read_text() for path in (tmp_path / "my results").iterdir()} == {
+        "programs.txt": "$ python benchmarks/programs.py --json programs.json\n2.00x\n",
+        "programs.json": "{}\n",
+    }
+
+
+def test_an_unknown_result_runs_nothing(tmp_path):
+    run = measure_all(tmp_path, "suite", "sweet", python="echo ran")
+    assert (run.returncode, run.stdout) == (2, "")
+    assert "no result is named sweet" in run.stderr
