@@ -16,7 +16,9 @@ FLAGS += " -Itests/emulator/include -iquote tests/emulator -Icsrc"
 if platform.machine() == "x86_64":
     FLAGS += " -mfma"
 SANITIZERS = "-fsanitize=address,alignment -fno-sanitize-recover=all"
-KERNEL_FLAGS = f"-O2 {SANITIZERS} -include cuda_runtime.h -x c++"
+# -O2 takes twice as long to compile. The second flag keeps its fusing of a * b + c, as nvcc's does.
+KERNEL_FLAGS = f"-O1 -fexpensive-optimizations {SANITIZERS}"
+PRELUDE = FOLDER / "prelude.h"  # what nvcc includes by itself, precompiled
 
 RULES = f"""\
 builddir = {FOLDER}
@@ -25,6 +27,11 @@ rule compile
   depfile = $out.d
 rule link
   command = g++ {SANITIZERS} -no-pie -Wl,--wrap=__asan_register_globals $in -o $out
+rule prelude
+  command = echo '#include <cuda_runtime.h>' >$out
+build {PRELUDE}: prelude
+build {PRELUDE}.gch: compile {PRELUDE}
+  flags = {KERNEL_FLAGS} -x c++-header
 """
 
 
@@ -39,12 +46,13 @@ def _sources():
 
 
 def _flags(source):
-    if source.parent.name in ("attention", "conv"):  # they are for Hopper alone, and long
-        return f"{KERNEL_FLAGS} -O1 -D__CUDA_ARCH_FEAT_SM90_ALL"
+    kernel_flags = f"{KERNEL_FLAGS} -include {PRELUDE} -x c++"
+    if source.parent.name in ("attention", "conv"):  # they are for Hopper alone
+        return f"{kernel_flags} -fno-expensive-optimizations -D__CUDA_ARCH_FEAT_SM90_ALL"
     if source.name == "tensor_core.cpp":
         return "-O3 -march=native -fopenmp-simd -fno-trapping-math"  # to vectorise its sums
     if source.suffix == ".cu":
-        return KERNEL_FLAGS
+        return kernel_flags
     return "-O2" if source.name in UNSANITIZED else "-O1"
 
 
@@ -60,7 +68,7 @@ def build(overlay=None):
         if overlay and (overlay / source).exists():
             source, target = overlay / source, overlay / f"{source}.o"
             flags += f" -iquote {overlay}/csrc"
-        lines.append(f"build {target}: compile {source}\n  flags = {flags}")
+        lines.append(f"build {target}: compile {source} | {PRELUDE}.gch\n  flags = {flags}")
         objects.append(str(target))
     lines.append(f"build {program}: link {' '.join(objects)}\n")
 
@@ -74,3 +82,7 @@ def build(overlay=None):
     if result.returncode:
         raise RuntimeError(f"the emulator did not build:\n{result.stdout}{result.stderr}")
     return ROOT / program
+
+
+if __name__ == "__main__":
+    build()
