@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,9 @@ import torch
 from emulator import Emulator
 
 pytest.register_assert_rewrite("output_checks", "convolution_checks")
+# On the CPU, inductor compiles only the glue around our ops. To vectorise that, it would first try
+# each instruction set in a process of its own, and then read long headers for each kernel.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 
 def pytest_addoption(parser):
@@ -32,6 +36,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all that was imported
 
 
 @pytest.fixture(scope="session")

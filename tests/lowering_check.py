@@ -4,8 +4,10 @@ The caller's tensors lie far apart in one buffer of NaN. A launch may read only 
 write only the output's, or stay within the storage of a tensor that the call allocated.
 """
 
+import functools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from torch_sgemm._extension import _C
 
 ops = torch.ops.sgemm
 MARGIN = 1 << 12  # floats around each tensor
+_broadcast_shapes = functools.cache(np.broadcast_shapes)
 
 
 @dataclass(frozen=True)
@@ -67,64 +70,89 @@ class Case:
     @property
     def shape(self):
         a, b = self.a[0], self.b[0]
-        return (*np.broadcast_shapes(a[:-2], b[:-2]), a[-2], b[-1])
+        return (*_broadcast_shapes(a[:-2], b[:-2]), a[-2], b[-1])
 
 
-def _offsets(shape, strides):
-    offsets = np.zeros((), np.int64)
-    for size, stride in zip(shape, strides, strict=True):
-        offsets = offsets[..., None] + np.arange(size) * stride
-    return offsets
+class Footprint(NamedTuple):
+    offsets: np.ndarray  # of each entry, in a line
+    last: int
+    overlaps: bool
+
+
+def footprint(shape, strides):
+    """Most calls are for the same few, once dimensions of size 1 and their order are forgotten."""
+    axes = zip(strides, shape, strict=True)
+    return _footprint(*sorted(axis for axis in axes if axis[1] != 1))
+
+
+@functools.lru_cache(1 << 12)
+def _footprint(*axes):
+    offsets = np.zeros(1, np.int64)
+    for stride, size in axes:
+        assert stride >= 0
+        offsets = (offsets[:, None] + np.arange(size) * stride).ravel()
+    is_used = np.zeros(offsets.max(initial=0) + 1, bool)
+    is_used[offsets] = True
+    return Footprint(offsets, len(is_used) - 1, np.count_nonzero(is_used) < len(offsets))
+
+
+@functools.lru_cache(1 << 10)
+def _small_integers(seed, count):
+    """With these, every order of summation gives the same, exact result."""
+    return np.random.default_rng(seed).integers(-8, 9, count).astype(np.float32)
 
 
 class Arena:
     """One buffer that holds the named tensors, and knows which of its floats are whose."""
 
     def __init__(self, operands, dtype):
-        width, self.places, end = dtype.itemsize // 4, {}, MARGIN
+        width, layouts, end = dtype.itemsize // 4, {}, MARGIN
         for name, (shape, layout) in operands.items():
-            offsets = width * _offsets(shape, layout.strides(shape))
-            self.places[name] = end + offsets[..., None] + np.arange(width)
-            end += int(offsets.max(initial=0)) + MARGIN
+            strides = layout.strides(shape)
+            floats = footprint((*shape, width), (*(width * stride for stride in strides), 1))
+            layouts[name] = strides, end // width, end + floats.offsets
+            end += floats.last // width * width + MARGIN
         self.memory = np.full(end, np.nan, np.float32)
+        self.address = self.memory.ctypes.data
         self.readable, self.writable = np.zeros(end, bool), np.zeros(end, bool)
         self.tensors, self.values = {}, {}
-        numbers = np.random.default_rng(0)
         buffer = torch.from_numpy(self.memory).view(dtype)
-        for name, (shape, layout) in operands.items():
-            place = self.places[name]
-            # Small integers, so that every order of summation gives the same, exact result.
-            self.memory[place] = numbers.integers(-8, 9, place.shape)
+        for seed, (name, (shape, layout)) in enumerate(operands.items()):
+            strides, start, place = layouts[name]
+            self.memory[place] = _small_integers(seed, len(place))
             self.readable[place], self.writable[place] = True, name == "out"
-            start = int(place.flat[0]) // width if place.size else 0
-            x = buffer.as_strided(shape, layout.strides(shape), start)
+            x = buffer.as_strided(shape, strides, start)
             if layout.lazy:
                 x = x.conj() if dtype.is_complex else x._neg_view()
             self.tensors[name] = x
-            self.values[name] = x.to(torch.promote_types(dtype, torch.float64))
+            self.values[name] = x.cdouble() if dtype.is_complex else x.double()
+        self._before = self.memory.copy()
+
+    def has_stray_write(self):
+        changed = self.memory.view(np.int32) != self._before.view(np.int32)
+        return np.count_nonzero(changed & ~self.writable) > 0
 
     def check_and_compute(self, p):
-        views = [(p.a, p.m, p.k), (p.b, p.k, p.n), (p.c, p.m, p.n), (p.d, p.m, p.n)]
+        batch, m, n, k = p.batch, p.m, p.n, p.k
+        views = [(p.a, m, k), (p.b, k, n), (p.c, m, n), (p.d, m, n)]
         for index, ((address, *strides), rows, cols) in enumerate(views):
-            name, sizes = "ABCD"[index], (rows, cols, p.batch)
+            name, sizes = "ABCD"[index], (rows, cols, batch)
             if 0 in sizes or (name == "C" and p.beta == 0):
                 continue
-            offsets = _offsets(sizes, strides)
-            assert offsets.min() == 0
-            first = (address - self.memory.ctypes.data) // 4
+            offsets, last, overlaps = footprint(sizes, strides)
+            first = (address - self.address) // 4
             if 0 <= first < len(self.memory):
-                allowed = self.writable if name == "D" else self.readable
-                is_inside = first + offsets.max() < len(allowed) and allowed[first + offsets].all()
+                allowed = (self.writable if name == "D" else self.readable)[first:]
+                is_inside = last < len(allowed) and allowed[offsets].all()
             else:
                 storages = _C.intercepted_storages()
                 # A transposed Problem has A and B the other way round.
                 is_inside = any(
-                    start != self.memory.ctypes.data
-                    and start <= address < start + size - 4 * offsets.max()
+                    start != self.address and start <= address < start + size - 4 * last
                     for start, size in (storages[:2] if name in "AB" else [storages[index]])
                 )
             assert is_inside, f"a launch goes outside {name}"
-            assert name != "D" or len(set(offsets.flat)) == offsets.size, "D overlaps itself"
+            assert name != "D" or not overlaps, "D overlaps itself"
         compute(p)
 
 
@@ -138,7 +166,6 @@ def check(case, **interception):
     if case.gradients:
         operands["seed"] = (case.shape, Layout())
     arena, launches, results = Arena(operands, case.dtype), [], []
-    before = arena.memory.copy()
 
     def evaluate(tensors, product):
         addend = [tensors["out" if case.c == "out" else "c"]] if case.c else []
@@ -157,7 +184,8 @@ def check(case, **interception):
         return arena.tensors["out"]
 
     def exact(a, b, c=None):
-        return case.alpha * (a @ b) + (0 if c is None else case.beta * c)
+        product = a @ b if case.alpha == 1 else case.alpha * (a @ b)
+        return product if c is None else product.add(c, alpha=case.beta)
 
     def handle(problem):
         launches.append(problem)
@@ -169,8 +197,7 @@ def check(case, **interception):
         )
         for result, expected in zip(results, evaluate(arena.values, exact), strict=True):
             assert torch.equal(result.to(expected.dtype), expected), "wrong values"
-        kept = ~arena.writable
-        assert np.array_equal(arena.memory[kept], before[kept], equal_nan=True), "a stray write"
+        assert not arena.has_stray_write(), "a stray write"
         assert launches or math.prod(case.shape) == 0
     except AssertionError as error:
         raise AssertionError(f"{error}: {case}") from error
