@@ -4,6 +4,7 @@ import copy
 import importlib.metadata
 import json
 import os
+import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,10 @@ import units
 NAME = "torch_sgemm._C"
 # These follow Python's own flags, which ask for debug information. torch chooses the -std.
 CXX_FLAGS = ["-O2", "-g0", "-fvisibility=hidden"]
-NVCC_FLAGS = ["-O3", "-Xcompiler=-fvisibility=hidden"]
+# The kernels include nothing of torch, and C++20's library takes much longer to parse.
+NVCC_FLAGS = ["-std=c++17", "-O3", "-Xcompiler=-fvisibility=hidden"]
+# nvcc would read these by itself, but then ninja would not notice when they change.
+NVCC_FLAGS += shlex.split(os.environ.pop("NVCC_APPEND_FLAGS", ""))
 
 
 def sources(pattern: str) -> list[str]:
@@ -55,7 +59,7 @@ def build_arguments() -> dict[str, Any]:
     requested = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
     gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     visible = [10 * major + minor for major, minor in map(torch.cuda.get_device_capability, gpus)]
-    toolkit = None
+    toolkit, targets = None, []
     if torch.version.cuda:
         toolkit = cuda_toolkit.find(torch.version.cuda, required=bool(requested or visible))
     if toolkit is None:
@@ -84,7 +88,20 @@ def build_arguments() -> dict[str, Any]:
             written += units.write_units(folder)
             whole = copy.copy(extension)
             whole.sources = [*map(str, written), *extension.sources]
+            if targets and targets != [hopper := architectures.hopper_target(targets)]:
+                self.compile_for_hopper(whole, hopper)
             super().build_extension(whole)
+
+        def compile_for_hopper(self, extension: Extension, target: architectures.Target) -> None:
+            """Turns Hopper's sources into objects, since torch has one set of flags for a run."""
+            own = [*filter(architectures.is_for_hopper, extension.sources)]
+            extension.sources = [source for source in extension.sources if source not in own]
+            extension.extra_objects = self.compiler.compile(
+                own,
+                output_dir=f"{self.build_temp}/hopper",
+                include_dirs=extension.include_dirs,
+                extra_postargs={"cxx": [], "nvcc": [*NVCC_FLAGS, target.flag]},
+            )
 
     return {
         "ext_modules": [extension],

@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import cuda_toolkit
 import prerequisites
 import pytest
 import torch
+import units
 
 import torch_sgemm
 from torch_sgemm import _extension
@@ -57,6 +59,32 @@ def test_flags_keep_the_suffix_out_of_ptx():
         "-gencode=arch=compute_90a,code=sm_90a",
         "-gencode=arch=compute_90,code=compute_90",
     }
+
+
+@pytest.mark.parametrize(
+    ("requested", "expected"),
+    [("", "sm_90a"), ("9.0+PTX", "sm_90a"), ("8.0+PTX", "compute_80"), ("12.0;8.6", "compute_86")],
+)
+def test_hoppers_kernels_are_compiled_once(requested, expected):
+    targets = architectures.choose_targets(requested, [], CUDA_13)
+    assert architectures.hopper_target(targets).code == expected
+
+
+def test_which_sources_are_hoppers():
+    assert all((ROOT / folder).is_dir() for folder in architectures.HOPPER_FOLDERS)
+    assert architectures.is_for_hopper("csrc/gemm/fp16x3/split.cu")
+    for source in ["csrc/gemm/sum_slices.cu", "csrc/conv/host.cpp", "csrc/convert/split.cu"]:
+        assert not architectures.is_for_hopper(source)
+
+
+def test_each_file_of_the_binding_is_in_one_unit(monkeypatch, tmp_path):
+    monkeypatch.chdir(ROOT)
+    written = units.write_units(tmp_path)
+    included = re.findall(r'#include "torch/(.*)"', "".join(path.read_text() for path in written))
+    assert sorted(included) == sorted(path.name for path in units.BINDING.rglob("*.cpp"))
+    for path in written:
+        os.utime(path, (0, 0))
+    assert {path.stat().st_mtime for path in units.write_units(tmp_path)} == {0}
 
 
 @pytest.mark.parametrize(
@@ -110,7 +138,7 @@ def test_backend_sees_the_torch_that_isolation_hides(tmp_path):
 
 @pytest.fixture
 def source(tmp_path):
-    left_out = shutil.ignore_patterns(".*", "build", "*.so", "*-info")
+    left_out = shutil.ignore_patterns(".*", "build", "*.so", "*-info", "__pycache__")
     return shutil.copytree(ROOT, tmp_path / "source", ignore=left_out)
 
 
@@ -186,7 +214,7 @@ def test_setuptools_still_imports_after_us():
 def test_a_checkout_borrows_the_installed_library(tmp_path):
     checkout, installed = (tmp_path / place / "torch_sgemm" for place in ("checkout", "site"))
     package = Path(torch_sgemm.__file__).parent
-    shutil.copytree(package, checkout, ignore=shutil.ignore_patterns("*.so"))
+    shutil.copytree(package, checkout, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     installed.mkdir(parents=True)
     library = shutil.copy(_extension._C.__file__, installed)
     code = "import torch_sgemm as t; print(t.__path__[0], t._extension._C.__file__)"
