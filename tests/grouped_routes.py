@@ -1,7 +1,6 @@
 """What the tests of grouped products share: the forms, a reference, and a stand-in for the GPU."""
 
 import contextlib
-import ctypes
 import functools
 import itertools
 
@@ -10,7 +9,8 @@ import op_routes
 import pytest
 import torch
 import torch.nn.functional as F
-from op_routes import CUDA, _array, compute, enable_on_cpu, invented_hopper
+from intercepted_memory import array_at
+from op_routes import CUDA, compute, enable_on_cpu, invented_hopper, matrices_at
 
 import torch_sgemm
 from torch_sgemm import _plans
@@ -69,17 +69,10 @@ def compute_groups(*, cuts_k, groups, m, n, k, ends, a, b, d, arithmetic):
     """What the kernels would do with the GroupedProblem, on its raw addresses."""
     assert min(groups, m, n, k) >= 1 and a[3] == (b if cuts_k else d)[3] == 0
     views = [(a, 1, m, k), (b, 1 if cuts_k else groups, k, n), (d, groups if cuts_k else 1, m, n)]
-    reaches = [(ends, 4 * groups)]
-    for (address, *strides), count, rows, cols in views:
-        reaches.append((address, 4 + 4 * np.dot(strides, [rows - 1, cols - 1, count - 1])))
-    storages = _C.intercepted_storages()
-    for address, size in reaches:
-        assert any(start <= address <= start + stored - size for start, stored in storages)
-
-    a, b, d = (_array(*view) for view in views)
+    a, b, d = (matrices_at(*view) for view in views)
     d[...] = 0
     with np.errstate(all="ignore"):
-        for group, span in enumerate(spans((ctypes.c_int32 * groups).from_address(ends))):
+        for group, span in enumerate(spans(array_at(ends, [groups], dtype=np.int32).tolist())):
             if cuts_k:
                 d[group] = a[0, :, span].astype(np.float64) @ b[0, span]
             else:

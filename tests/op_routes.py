@@ -1,6 +1,5 @@
 """Runs a test of the ops on each route that a product can take."""
 
-import ctypes
 import functools
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.intercepted_memory import array_at  # OpInfo's process has only the root on its path
 from torch_sgemm import disable
 from torch_sgemm._extension import _C
 
@@ -35,14 +35,12 @@ def invented_hopper(**changes):
     return _C.Device(**facts | changes)
 
 
-def _array(view, batch, rows, cols):
+def matrices_at(view, batch, rows, cols):
+    """Of a Problem's A, B, C or D."""
     address, row_stride, col_stride, batch_stride = view
-    shape, strides = (batch, rows, cols), (4 * batch_stride, 4 * row_stride, 4 * col_stride)
-    if 0 in shape:
-        return np.zeros(shape, np.float32)
-    extent = 4 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    memory = (ctypes.c_char * extent).from_address(address)
-    return np.ndarray(shape, np.float32, memory, strides=strides)
+    if 0 in (batch, rows, cols):
+        return np.zeros((batch, rows, cols), np.float32)
+    return array_at(address, (batch, rows, cols), (batch_stride, row_stride, col_stride))
 
 
 ACTIVATIONS = {"none": lambda x: x, "relu": F.relu, "gelu": lambda x: F.gelu(x, approximate="tanh")}
@@ -53,11 +51,11 @@ def compute(p):
     result = np.zeros((p.batch, p.m, p.n))
     with np.errstate(all="ignore"):
         if p.alpha != 0:
-            a, b = _array(p.a, p.batch, p.m, p.k), _array(p.b, p.batch, p.k, p.n)
+            a, b = matrices_at(p.a, p.batch, p.m, p.k), matrices_at(p.b, p.batch, p.k, p.n)
             result += p.alpha * np.einsum("bmk,bkn->bmn", a, b, dtype=np.float64)
         if p.beta != 0:
-            result += p.beta * _array(p.c, p.batch, p.m, p.n).astype(np.float64)
-        _array(p.d, p.batch, p.m, p.n)[...] = ACTIVATIONS[p.activation.name](
+            result += p.beta * matrices_at(p.c, p.batch, p.m, p.n).astype(np.float64)
+        matrices_at(p.d, p.batch, p.m, p.n)[...] = ACTIVATIONS[p.activation.name](
             torch.tensor(result)
         ).numpy()
 

@@ -5,22 +5,20 @@ it, and puts NaN wherever that header lets a kernel leave anything.
 """
 
 import contextlib
-import ctypes
 
 import numpy as np
 
 import torch_sgemm
+from tests.intercepted_memory import array_at  # OpInfo's process has only the root on its path
 from torch_sgemm._extension import _C
 
 ALL, LOWER, ABOVE_DIAGONAL = range(3)
+_ALL_MEMORY = [(0, 2**64)]  # the solvers do not tell their storages
 
 
 def _array(view, *shape, dtype=np.float32):
     address, *strides = view
-    assert min(shape) >= 1 and min(strides) >= 0
-    extent = 4 * (1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)))
-    buffer = (ctypes.c_char * extent).from_address(address)
-    return np.ndarray(shape, dtype, buffer, strides=[4 * step for step in strides])
+    return array_at(address, shape, strides, dtype, _ALL_MEMORY)
 
 
 class StandIn:
