@@ -5,7 +5,6 @@ its limit. A complex product called by name has no limit, since it cannot be lef
 """
 
 import math
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 import torch_sgemm
-from torch_sgemm._timing import time_calls
+from torch_sgemm._timing import loop_seconds, time_calls
 
 MIB = 1 << 20
 ABOUT_ONE = 1.1
@@ -85,12 +84,7 @@ def wall_seconds(step: Callable[[], None], steps: int = 4) -> float:
     """A failed allocation costs the host's time, which CUDA events could miss."""
     step()
     step()
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(steps):
-        step()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / steps
+    return loop_seconds(step, steps)
 
 
 def time_training(free_mib: int) -> tuple[float, list[float]]:

@@ -1,15 +1,13 @@
 """complex64 products against torch.matmul: speed, norm-wise error against complex128, and whether
 enable() takes them. The sizes lie on both sides of its rule, `complex_beats_torch`."""
 
-import time
-from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
 import torch_sgemm
-from torch_sgemm._timing import time_calls
+from torch_sgemm._timing import loop_seconds, time_calls
 
 # The batch, M, N, K, and for A and B: N as stored, H for a conjugate-transposed view, or I for
 # interleaved matrices, where only the batch has stride 1.
@@ -38,16 +36,6 @@ def operand(batch: int, rows: int, cols: int, layout: str) -> Tensor:
     return torch.randn(batch, rows, cols, dtype=torch.complex64, device="cuda").squeeze(0)
 
 
-def loop_seconds(call: Callable[[], Tensor], calls: int = 10) -> float:
-    """One call of a loop, which takes the host's time if that is longer than the GPU's."""
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        call()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / calls
-
-
 def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA GPU.")
@@ -61,10 +49,8 @@ def main() -> None:
         exact = a.to(torch.complex128) @ b.to(torch.complex128)
         calls = [partial(torch.matmul, a, b), partial(torch_sgemm.matmul, a, b)]
         theirs, ours = time_calls(calls, seconds=0.03)
-        gain, loop_gain = (
-            theirs.seconds / ours.seconds,
-            loop_seconds(calls[0]) / loop_seconds(calls[1]),
-        )
+        gain = theirs.seconds / ours.seconds
+        loop_gain = loop_seconds(calls[0], 10) / loop_seconds(calls[1], 10)
         errors = "".join(
             f"{(t.result - exact).norm() / exact.norm():11.1e}" for t in (theirs, ours)
         )

@@ -1,4 +1,4 @@
-"""Handwritten CUDA kernels for fast, accurate float32 matrix products and attention in PyTorch."""
+"""Handwritten CUDA kernels for fast, true float32 products, attention, convolutions and solvers."""
 
 from . import _rules, linalg, nn  # noqa: F401  (importing _rules registers them)
 from ._attention import scaled_dot_product_attention

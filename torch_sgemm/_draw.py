@@ -1,16 +1,18 @@
-"""Seeded random float32 numbers."""
+"""Seeded random numbers."""
 
 import torch
 from torch import Tensor
 
 
 class Draw:
+    dtype = torch.float32
+
     def __init__(self, device: torch.device | str, seed: int) -> None:
         self.device = device
         self._generator = torch.Generator(device).manual_seed(seed)
 
     def _empty(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=torch.float32, device=self.device)
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     def normal(self, *shape: int) -> Tensor:
         return self._empty(*shape).normal_(generator=self._generator)

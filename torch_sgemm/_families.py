@@ -1,39 +1,35 @@
 """Seeded operands whose values have broken float32 products, for any sizes."""
 
+import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ._draw import Draw
+
 Pair = tuple[Tensor, Tensor]
 
 
-@dataclass
-class _Draw:
+class _Draw(Draw):
     """Sizes and random numbers. Values are float64 until operands() rounds them."""
 
-    m: int
-    n: int
-    k: int
-    generator: torch.Generator
+    dtype = torch.float64
 
-    def _empty(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=torch.float64, device=self.generator.device)
+    def __init__(self, m: int, n: int, k: int, device: torch.device | str, seed: int) -> None:
+        super().__init__(device, seed)
+        self.m, self.n, self.k = m, n, k
 
-    def normal(self, *shape: int) -> Tensor:
-        return self._empty(*shape).normal_(generator=self.generator)
-
-    def uniform(self, low: float, high: float, *shape: int) -> Tensor:
-        return self._empty(*shape).uniform_(low, high, generator=self.generator)
+    def transposed(self) -> "_Draw":
+        """For B^T A^T. It draws from the same numbers."""
+        other = copy.copy(self)
+        other.m, other.n = self.n, self.m
+        return other
 
     def near_one(self, *shape: int) -> Tensor:
         """Either sign, and a size from 1 to 2."""
         return self.uniform(1, 2, *shape).copysign(self.normal(*shape))
-
-    def index(self, count: int) -> Tensor:
-        return torch.arange(count, device=self.generator.device)
 
     def pair(self, make: Callable[[int, int], Tensor] | None = None) -> Pair:
         make = make or self.normal
@@ -54,7 +50,7 @@ def operands(
     family: str, m: int, n: int, k: int, device: torch.device | str = "cpu", seed: int = 0
 ) -> Pair:
     """Contiguous float32 matrices, m x k and k x n. Each size is at least 1."""
-    a, b = FAMILIES[family](_Draw(m, n, k, torch.Generator(device).manual_seed(seed)))
+    a, b = FAMILIES[family](_Draw(m, n, k, device, seed))
     return a.float().contiguous(), b.float().contiguous()
 
 
@@ -189,7 +185,7 @@ def _many_dwarfed(d: _Draw) -> Pair:
 
 @_family
 def _dwarfed_in_b(d: _Draw) -> Pair:
-    a, b = _dwarfed(_Draw(d.n, d.m, d.k, d.generator), slice(None, None, 3), slice(None, None, 29))
+    a, b = _dwarfed(d.transposed(), slice(None, None, 3), slice(None, None, 29))
     return b.mT, a.mT
 
 

@@ -71,10 +71,15 @@ def parse_size(text: str) -> int:
     return int(whole[1])
 
 
+def split_sizes(text: str) -> list[str]:
+    """The parts of a text such as 8x64x128."""
+    return re.split("[xX\N{MULTIPLICATION SIGN}]", text)
+
+
 def parse_shape(text: str) -> Shape:
     """MxNxK or BATCHxMxNxK, with an optional layout after a colon: 8192x3072x768:NT."""
     sizes, _, layout = text.partition(":")
-    parts = re.split("[xX\N{MULTIPLICATION SIGN}]", sizes)
+    parts = split_sizes(sizes)
     if len(parts) not in (3, 4):
         raise ValueError(f"{text!r} is not MxNxK or BATCHxMxNxK, such as 8192x3072x768:NT")
     *batch, m, n, k = map(parse_size, parts)

@@ -1,9 +1,8 @@
 """The op and sizes of a solver's call that is timed, and how a user writes them."""
 
-import re
 from dataclasses import dataclass
 
-from ._shapes import parse_size
+from ._shapes import parse_size, split_sizes
 
 # The least FLOP that each needs, over order^2 columns.
 _WORK = {"cholesky": 1 / 3, "solve_triangular": 1, "cholesky_solve": 2, "cholesky_inverse": 2 / 3}
@@ -51,7 +50,7 @@ def parse_solver_shapes(text: str) -> list[SolverShape]:
     if chosen := [shape for shape in SUITE if text in ("all", shape.group)]:
         return chosen
     op, _, sizes = text.partition(":")
-    parts = re.split("[xX\N{MULTIPLICATION SIGN}]", sizes)
+    parts = split_sizes(sizes)
     if op not in _WORK or len(parts) > 3:
         raise ValueError(
             f"{text!r} is not OP, OP:ORDER, OP:ORDERxCOLUMNS or OP:BATCHxORDERxCOLUMNS, "

@@ -69,3 +69,13 @@ def time_calls(calls: Sequence[Callable[[], Any]], seconds: float = 0.2) -> list
         low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
         timings.append(Timing(median, (high - low) / median, result))
     return timings
+
+
+def loop_seconds(call: Callable[[], Any], calls: int) -> float:
+    """One call of a loop by the clock, which counts the host's time if that is the longer."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / calls

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import grouped_mm
 from .._shapes import Shape
-from .measure import Bench, Contender, Workload
+from .measure import Bench, Contender, Workload, worst_of
 from .results import TORCH, Row
 
 
@@ -83,7 +83,7 @@ class _GroupedWorkload(Workload):
             for x, (a, b) in zip(results, self.factors, strict=True)
             for group, rows in enumerate(self.rows)
         ]
-        return float(torch.tensor(errors).max())  # which keeps a NaN
+        return worst_of(errors)
 
 
 def rows(bench: Bench, shape: Shape, contenders: Sequence[Contender]) -> Iterator[Row]:
