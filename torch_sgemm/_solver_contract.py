@@ -23,18 +23,18 @@ def _strips(x: Tensor, dim: int) -> Iterator[slice]:
     return (slice(first, first + step) for first in range(0, x.shape[dim], step))
 
 
-def cholesky_error(a: Tensor, lower: Tensor) -> float:
-    """The largest |L L^T - A|_ij / sqrt(A_ii A_jj), over the lower triangle of A."""
+def cholesky_errors(a: Tensor, lower: Tensor) -> Tensor:
+    """Each matrix's largest |L L^T - A|_ij / sqrt(A_ii A_jj), over the lower triangle of A."""
     roots, errors = a.diagonal(0, -2, -1).double().sqrt(), []
     lower = lower.double()
     for rows in _strips(a, -2):
         residual = (lower[..., rows, :] @ lower.mT - a[..., rows, :]).tril_(rows.start).abs_()
-        errors.append((residual / roots[..., rows, None] / roots[..., None, :]).max())
-    return torch.stack(errors).max().item()
+        errors.append((residual / roots[..., rows, None] / roots[..., None, :]).amax((-2, -1)))
+    return torch.stack(errors).amax(0)
 
 
-def solve_error(factors: list[Tensor], x: Tensor, b: Tensor) -> float:
-    """The largest |T X - B| / (|T| |X|), where T is the product of the factors."""
+def solve_errors(factors: list[Tensor], x: Tensor, b: Tensor) -> Tensor:
+    """Each matrix's largest |T X - B| / (|T| |X|), where T is the product of the factors."""
     factors, errors = [factor.double() for factor in factors], []
     for columns in _strips(x, -1):
         product = x[..., columns].double()
@@ -42,8 +42,16 @@ def solve_error(factors: list[Tensor], x: Tensor, b: Tensor) -> float:
         for factor in reversed(factors):
             product, size = factor @ product, factor.abs() @ size
         residual = (product - b[..., columns]).abs_()
-        errors.append((residual / size).masked_fill_(residual == 0, 0).max())
-    return torch.stack(errors).max().item()
+        errors.append((residual / size).masked_fill_(residual == 0, 0).amax((-2, -1)))
+    return torch.stack(errors).amax(0)
+
+
+def cholesky_error(a: Tensor, lower: Tensor) -> float:
+    return cholesky_errors(a, lower).max().item()
+
+
+def solve_error(factors: list[Tensor], x: Tensor, b: Tensor) -> float:
+    return solve_errors(factors, x, b).max().item()
 
 
 _Draw = Callable[[int], Tensor]  # so many normal numbers for each row

@@ -1,0 +1,117 @@
+"""That the soak finds the one wrong call of a round, and counts rightly."""
+
+import math
+from collections import Counter
+
+import pytest
+import torch
+
+from torch_sgemm import _plans
+from torch_sgemm._attention_contract import Contract
+
+from . import solver_rounds
+from .attention_rounds import Attention
+from .rounds import inputs_of_call, launched_by
+from .tally import OPS, shares_of, soak
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Using padding='same'"),
+    pytest.mark.usefixtures("plain_cpu_convolutions"),
+]
+# Of a small case with normal values, and with gradients if the op has them.
+SEEDS = dict.fromkeys(OPS, 4) | {
+    "product_by_plan": 156,
+    "product_by_name": 67,
+    "grouped_mm": 10,
+    "attention": 139,
+    "convolution": 138,
+}
+CALLS = 3
+
+
+def as_if_ours(work):
+    """On the CPU torch computes every call."""
+    work()
+    return ["a stand-in"]
+
+
+@pytest.fixture(autouse=True)
+def _few_calls(monkeypatch):
+    monkeypatch.setattr(solver_rounds, "_POOL_ORDER", 256)
+    for kind, _ in OPS.values():
+        monkeypatch.setattr(kind, "most_calls", CALLS)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def machine(request):
+    """The device, and how to see launches."""
+    if request.param == "cpu":
+        return {"device": "cpu", "launched_by": as_if_ours}
+    if not _plans.device_facts(0).has_wgmma:
+        pytest.skip("the soak needs a Hopper GPU")
+    return {"device": "cuda", "launched_by": launched_by}
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_one_wrong_entry_fails_its_call_alone(op, machine, monkeypatch):
+    if (op, machine["device"]) == ("product_by_plan", "cpu"):
+        pytest.skip("a plan needs a CUDA GPU")
+    kind, seed = OPS[op][0], SEEDS[op]
+    right = kind.call
+    outputs = right(kind(seed, machine["device"]), 0)
+    tally = soak(op, seed, CALLS, **machine)
+    assert tally.failures == []
+    assert tally.summary().items() >= {"cases": CALLS, "passed": CALLS, "geometries": 1}.items()
+    assert tally.counts["with_gradients"] == CALLS * (len(outputs) > 1)
+
+    for name in outputs:
+
+        def wrong(self, index, name=name):
+            outputs = right(self, index)
+            if index == 1:  # by about as much as TF32 is
+                outputs[name][outputs[name].abs() == outputs[name].abs().max()] *= 1 + 2**-11
+            return outputs
+
+        monkeypatch.setattr(kind, "call", wrong)
+        tally = soak(op, seed, CALLS, **machine)
+        assert (tally.counts["cases"], tally.counts["passed"]) == (CALLS, CALLS - 1), name
+        (failure,) = tally.failures
+        assert failure["replay"] == f"{op}:{seed}:1"
+        assert {figure.split()[0] for figure in failure["shares"]} == {name}
+
+
+def test_a_call_that_launches_nothing_of_ours_is_no_case():
+    turns = iter([1, 0, 1])
+    tally = soak(
+        "cholesky",
+        SEEDS["cholesky"],
+        CALLS,
+        "cpu",
+        launched_by=lambda x: as_if_ours(x) * next(turns),
+    )
+    assert tally.counts == Counter(cases=2, passed=2, left_to_torch=1)
+
+
+def test_nan_and_an_exception_fail(monkeypatch):
+    kind, seed = OPS["cholesky"][0], SEEDS["cholesky"]
+    monkeypatch.setattr(kind, "call", lambda self, index: {"result": self.a[index] * math.nan})
+    assert len(soak("cholesky", seed, CALLS, "cpu", launched_by=as_if_ours).failures) == CALLS
+    monkeypatch.setattr(kind, "call", lambda self, index: 1 / 0)
+    tally = soak("cholesky", seed, CALLS, "cpu", launched_by=as_if_ours)
+    assert tally.counts == {"errors": 1}
+    assert "ZeroDivisionError" in tally.failures[0]["error"]
+
+
+# Among them: groups, few scores, a mask's gradient that is summed over the batch, and zeros.
+@pytest.mark.parametrize("seed", [7, 22, 31, 83, 139, 152, 295])
+def test_a_round_of_attention_has_the_limits_of_each_calls_own_contract(seed):
+    round = Attention(seed, "cpu")
+    outputs = round.run(as_if_ours)[0]
+    names, rows = shares_of(round, outputs)
+    plain = round.case.inputs("cpu")
+    for index, row in enumerate(rows.tolist()):
+        inputs = inputs_of_call(round.inputs, index)
+        assert inputs.key.stride() == plain.key.stride()
+        assert not torch.equal(inputs.key, round.inputs.key[index - 1])
+        expected = Contract(inputs).shares({name: x[index] for name, x in outputs.items()})
+        assert dict(zip(names, row, strict=True)) == pytest.approx(expected, rel=1e-4, abs=1e-6)
