@@ -18,7 +18,7 @@ from .tally import OPS, Tally, shares_of, soak
 
 STEPS = 100  # into which each op's cases are cut, so that all ops advance together
 STREAMS = 3  # a small case leaves most of the GPU idle
-MOST_LISTED = 20  # failures of one op
+MOST_LISTED = 20  # failed rounds of one op
 
 
 def parse_arguments():
@@ -26,7 +26,7 @@ def parse_arguments():
     parser.add_argument("--cases", type=int, default=1_000_000, help="at least, over all ops")
     parser.add_argument("--ops", nargs="+", choices=OPS, default=list(OPS))
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--processes", type=int, default=12)
+    parser.add_argument("--processes", type=int, default=14)
     parser.add_argument("--seconds", type=float, default=1e9, help="start nothing after so long")
     parser.add_argument("--json", type=Path, help="write the result here")
     parser.add_argument("--replay", metavar="OP:SEED:CALL", help="as a failure prints it")
@@ -99,7 +99,9 @@ def main():
         "counts": summaries,
         "failures": total.failures,
     }
-    print(f"{result['seconds']} s on {result['gpu']}, with {len(total.failures):,} failures")
+    print(
+        f"{result['seconds']} s on {result['gpu']}, with failures in {len(total.failures):,} rounds"
+    )
     if arguments.json:
         arguments.json.write_text(json.dumps(result, indent=1) + "\n")
     if total.counts["cases"] < arguments.cases:

@@ -4,6 +4,7 @@ import math
 import traceback
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -15,16 +16,27 @@ from .solver_rounds import Cholesky, CholeskyInverses, CholeskySolves, Triangula
 
 # Each op's rounds, and its part of every thousand cases.
 OPS = {
-    "product_by_plan": (PlannedProducts, 450),
-    "product_by_name": (NamedProducts, 200),
-    "grouped_mm": (GroupedProducts, 100),
-    "attention": (Attention, 100),
-    "convolution": (Convolutions, 100),
-    "cholesky": (Cholesky, 18),
-    "solve_triangular": (TriangularSolves, 22),
-    "cholesky_solve": (CholeskySolves, 8),
+    "product_by_plan": (PlannedProducts, 400),
+    "product_by_name": (NamedProducts, 270),
+    "grouped_mm": (GroupedProducts, 130),
+    "attention": (Attention, 85),
+    "convolution": (Convolutions, 80),
+    "cholesky": (Cholesky, 11),
+    "solve_triangular": (TriangularSolves, 17),
+    "cholesky_solve": (CholeskySolves, 5),
     "cholesky_inverse": (CholeskyInverses, 2),
 }
+
+
+class Finished(NamedTuple):
+    """What is kept of a round until its shares are read."""
+
+    name: str
+    geometry: str
+    has_gradients: bool
+    labels: list  # of each call; None if it launched nothing of ours
+    figures: list
+    shares: torch.Tensor  # on its way from the GPU
 
 
 @dataclass
@@ -33,7 +45,32 @@ class Tally:
     geometries: set = field(default_factory=set)
     functions: set = field(default_factory=set)  # of the GPU
     worst_share: float = 0
-    failures: list = field(default_factory=list)
+    failures: list = field(default_factory=list)  # one for each round, with its worst call
+
+    def count(self, round):
+        rows = round.shares.tolist()
+        ours = {index: max(rows[index]) for index, label in enumerate(round.labels) if label}
+        failed = sum(share > 1 for share in ours.values())
+        self.counts += Counter(
+            cases=len(ours),
+            passed=len(ours) - failed,
+            with_gradients=len(ours) * round.has_gradients,
+            left_to_torch=len(rows) - len(ours),
+        )
+        if ours:
+            self.geometries.add(round.geometry)
+            self.worst_share = max(self.worst_share, *ours.values())
+        if failed:
+            worst = max(ours, key=ours.get)
+            shares = zip(round.figures, rows[worst], strict=True)
+            self.failures.append(
+                {
+                    "replay": f"{round.name}:{worst}",
+                    "failed": f"{failed} of {len(ours)} calls",
+                    "case": round.labels[worst],
+                    "shares": {name: float(f"{x:.4g}") for name, x in shares if x > 1},
+                }
+            )
 
     def add(self, other):
         self.counts += other.counts
@@ -53,7 +90,8 @@ class Tally:
 
 def shares_of(round, outputs):
     """The names of the figures, and a row of them for each call. NaN becomes Inf, which fails."""
-    shares = round.shares(outputs)
+    with torch.autograd.set_multithreading_enabled(False):
+        shares = round.shares(outputs)
     rows = torch.stack([x.double() for x in shares.values()], 1)
     return list(shares), rows.nan_to_num(math.inf, math.inf)
 
@@ -67,9 +105,12 @@ def soak(op, first_seed, cases, device, streams=(None,), launched_by=launched_by
                 round = OPS[op][0](seed, device)
                 outputs, launches = round.run(launched_by)
                 names, rows = shares_of(round, outputs)
+                rows = rows.to("cpu", non_blocking=True)
             tally.functions.update(*launches)
             labels = [round.describe(i) if x else None for i, x in enumerate(launches)]
-            unread.append((seed, round.geometry, round.has_gradients, labels, names, rows))
+            unread.append(
+                Finished(f"{op}:{seed}", round.geometry, round.has_gradients, labels, names, rows)
+            )
             made += round.calls
         except Exception:
             tally.counts["errors"] += 1
@@ -78,19 +119,6 @@ def soak(op, first_seed, cases, device, streams=(None,), launched_by=launched_by
         seed += 1
     if device == "cuda":
         torch.cuda.synchronize()
-    rows = torch.cat([x[-1].flatten() for x in unread]).tolist() if unread else []
-    figures = iter(rows)
-    for seed, geometry, has_gradients, labels, names, _ in unread:
-        for index, label in enumerate(labels):
-            shares = {name: next(figures) for name in names}
-            if label is None:
-                tally.counts["left_to_torch"] += 1
-                continue
-            over = {name: float(f"{x:.4g}") for name, x in shares.items() if x > 1}
-            tally.counts.update(cases=1, passed=int(not over), with_gradients=int(has_gradients))
-            tally.geometries.add(geometry)
-            tally.worst_share = max(tally.worst_share, *shares.values())
-            if over:
-                replay = f"{op}:{seed}:{index}"
-                tally.failures.append({"replay": replay, "case": label, "shares": over})
+    for round in unread:
+        tally.count(round)
     return tally

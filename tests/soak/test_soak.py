@@ -95,7 +95,7 @@ def test_a_call_that_launches_nothing_of_ours_is_no_case():
 def test_nan_and_an_exception_fail(monkeypatch):
     kind, seed = OPS["cholesky"][0], SEEDS["cholesky"]
     monkeypatch.setattr(kind, "call", lambda self, index: {"result": self.a[index] * math.nan})
-    assert len(soak("cholesky", seed, CALLS, "cpu", launched_by=as_if_ours).failures) == CALLS
+    assert soak("cholesky", seed, CALLS, "cpu", launched_by=as_if_ours).counts == {"cases": CALLS}
     monkeypatch.setattr(kind, "call", lambda self, index: 1 / 0)
     tally = soak("cholesky", seed, CALLS, "cpu", launched_by=as_if_ours)
     assert tally.counts == {"errors": 1}
