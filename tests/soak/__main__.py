@@ -7,7 +7,7 @@ import multiprocessing
 import sys
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
 import torch
@@ -18,6 +18,7 @@ from .tally import OPS, Tally, shares_of, soak
 
 STEPS = 100  # into which each op's cases are cut, so that all ops advance together
 STREAMS = 3  # a small case leaves most of the GPU idle
+SECONDS_BETWEEN_SAVES = 4
 MOST_LISTED = 20  # failed rounds of one op
 
 
@@ -26,7 +27,7 @@ def parse_arguments():
     parser.add_argument("--cases", type=int, default=1_000_000, help="at least, over all ops")
     parser.add_argument("--ops", nargs="+", choices=OPS, default=list(OPS))
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--processes", type=int, default=14)
+    parser.add_argument("--processes", type=int, default=12)
     parser.add_argument("--seconds", type=float, default=1e9, help="start nothing after so long")
     parser.add_argument("--json", type=Path, help="write the result here")
     parser.add_argument("--replay", metavar="OP:SEED:CALL", help="as a failure prints it")
@@ -42,29 +43,60 @@ def step(op, first_seed, cases, deadline):
     return op, soak(op, first_seed, cases, "cuda", streams()) if time.time() < deadline else Tally()
 
 
-def run(arguments, deadline):
-    tallies, parts = {op: Tally() for op in arguments.ops}, {op: OPS[op][1] for op in arguments.ops}
-    each = {op: -(-arguments.cases * parts[op] // (sum(parts.values()) * STEPS)) for op in parts}
-    # No step has as many as 10^7 rounds, so no two share a seed.
-    steps = [
-        (op, (arguments.seed * STEPS + number) * 10**7, each[op], deadline)
-        for number in range(STEPS)
-        for op in parts
-    ]
-    forking = multiprocessing.get_context("fork")  # so torch is imported only once
-    with ProcessPoolExecutor(arguments.processes, forking) as pool:
-        for op, tally in pool.map(step, *zip(*steps, strict=True)):
-            for failure in tally.failures[: max(MOST_LISTED - len(tallies[op].failures), 0)]:
-                print("FAILED: --replay", *failure.values(), flush=True)
-            tallies[op].add(tally)
-    return tallies
+def gpu_name():
+    return torch.cuda.get_device_name()
+
+
+def steps_of(arguments):
+    """The op, the first seed and the count of cases. Seeds lie too far apart to be shared."""
+    whole = sum(OPS[op][1] for op in arguments.ops) * STEPS
+    for number in range(STEPS):
+        for op in arguments.ops:
+            first_seed = (arguments.seed * STEPS + number) * 10**7
+            yield op, first_seed, -(-arguments.cases * OPS[op][1] // whole)
+
+
+def run(arguments, pool):
+    """The result is saved as it grows, so a run that is killed keeps its counts."""
+    start = saved_at = time.time()
+    gpu = pool.submit(gpu_name)  # CUDA must not start in a process that forks
+    steps = [pool.submit(step, *x, start + arguments.seconds) for x in steps_of(arguments)]
+    tallies = {op: Tally() for op in (*arguments.ops, "all")}
+
+    def save():
+        result = {
+            "gpu": gpu.result(),
+            "torch": torch.__version__,
+            "cuda": torch.version.cuda,
+            "torch_sgemm": torch_sgemm.__version__,
+            "seed": arguments.seed,
+            "seconds": round(time.time() - start, 1),
+            "counts": {op: tally.summary() for op, tally in tallies.items()},
+            "failures": tallies["all"].failures,
+        }
+        if arguments.json:
+            arguments.json.write_text(json.dumps(result, indent=1) + "\n")
+        progress = "{passed:,} of {cases:,} cases passed".format_map(result["counts"]["all"])
+        print(f"{result['seconds']} s on {result['gpu']}: {progress}", flush=True)
+        return result
+
+    for done in as_completed(steps):
+        op, tally = done.result()
+        for failure in tally.failures[: max(MOST_LISTED - len(tallies[op].failures), 0)]:
+            print("FAILED: --replay", *failure.values(), flush=True)
+        tallies[op].add(tally)
+        tallies["all"].add(tally)
+        if time.time() > saved_at + SECONDS_BETWEEN_SAVES:
+            save()
+            saved_at = time.time()
+    return save()
 
 
 def print_table(summaries):
     columns = list(next(iter(summaries.values())))
     print(" " * 16, *(f"{name.replace('_', ' '):>14}" for name in columns))
     for op, summary in summaries.items():
-        print(f"{op:16}", *(f"{summary[name]:14,}" for name in columns))
+        print(f"{op:16}", *(f"{summary[name]:14,}" for name in columns), flush=True)
 
 
 def replay(name):
@@ -79,34 +111,19 @@ def replay(name):
 
 
 def main():
-    arguments, start = parse_arguments(), time.time()
+    arguments = parse_arguments()
     warnings.filterwarnings("ignore", "Using padding='same'")
     torch.set_num_threads(1)
     if arguments.replay:
         return replay(arguments.replay)
-    tallies, total = run(arguments, start + arguments.seconds), Tally()
-    for tally in tallies.values():
-        total.add(tally)
-    summaries = {op: tally.summary() for op, tally in (tallies | {"all": total}).items()}
-    print_table(summaries)
-    result = {
-        "gpu": torch.cuda.get_device_name(),
-        "torch": torch.__version__,
-        "cuda": torch.version.cuda,
-        "torch_sgemm": torch_sgemm.__version__,
-        "seed": arguments.seed,
-        "seconds": round(time.time() - start, 1),
-        "counts": summaries,
-        "failures": total.failures,
-    }
-    print(
-        f"{result['seconds']} s on {result['gpu']}, with failures in {len(total.failures):,} rounds"
-    )
-    if arguments.json:
-        arguments.json.write_text(json.dumps(result, indent=1) + "\n")
-    if total.counts["cases"] < arguments.cases:
-        print(f"Only {total.counts['cases']:,} of {arguments.cases:,} cases ran")
-    return not total.failures and total.counts["cases"] >= arguments.cases
+    forking = multiprocessing.get_context("fork")  # so torch is imported only once
+    with ProcessPoolExecutor(arguments.processes, forking) as pool:
+        result = run(arguments, pool)
+        print_table(result["counts"])
+    cases = result["counts"]["all"]["cases"]
+    if cases < arguments.cases:
+        print(f"Only {cases:,} of {arguments.cases:,} cases ran")
+    return cases >= arguments.cases and not result["failures"]
 
 
 sys.exit(0 if main() else 1)

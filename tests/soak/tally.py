@@ -17,10 +17,10 @@ from .solver_rounds import Cholesky, CholeskyInverses, CholeskySolves, Triangula
 # Each op's rounds, and its part of every thousand cases.
 OPS = {
     "product_by_plan": (PlannedProducts, 400),
-    "product_by_name": (NamedProducts, 270),
+    "product_by_name": (NamedProducts, 290),
     "grouped_mm": (GroupedProducts, 130),
-    "attention": (Attention, 85),
-    "convolution": (Convolutions, 80),
+    "attention": (Attention, 75),
+    "convolution": (Convolutions, 70),
     "cholesky": (Cholesky, 11),
     "solve_triangular": (TriangularSolves, 17),
     "cholesky_solve": (CholeskySolves, 5),
@@ -36,7 +36,7 @@ class Finished(NamedTuple):
     has_gradients: bool
     labels: list  # of each call; None if it launched nothing of ours
     figures: list
-    shares: torch.Tensor  # on its way from the GPU
+    shares: torch.Tensor  # a row for each call
 
 
 @dataclass
@@ -105,7 +105,6 @@ def soak(op, first_seed, cases, device, streams=(None,), launched_by=launched_by
                 round = OPS[op][0](seed, device)
                 outputs, launches = round.run(launched_by)
                 names, rows = shares_of(round, outputs)
-                rows = rows.to("cpu", non_blocking=True)
             tally.functions.update(*launches)
             labels = [round.describe(i) if x else None for i, x in enumerate(launches)]
             unread.append(
@@ -119,6 +118,10 @@ def soak(op, first_seed, cases, device, streams=(None,), launched_by=launched_by
         seed += 1
     if device == "cuda":
         torch.cuda.synchronize()
-    for round in unread:
-        tally.count(round)
+    if unread:
+        parts = [round.shares.flatten() for round in unread]
+        for round, part in zip(
+            unread, torch.cat(parts).cpu().split(list(map(len, parts))), strict=True
+        ):
+            tally.count(round._replace(shares=part.view_as(round.shares)))
     return tally
