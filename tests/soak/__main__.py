@@ -1,0 +1,129 @@
+"""PYTHONPATH=tests python -m soak"""
+
+import argparse
+import functools
+import json
+import multiprocessing
+import sys
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+
+import torch
+
+import torch_sgemm
+
+from .tally import OPS, Tally, shares_of, soak
+
+STEPS = 100  # into which each op's cases are cut, so that all ops advance together
+STREAMS = 3  # a small case leaves most of the GPU idle
+SECONDS_BETWEEN_SAVES = 4
+MOST_LISTED = 20  # failed rounds of one op
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="python -m soak")
+    parser.add_argument("--cases", type=int, default=1_000_000, help="at least, over all ops")
+    parser.add_argument("--ops", nargs="+", choices=OPS, default=list(OPS))
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--processes", type=int, default=12)
+    parser.add_argument("--seconds", type=float, default=1e9, help="start nothing after so long")
+    parser.add_argument("--json", type=Path, help="write the result here")
+    parser.add_argument("--replay", metavar="OP:SEED:CALL", help="as a failure prints it")
+    return parser.parse_args()
+
+
+@functools.cache
+def streams():
+    return [torch.cuda.Stream() for _ in range(STREAMS)]
+
+
+def step(op, first_seed, cases, deadline):
+    return op, soak(op, first_seed, cases, "cuda", streams()) if time.time() < deadline else Tally()
+
+
+def gpu_name():
+    return torch.cuda.get_device_name()
+
+
+def steps_of(arguments):
+    """The op, the first seed and the count of cases. Seeds lie too far apart to be shared."""
+    whole = sum(OPS[op][1] for op in arguments.ops) * STEPS
+    for number in range(STEPS):
+        for op in arguments.ops:
+            first_seed = (arguments.seed * STEPS + number) * 10**7
+            yield op, first_seed, -(-arguments.cases * OPS[op][1] // whole)
+
+
+def run(arguments, pool):
+    """The result is saved as it grows, so a run that is killed keeps its counts."""
+    start = saved_at = time.time()
+    gpu = pool.submit(gpu_name)  # CUDA must not start in a process that forks
+    steps = [pool.submit(step, *x, start + arguments.seconds) for x in steps_of(arguments)]
+    tallies = {op: Tally() for op in (*arguments.ops, "all")}
+
+    def save():
+        result = {
+            "gpu": gpu.result(),
+            "torch": torch.__version__,
+            "cuda": torch.version.cuda,
+            "torch_sgemm": torch_sgemm.__version__,
+            "seed": arguments.seed,
+            "seconds": round(time.time() - start, 1),
+            "counts": {op: tally.summary() for op, tally in tallies.items()},
+            "failures": tallies["all"].failures,
+        }
+        if arguments.json:
+            arguments.json.write_text(json.dumps(result, indent=1) + "\n")
+        progress = "{passed:,} of {cases:,} cases passed".format_map(result["counts"]["all"])
+        print(f"{result['seconds']} s on {result['gpu']}: {progress}", flush=True)
+        return result
+
+    for done in as_completed(steps):
+        op, tally = done.result()
+        for failure in tally.failures[: max(MOST_LISTED - len(tallies[op].failures), 0)]:
+            print("FAILED: --replay", *failure.values(), flush=True)
+        tallies[op].add(tally)
+        tallies["all"].add(tally)
+        if time.time() > saved_at + SECONDS_BETWEEN_SAVES:
+            save()
+            saved_at = time.time()
+    return save()
+
+
+def print_table(summaries):
+    columns = list(next(iter(summaries.values())))
+    print(" " * 16, *(f"{name.replace('_', ' '):>14}" for name in columns))
+    for op, summary in summaries.items():
+        print(f"{op:16}", *(f"{summary[name]:14,}" for name in columns), flush=True)
+
+
+def replay(name):
+    """The whole round is drawn again, since its calls share one stream of random numbers."""
+    op, seed, index = name.split(":")
+    round = OPS[op][0](int(seed), "cuda")
+    names, rows = shares_of(round, round.run()[0])
+    print(round.describe(int(index)))
+    for figure, share in zip(names, rows[int(index)].tolist(), strict=True):
+        print(f"{figure}: {share:.4g} of its limit")
+    return rows[int(index)].max().item() <= 1
+
+
+def main():
+    arguments = parse_arguments()
+    warnings.filterwarnings("ignore", "Using padding='same'")
+    torch.set_num_threads(1)
+    if arguments.replay:
+        return replay(arguments.replay)
+    forking = multiprocessing.get_context("fork")  # so torch is imported only once
+    with ProcessPoolExecutor(arguments.processes, forking) as pool:
+        result = run(arguments, pool)
+        print_table(result["counts"])
+    cases = result["counts"]["all"]["cases"]
+    if cases < arguments.cases:
+        print(f"Only {cases:,} of {arguments.cases:,} cases ran")
+    return cases >= arguments.cases and not result["failures"]
+
+
+sys.exit(0 if main() else 1)

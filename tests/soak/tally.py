@@ -1,0 +1,127 @@
+"""Runs rounds, and counts their cases."""
+
+import math
+import traceback
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from .attention_rounds import Attention
+from .convolution_rounds import Convolutions
+from .product_rounds import GroupedProducts, NamedProducts, PlannedProducts
+from .rounds import launched_by
+from .solver_rounds import Cholesky, CholeskyInverses, CholeskySolves, TriangularSolves
+
+# Each op's rounds, and its part of every thousand cases.
+OPS = {
+    "product_by_plan": (PlannedProducts, 400),
+    "product_by_name": (NamedProducts, 290),
+    "grouped_mm": (GroupedProducts, 130),
+    "attention": (Attention, 75),
+    "convolution": (Convolutions, 70),
+    "cholesky": (Cholesky, 11),
+    "solve_triangular": (TriangularSolves, 17),
+    "cholesky_solve": (CholeskySolves, 5),
+    "cholesky_inverse": (CholeskyInverses, 2),
+}
+
+
+class Finished(NamedTuple):
+    """What is kept of a round until its shares are read."""
+
+    name: str
+    geometry: str
+    has_gradients: bool
+    labels: list  # of each call; None if it launched nothing of ours
+    figures: list
+    shares: torch.Tensor  # a row for each call
+
+
+@dataclass
+class Tally:
+    counts: Counter = field(default_factory=Counter)
+    geometries: set = field(default_factory=set)
+    functions: set = field(default_factory=set)  # of the GPU
+    worst_share: float = 0
+    failures: list = field(default_factory=list)  # one for each round, with its worst call
+
+    def count(self, round):
+        rows = round.shares.tolist()
+        ours = {index: max(rows[index]) for index, label in enumerate(round.labels) if label}
+        failed = sum(share > 1 for share in ours.values())
+        self.counts += Counter(
+            cases=len(ours),
+            passed=len(ours) - failed,
+            with_gradients=len(ours) * round.has_gradients,
+            left_to_torch=len(rows) - len(ours),
+        )
+        if ours:
+            self.geometries.add(round.geometry)
+            self.worst_share = max(self.worst_share, *ours.values())
+        if failed:
+            worst = max(ours, key=ours.get)
+            shares = zip(round.figures, rows[worst], strict=True)
+            self.failures.append(
+                {
+                    "replay": f"{round.name}:{worst}",
+                    "failed": f"{failed} of {len(ours)} calls",
+                    "case": round.labels[worst],
+                    "shares": {name: float(f"{x:.4g}") for name, x in shares if x > 1},
+                }
+            )
+
+    def add(self, other):
+        self.counts += other.counts
+        self.geometries |= other.geometries
+        self.functions |= other.functions
+        self.worst_share = max(self.worst_share, other.worst_share)
+        self.failures += other.failures
+
+    def summary(self):
+        names = ("cases", "passed", "with_gradients", "left_to_torch", "errors")
+        return {name: self.counts[name] for name in names} | {
+            "geometries": len(self.geometries),
+            "gpu_functions": len(self.functions),
+            "worst_share": float(f"{self.worst_share:.4g}"),
+        }
+
+
+def shares_of(round, outputs):
+    """The names of the figures, and a row of them for each call. NaN becomes Inf, which fails."""
+    with torch.autograd.set_multithreading_enabled(False):
+        shares = round.shares(outputs)
+    rows = torch.stack([x.double() for x in shares.values()], 1)
+    return list(shares), rows.nan_to_num(math.inf, math.inf)
+
+
+def soak(op, first_seed, cases, device, streams=(None,), launched_by=launched_by):
+    """Runs rounds with seeds from `first_seed` on, until they hold so many calls."""
+    tally, unread, seed, made = Tally(), [], first_seed, 0
+    while made < cases:
+        try:
+            with torch.cuda.stream(streams[seed % len(streams)]):
+                round = OPS[op][0](seed, device)
+                outputs, launches = round.run(launched_by)
+                names, rows = shares_of(round, outputs)
+            tally.functions.update(*launches)
+            labels = [round.describe(i) if x else None for i, x in enumerate(launches)]
+            unread.append(
+                Finished(f"{op}:{seed}", round.geometry, round.has_gradients, labels, names, rows)
+            )
+            made += round.calls
+        except Exception:
+            tally.counts["errors"] += 1
+            tally.failures.append({"replay": f"{op}:{seed}:0", "error": traceback.format_exc()})
+            break
+        seed += 1
+    if device == "cuda":
+        torch.cuda.synchronize()
+    if unread:
+        parts = [round.shares.flatten() for round in unread]
+        for round, part in zip(
+            unread, torch.cat(parts).cpu().split(list(map(len, parts))), strict=True
+        ):
+            tally.count(round._replace(shares=part.view_as(round.shares)))
+    return tally
