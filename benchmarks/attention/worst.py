@@ -1,4 +1,4 @@
-"""Our time over torch's on values that need the plain float32 route: forward; both."""
+"""Our time over torch's on values that need plain float32: forward; both."""
 
 import argparse
 import math
@@ -23,7 +23,14 @@ SHAPES = [
     AttentionShape(512, 4, 4, 49, 49, 32, "bias", backward=True),
     AttentionShape(4, 32, 8, 1, 4096, 128),
 ]
-FAMILIES = ["normal", "units_in_q_and_k", "units_in_v", "units_in_gradient", "units_in_one_head"]
+FAMILIES = [
+    "normal",
+    "units_in_q_and_k",
+    "units_in_v",
+    "units_in_gradient",
+    "units_in_one_head",
+    "faint_channels",
+]
 MOST_OF_TORCHS_TIME = 4
 
 

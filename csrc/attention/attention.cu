@@ -1,18 +1,20 @@
-// Chooses between the two ways forward, and between us and torch.
+// Chooses between the three ways forward, and between us and torch.
 #include "attention/workspace.h"
 
 namespace sgemm::attention {
 
 size_t forward_workspace_bytes(const Problem& p, const Device& device) {
+  if (has_short_heads(p)) return 0;
   if (is_for_decoding(p)) return decoding_workspace_bytes(p, device);
   return lay_out_workspace(p, Direction::kForward, {}).bytes;
 }
 
 size_t backward_workspace_bytes(const Problem& p) {
-  return lay_out_workspace(p, Direction::kBackward, {}).bytes;
+  return has_short_heads(p) ? 0 : lay_out_workspace(p, Direction::kBackward, {}).bytes;
 }
 
 void launch_forward(const Problem& p, const Context& context) {
+  if (has_short_heads(p)) return launch_short_forward(p, context);
   if (is_for_decoding(p)) return launch_decoding(p, context);
   const Workspace w = lay_out_workspace(p, Direction::kForward, {context.workspace});
   launch_survey_mask(p, w, context);

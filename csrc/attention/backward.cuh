@@ -13,7 +13,8 @@ namespace sgemm::attention {
 // What a pass adds up: the gradient of Q or K, whichever it owns, or that of V, or both.
 enum Sums { kOfOwn = 1, kOfValues = 2, kOfBoth = 3 };
 
-struct BackwardOutputs {
+struct BackwardArguments {
+  Heads<const float> out_gradient;
   Heads<float> of_own, of_values;
   // For a pass that owns queries; see launch_query_gradients().
   float* of_logits;
@@ -26,7 +27,7 @@ using Backward = Pipeline<S, kOwns, kSums & kOfOwn ? 2 : 1>;
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 template <class Products, Owns kOwns, Sums kSums, class S>
-__device__ __forceinline__ void differentiate(const Pass& pass, const BackwardOutputs& to,
+__device__ __forceinline__ void differentiate(const Pass& pass, const BackwardArguments& to,
                                               Backward<S, kOwns, kSums>& pipeline) {
   constexpr bool kByQueries = kOwns == Owns::kQueries;
   const Problem& p = pass.p;
@@ -34,7 +35,7 @@ __device__ __forceinline__ void differentiate(const Pass& pass, const BackwardOu
   const RowNotes own_logit = pipeline.own_notes(0);
   RowNotes own_value = pipeline.own_notes(1);
   for (float& unit : own_value.unit) unit *= scale_of_kept(p);
-  Fragment<S::kSize> of_own = {}, of_values = {};
+  Totals<S::kSize> of_own = {}, of_values = {};
 
   pipeline.for_each_step([&](Step step) {
     Scores weights, gradients;
@@ -73,12 +74,13 @@ __device__ __forceinline__ void differentiate(const Pass& pass, const BackwardOu
     });
     if constexpr (kSums & kOfValues) {
       if (p.dropout.seed) kept.drop_others(weights);
-      weights.for_each([&](float& x, int, int col) { x *= of_column(value_tile.notes.unit, col); });
-      Products::template add_weighted<false>(of_values, weights, value_tile.entries, [] {});
+      const auto passing =
+          pipeline.template passing<0>(value_tile, step.at, to.out_gradient, p.value_size);
+      Products::template add_weighted<false>(of_values, weights, passing, [] {});
       pipeline.template release<0>();
     }
     if constexpr (kSums & kOfOwn) {
-      if (kByQueries && to.of_logits) {
+      if (kByQueries && !Products::kRepeats && to.of_logits) {
         const int query = step.at.query_tile * kTile - to.window.first_query,
                   key = step.at.key_tile * kTile;
         const Output window{to.of_logits, p.keys, 1, int64_t{to.window.queries} * p.keys};
@@ -86,41 +88,51 @@ __device__ __forceinline__ void differentiate(const Pass& pass, const BackwardOu
                         to.window.queries - query, p.keys - key,
                         {1 / Products::kExcess, 1 / Products::kExcess});
       }
-      gradients.for_each(
-          [&](float& x, int, int col) { x *= of_column(logit_tile->notes.unit, col); });
-      Products::template add_weighted<true>(of_own, gradients, logit_tile->entries, [] {});
+      const auto passing =
+          pipeline.template passing<1>(*logit_tile, step.at, kByQueries ? p.k : p.q, p.head_size);
+      Products::template add_weighted<true>(of_own, gradients, passing, [] {});
     }
     pipeline.template release<1>();
   });
 
-  if (!pipeline.has_tile()) return;
-  const auto store = [&](Fragment<S::kSize>& totals, Heads<float> x, int size, float factor) {
+  const auto deliver = [&](Totals<S::kSize>& totals, Heads<float> x, int size, float factor,
+                           int which) {
     if (!x.data) return;
     const int first = pipeline.tile() * kTile;
     const int end = to.window.first_query + to.window.queries;
     factor /= Products::kExcess;
-    totals.store(pipeline.own_matrix_of(x).from(0, first, 0), end - first, size, {factor, factor});
+    const Output matrix = pipeline.own_matrix_of(x).from(0, first, 0);
+    Products::deliver(totals, {matrix, end - first, size, {factor, factor}}, pipeline.audit(which));
   };
-  if constexpr (kSums & kOfOwn) store(of_own, to.of_own, p.head_size, p.scale);
-  if constexpr (kSums & kOfValues) store(of_values, to.of_values, p.value_size, scale_of_kept(p));
+  if constexpr (kSums & kOfOwn) deliver(of_own, to.of_own, p.head_size, p.scale, 1);
+  if constexpr (kSums & kOfValues) {
+    deliver(of_values, to.of_values, p.value_size, scale_of_kept(p), 0);
+  }
 }
 
 #endif  // sm_90a
 
 template <class S, Owns kOwns, Sums kSums>
 __global__ void __launch_bounds__(S::kThreads, S::kResident)
-    backward(const __grid_constant__ Pass pass, const __grid_constant__ BackwardOutputs to) {
+    backward(const __grid_constant__ Pass pass, const __grid_constant__ BackwardArguments to) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   Backward<S, kOwns, kSums> pipeline(pass);
   pipeline.start_loading();
-  pipeline.is_plain() ? differentiate<Plain<S>, kOwns, kSums, S>(pass, to, pipeline)
-                      : differentiate<Halves<S>, kOwns, kSums, S>(pass, to, pipeline);
+  if (pipeline.is_plain()) return differentiate<Plain<S>, kOwns, kSums, S>(pass, to, pipeline);
+  differentiate<Halves<S>, kOwns, kSums, S>(pass, to, pipeline);
+  if (!(kSums & kOfValues && pipeline.audit(0).failed_eights()) &&
+      !(kSums & kOfOwn && pipeline.audit(1).failed_eights())) {
+    return;
+  }
+  pipeline.rewind();
+  differentiate<Repair<S>, kOwns, kSums, S>(pass, to, pipeline);
 #endif
 }
 
 // A window of a pass that owns keys counts those, and the heads of K.
 template <Owns kOwns, Sums kSums, class S>
-void launch_backward(S shape, const Problem& p, const BackwardOutputs& to, const Context& context) {
+void launch_backward(S shape, const Problem& p, const BackwardArguments& to,
+                     const Context& context) {
   const Workspace w = lay_out_workspace(p, Direction::kBackward, {context.workspace});
   const auto schedule = Schedule::of(shape, kOwns, p, to.window, context.device);
   const Pass pass = kOwns == Owns::kQueries

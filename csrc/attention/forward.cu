@@ -73,7 +73,7 @@ __device__ __forceinline__ void attend(const Pass& pass, Forward<S>& pipeline) {
   const bool is_for_backward = Products::kIsPlain && pass.w.g.tiles > 0;
   const RowNotes queries = pipeline.own_notes(0);
   RunningSoftmax softmax;
-  Fragment<S::kSize> totals = {};
+  Totals<S::kSize> totals = {};
   pipeline.for_each_step([&](Step step) {
     Scores scores;
     Logits<Products, Owns::kQueries> logits;
@@ -88,33 +88,32 @@ __device__ __forceinline__ void attend(const Pass& pass, Forward<S>& pipeline) {
 
     const auto& values = pipeline.take();
     if (!is_for_backward) {
-      scores.for_each([&](float& x, int, int col) { x *= of_column(values.notes.unit, col); });
-      Products::template add_weighted<false>(totals, scores, values.entries, [&] {
+      const auto passing = pipeline.template passing<1>(values, step.at, p.v, p.value_size);
+      Products::template add_weighted<false>(totals, scores, passing, [&] {
         if (__all_sync(~0u, softmax.fade[0] == 1 && softmax.fade[1] == 1)) return;
         totals.for_each([&](float& x, int row, int) { x *= softmax.fade[row]; });
+        totals.reach[0] *= softmax.fade[0], totals.reach[1] *= softmax.fade[1];
       });
     }
     pipeline.template release<1>();
   });
 
-  if (!pipeline.has_tile()) return;
   const int head = pipeline.head(), first_query = pipeline.tile() * kTile;
-  float factor[2];
+  Destination out{pipeline.own_matrix_of(p.out).from(0, first_query, 0), p.queries - first_query,
+                  p.value_size};
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const Softmax result = softmax.finish(row);
-    factor[row] = result.inverse_sum * scale_of_kept(p) / Products::kExcess;
+    out.factor[row] = result.inverse_sum * scale_of_kept(p) / Products::kExcess;
     const int token = totals.first_row() + 8 * row;
-    if (totals.first_col() > 0 || first_query + token >= p.queries) continue;
+    if (totals.first_col() > 0 || token >= out.rows || Products::kRepeats) continue;
     if (is_for_backward) {
       write_notes<S::kSize>(pass.w, head, pipeline.tile(), token, result);
     } else if (p.softmax) {
       p.softmax[int64_t{head} * p.queries + first_query + token] = result;
     }
   }
-  if (is_for_backward) return;
-  totals.store(pipeline.own_matrix_of(p.out).from(0, first_query, 0), p.queries - first_query,
-               p.value_size, factor);
+  if (!is_for_backward) Products::deliver(totals, out, pipeline.audit(1));
 }
 
 #endif  // sm_90a
@@ -126,7 +125,11 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
   Forward<S> pipeline(pass);
   if (pass.w.g.tiles > 0 && !pipeline.is_plain()) return;
   pipeline.start_loading();
-  pipeline.is_plain() ? attend<Plain<S>>(pass, pipeline) : attend<Halves<S>>(pass, pipeline);
+  if (pipeline.is_plain()) return attend<Plain<S>>(pass, pipeline);
+  attend<Halves<S>>(pass, pipeline);
+  if (!pipeline.audit(1).failed_eights()) return;
+  pipeline.rewind();
+  attend<Repair<S>>(pass, pipeline);
 #endif
 }
 

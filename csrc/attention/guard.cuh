@@ -1,4 +1,5 @@
-// Decides which heads the float16 halves cannot hold. docs/attention.md gives the reasons.
+// Decides which heads the float16 halves cannot hold in products along the channels: the logits,
+// and G V'. audit.cuh watches those along the tokens. docs/attention.md gives the reasons.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -8,36 +9,29 @@
 namespace sgemm::attention {
 
 // An entry is faint if it is under this share of its token's largest. Its halves then hold fewer
-// than 22 bits. A zero is faint too: it leaves its channel to other tokens, whose weights lose bits
-// in the same way if they are far smaller.
+// than 22 bits.
 constexpr float kFaint = 0x1p-17f;
 
-// A few faint entries come by chance, and what they lose vanishes beside the others.
-__device__ __forceinline__ bool are_many(unsigned faint, unsigned clear) {
-  return 3 * faint > clear;
+template <int kSize>
+__device__ __forceinline__ Summary merged(const Summary& x, const Summary& y) {
+  Summary both{max(x.largest, y.largest), max(x.largest_sum, y.largest_sum),
+               max(x.most_faint, y.most_faint), max(x.sharpness, y.sharpness)};
+#pragma unroll
+  for (int i = 0; i < kSize / 32; ++i) both.nonzero.bits[i] = x.nonzero.bits[i] | y.nonzero.bits[i];
+  return both;
 }
 
-// Of one channel in one tile. Only channels with a faint entry are counted.
-struct ChannelCensus {
-  unsigned faint, clear;
-  unsigned largest, highest_floor;  // under which one of its entries was faint
-
-  // Such a channel has nothing to lose.
-  __device__ __forceinline__ bool is_zero() const { return faint && !largest; }
-
-  __device__ __forceinline__ bool loses_bits() const {
-    return !is_zero() && (are_many(faint, clear) || largest < highest_floor);
-  }
-};
-
-__device__ __forceinline__ Summary merged(const Summary& x, const Summary& y) {
-  return {max(x.largest, y.largest), max(x.largest_sum, y.largest_sum),
-          x.loses_bits | y.loses_bits};
+// Whether each token of y has enough of its sum in channels where a token of x is not faint. The
+// terms of their product then add up to about kFaint of their largest entries' product, or more,
+// and what either token's faint entries lose is as small as a rounding.
+__device__ __forceinline__ bool covers(const Summary& x, const Summary& y, int empty_channels) {
+  return (int(x.most_faint) - empty_channels) * __uint_as_float(y.sharpness) <= 0.8f;
 }
 
 // Takes the summaries of whole heads. Each test is written so that NaN fails it.
+template <int kSize>
 __device__ __forceinline__ bool halves_suffice(const Summary& q, const Summary& k, const Summary& v,
-                                               const Summary& g, float scale, Direction direction) {
+                                               const Summary& g, float scale) {
   constexpr float kMostLogit = 0x1p15f, kMostSize = 0x1p60f;
   const float q_size = __uint_as_float(q.largest), k_size = __uint_as_float(k.largest),
               v_size = __uint_as_float(v.largest), g_size = __uint_as_float(g.largest);
@@ -46,9 +40,10 @@ __device__ __forceinline__ bool halves_suffice(const Summary& q, const Summary& 
                                        k_size * __uint_as_float(q.largest_sum));
   const bool is_in_range = q_size + k_size + v_size + g_size + fabsf(scale) < kMostSize &&
                            g_size * v_size * (1 + q_size + k_size) < kMostSize;
-  const bool loses_bits = v.loses_bits || (direction == Direction::kBackward &&
-                                           (q.loses_bits | k.loses_bits | g.loses_bits));
-  return logits < kMostLogit && is_in_range && !loses_bits;
+  int empty = 0;
+#pragma unroll
+  for (int i = 0; i < kSize / 32; ++i) empty += __popc(~(v.nonzero.bits[i] | g.nonzero.bits[i]));
+  return logits < kMostLogit && is_in_range && (covers(g, v, empty) || covers(v, g, empty));
 }
 
 }  // namespace sgemm::attention

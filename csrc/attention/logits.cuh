@@ -2,7 +2,6 @@
 #pragma once
 
 #include "attention/pipeline.cuh"
-#include "attention/products.cuh"
 
 namespace sgemm::attention {
 

@@ -8,6 +8,7 @@
 #include <cuda_runtime.h>
 
 #include "attention/mask.cuh"
+#include "attention/products.cuh"
 #include "ptx/grid_dependency.cuh"
 #include "runtime/launch.cuh"
 #include "tile/divisor.cuh"
@@ -15,11 +16,11 @@
 
 namespace sgemm::attention {
 
-template <int kPaddedSize, int kWarpgroups, int kRingSlots, int kBlocksOnSm, int kChannels = 64>
+template <int kPaddedSize, int kWarpgroups, int kRingSlots, int kBlocksOnSm>
 struct Shape {
   static constexpr int kSize = kPaddedSize, kGroups = kWarpgroups, kSlots = kRingSlots;
   static constexpr int kThreads = 128 * kGroups, kResident = kBlocksOnSm;
-  static constexpr int kChannelsAtOnce = kChannels < kSize ? kChannels : kSize;
+  static constexpr int kChannelsAtOnce = kSize < 64 ? kSize : 64;
 };
 
 // Gives each block its head and tiles. Blocks of one head run together, so that they share the
@@ -77,6 +78,7 @@ class Pipeline {
     Tokens<kSize> slots[S::kSlots];
     Ring ring;
     Barrier own_are_in;
+    Audit<kSize> audits[2];  // of the weighted sums of each passing operand
   };
 
   static Grid grid_for(const Schedule& schedule) {
@@ -104,6 +106,7 @@ class Pipeline {
     if (threadIdx.x == 0) {
       shared_.ring.init(S::kThreads);
       shared_.own_are_in.init(1);
+      for (Audit<kSize>& audit : shared_.audits) audit.init();
       publish_barriers();
     }
     __syncthreads();
@@ -119,8 +122,9 @@ class Pipeline {
   __device__ __forceinline__ int tile() const { return first_tile_ + group(); }
   __device__ __forceinline__ bool has_tile() const { return tile() < pass_.schedule.end_tile; }
   __device__ __forceinline__ bool is_plain() const {
-    return __any_sync(~0u, pass_.w.is_plain[kOwns == Owns::kKeys ? head_ : kv_head_of(head_)]);
+    return __any_sync(~0u, pass_.w.is_plain[kv_head()]);
   }
+  __device__ __forceinline__ Audit<kSize>& audit(int which) const { return shared_.audits[which]; }
 
   __device__ __forceinline__ const Entries<kSize>& own(int which) const {
     return shared_.own[group()][which];
@@ -139,8 +143,15 @@ class Pipeline {
                   shared_.own_are_in);
       }
     }
-#pragma unroll 1
-    for (int slot = 0; slot < S::kSlots; ++slot) refill(slot % 2);
+    fill_ring();
+    if (kOwns == Owns::kKeys) audit(0).excuse_zeros(pass_.passing[0].nonzero[kv_head()]);
+    audit(1).excuse_zeros(pass_.passing[1].nonzero[kv_head()]);
+  }
+
+  // After for_each_step(), it lets the same tiles pass again.
+  __device__ __forceinline__ void rewind() {
+    filling_ = taking_, ahead_ = {};
+    fill_ring();
   }
 
   // Calls work(step) for each step that this warpgroup has a part in. It must take() the two
@@ -167,6 +178,26 @@ class Pipeline {
     return shared_.slots[slot];
   }
 
+  // A tile that take() gave, which was split from x.
+  template <int kWhich>
+  __device__ __forceinline__ Passing<kSize> passing(const Tokens<kSize>& tile, Place at,
+                                                    Heads<const float> x, int size) const {
+    constexpr bool kAreKeys = kOwns == Owns::kQueries;
+    const Problem& p = pass_.p;
+    const int first = kTile * (kAreKeys ? at.key_tile : at.query_tile);
+    const int head = kAreKeys ? kv_head() - at.batch * p.kv_heads : at.head;
+    const Softmax* softmax = nullptr;
+    if (!kAreKeys && kWhich == 0) {
+      softmax = p.softmax + int64_t{at.batch * p.heads + head} * p.queries + first;
+    }
+    return {tile,
+            audit(kWhich),
+            x.of(at.batch, head).from(0, first, 0),
+            (kAreKeys ? p.keys : p.queries) - first,
+            size,
+            softmax};
+  }
+
   template <int kWhich>
   __device__ __forceinline__ void release() {
     shared_.ring.release_for_thread(filling_.stage);
@@ -184,8 +215,9 @@ class Pipeline {
   __device__ __forceinline__ int group() const { return S::kGroups == 1 ? 0 : warp_ / 4; }
   __device__ __forceinline__ bool loads() const { return warp_ == S::kThreads / 32 - 1; }
 
-  __device__ __forceinline__ int kv_head_of(unsigned head) const {
-    pass_.schedule.group.divide(head);
+  __device__ __forceinline__ int kv_head() const {
+    unsigned head = head_;
+    if (kOwns == Owns::kQueries) pass_.schedule.group.divide(head);
     return head;
   }
 
@@ -219,6 +251,11 @@ class Pipeline {
     walk.needed &= walk.needed - 1;
   }
 
+  __device__ __forceinline__ void fill_ring() {
+#pragma unroll 1
+    for (int slot = 0; slot < S::kSlots; ++slot) refill(slot % 2);
+  }
+
   __device__ __forceinline__ void refill(int which) {
     if (loads()) {
       if (which == 0) advance(ahead_);
@@ -228,7 +265,7 @@ class Pipeline {
         bulk_copy(&shared_.slots[filling_.stage],
                   kOwns == Owns::kKeys
                       ? &from.at<kSize>(at.batch * pass_.p.heads + at.head, at.query_tile)
-                      : &from.at<kSize>(kv_head_of(head_), at.key_tile),
+                      : &from.at<kSize>(kv_head(), at.key_tile),
                   sizeof(Tokens<kSize>),
                   shared_.ring.begin_filling(filling_, sizeof(Tokens<kSize>)));
       }

@@ -5,10 +5,11 @@
 
 #include <cuda_runtime.h>
 
+#include "attention/audit.cuh"
 #include "attention/channels.cuh"
-#include "attention/scores.cuh"
 #include "ptx/wgmma.cuh"
 #include "tile/split.cuh"
+#include "tile/warp_sum.cuh"
 
 namespace sgemm::attention {
 
@@ -16,12 +17,33 @@ namespace sgemm::attention {
 // stays when G . out, which is nearly equal if V has an offset, is taken from it.
 constexpr int kLogitRun = 128, kGradientRun = 64;
 
+// A passing tile, and where its tokens lie in the user's tensor.
+template <int kSize>
+struct Passing {
+  const Tokens<kSize>& tile;
+  const Audit<kSize>& audit;
+  Input tokens;
+  int count, size;         // of the tokens from there on, and of each
+  const Softmax* softmax;  // G's weights lack their queries' inverse sums; null for the others
+
+  __device__ __forceinline__ void apply_units(Scores& weights) const {
+    weights.for_each([&](float& x, int, int col) { x *= of_column(tile.notes.unit, col); });
+  }
+};
+
+// Where a warpgroup's totals go, each times its row's factor.
+struct Destination {
+  Output to;
+  int rows, cols;
+  float factor[2];
+};
+
 // Three float16 products for each. Tensor cores truncate as they add, so the two small ones come
 // first, and each tile's sum starts from zero and joins the totals by a rounded FMA.
 template <class Shape>
 struct Halves {
   static constexpr int kSize = Shape::kSize;
-  static constexpr bool kIsPlain = false;
+  static constexpr bool kIsPlain = false, kRepeats = false;
   static constexpr float kExcess = kHalvesScale * kHalvesScale;  // in scores and in totals
   static constexpr unsigned kLowBytes = sizeof(Entries<kSize>) / 2;
 
@@ -75,13 +97,14 @@ struct Halves {
     Scores last_run_;
   };
 
-  // The weights include the passing tokens' units, and kExcess if they come from scores.
-  // `meanwhile` runs beside the product, before the totals are touched.
+  // The weights include kExcess if they come from scores. `meanwhile` runs beside the product,
+  // before the totals are touched.
   template <bool kHaveExcess, class Meanwhile>
-  static __device__ __forceinline__ void add_weighted(Fragment<kSize>& totals, Scores& weights,
-                                                      const Entries<kSize>& passing,
+  static __device__ __forceinline__ void add_weighted(Totals<kSize>& totals, Scores& weights,
+                                                      const Passing<kSize>& passing,
                                                       Meanwhile meanwhile) {
     constexpr float kOwnExcess = kHaveExcess ? kExcess : 1;
+    passing.apply_units(weights);
     float largest[2] = {}, scale[2], unit[2];
     weights.for_each([&](float x, int row, int) { largest[row] = fmaxf(largest[row], fabsf(x)); });
 #pragma unroll
@@ -99,7 +122,7 @@ struct Halves {
                     reinterpret_cast<__half2&>(low[step][i]), 1);
     });
 
-    const CoreMatrices<128> b(&passing);
+    const CoreMatrices<128> b(&passing.tile.entries);
 #pragma unroll
     for (int first = 0; first < kSize; first += Shape::kChannelsAtOnce) {
       Fragment<Shape::kChannelsAtOnce> sum;
@@ -123,6 +146,71 @@ struct Halves {
         totals(row, first + col) = fmaf(x, unit[row], totals(row, first + col));
       });
     }
+    totals.reach[0] += unit[0], totals.reach[1] += unit[1];
+  }
+
+  // The whole block calls it.
+  static __device__ __forceinline__ void deliver(Totals<kSize>& totals, const Destination& d,
+                                                 Audit<kSize>& audit) {
+    totals.store(d.to, d.rows, d.cols, d.factor);
+    audit.examine(totals, d.rows, d.factor);
+  }
+};
+
+// A second pass for the channels that fail the audit. Its scores are the first's, bit for bit, and
+// it multiplies them with the user's own tensor in plain float32.
+template <class Shape>
+struct Repair : Halves<Shape> {
+  static constexpr int kSize = Shape::kSize;
+  static constexpr bool kRepeats = true;
+
+  template <bool kHaveExcess, class Meanwhile>
+  static __device__ __forceinline__ void add_weighted(Totals<kSize>& totals, Scores& weights,
+                                                      const Passing<kSize>& passing,
+                                                      Meanwhile meanwhile) {
+    meanwhile();
+    const int lane = threadIdx.x % 32, count = passing.count - weights.first_col();
+    if (passing.softmax) {
+      weights.for_each([&](float& x, int, int col) {
+        if (col < count) x *= passing.softmax[weights.first_col() + col].inverse_sum;
+      });
+    }
+#pragma unroll 1
+    for (unsigned left = passing.audit.failed_eights(); left; left &= left - 1) {
+      // Each four lanes read one of the eight channels, and then lend it to the others.
+      const int eight = __ffs(left) - 1, channel = 8 * eight + lane / 4;
+      const float* entry = passing.tokens.from(0, weights.first_col(), channel).data;
+      float entries[kTile / 4];
+#pragma unroll
+      for (int i = 0; i < kTile / 4; ++i) {
+        entries[i] = channel < passing.size && i / 2 * 8 + i % 2 < count ? *entry : 0;
+        entry += (i % 2 ? 7 : 1) * passing.tokens.row_stride;
+      }
+      Fragment<8> own = {};
+#pragma unroll 1
+      for (int pair = 0; pair < 4; ++pair) {
+        Fragment<8> sums = {};
+#pragma unroll
+        for (int i = 0; i < kTile / 2; ++i) {
+          const int col = i % 2, token = i / 4 * 8 + i / 2 % 2;
+          const float x = __shfl_sync(~0u, entries[i / 2], 8 * pair + 4 * col + lane % 4);
+          sums(0, col) = fmaf(weights(0, token), x, sums(0, col));
+          sums(1, col) = fmaf(weights(1, token), x, sums(1, col));
+        }
+        sums.for_each([&](float x, int row, int col) {
+          x = sum_over_warp<4>(x);
+          if (pair == lane % 4) own(row, col) = x * (kHaveExcess ? 1 : Repair::kExcess);
+        });
+      }
+      totals.for_each([&](float& x, int row, int col) {
+        if (col / 8 == eight) x += own(row, col % 8);
+      });
+    }
+  }
+
+  static __device__ __forceinline__ void deliver(Totals<kSize>& totals, const Destination& d,
+                                                 Audit<kSize>& audit) {
+    totals.store(d.to, d.rows, d.cols, d.factor, audit.failed_eights());
   }
 };
 
@@ -130,7 +218,7 @@ struct Halves {
 template <class Shape>
 struct Plain {
   static constexpr int kSize = Shape::kSize;
-  static constexpr bool kIsPlain = true;
+  static constexpr bool kIsPlain = true, kRepeats = false;
   static constexpr float kExcess = 1;
 
   template <Owns, int>
@@ -156,16 +244,18 @@ struct Plain {
   };
 
   template <bool, class Meanwhile>
-  static __device__ __forceinline__ void add_weighted(Fragment<kSize>& totals, Scores& weights,
-                                                      const Entries<kSize>& passing,
+  static __device__ __forceinline__ void add_weighted(Totals<kSize>& totals, Scores& weights,
+                                                      const Passing<kSize>& passing,
                                                       Meanwhile meanwhile) {
     meanwhile();
+    passing.apply_units(weights);
+    const Entries<kSize>& entries = passing.tile.entries;
 #pragma unroll
     for (int first = 0; first < kSize; first += Shape::kChannelsAtOnce) {
       Fragment<Shape::kChannelsAtOnce> sum = {};
 #pragma unroll 1
       for (int holder = 0; holder < 4; ++holder) {
-        const float* tokens = passing.plain[first / 8][holder].at + sum.first_col();
+        const float* tokens = entries.plain[first / 8][holder].at + sum.first_col();
 #pragma unroll
         for (int i = 0; i < kTile / 4; ++i) {
           const int token = i / 2 * 8 + i % 2;
@@ -173,13 +263,18 @@ struct Plain {
                                    __shfl_sync(~0u, weights(1, token), holder, 4)};
           sum.for_each([&](float& x, int row, int col) {
             const float2 pair = reinterpret_cast<const float2&>(
-                tokens[col / 8 * 8 * kTile + 8 * passing.plain_slot(token)]);
+                tokens[col / 8 * 8 * kTile + 8 * entries.plain_slot(token)]);
             x = fmaf(weight[row], col % 2 ? pair.y : pair.x, x);
           });
         }
       }
       sum.for_each([&](float x, int row, int col) { totals(row, first + col) += x; });
     }
+  }
+
+  static __device__ __forceinline__ void deliver(Totals<kSize>& totals, const Destination& d,
+                                                 Audit<kSize>&) {
+    totals.store(d.to, d.rows, d.cols, d.factor);
   }
 };
 

@@ -33,20 +33,25 @@ struct Fragment {
     }
   }
 
-  // Stores each entry times its row's factor, where `to` has a place for it.
-  __device__ __forceinline__ void store(Output to, int rows, int cols, const float (&factor)[2]) {
+  // Stores each entry times its row's factor, where `to` has a place for it. `eights` has a bit for
+  // each eight columns.
+  __device__ __forceinline__ void store(Output to, int rows, int cols, const float (&factor)[2],
+                                        unsigned eights = ~0u) {
     const bool takes_pairs = to.col_stride == 1 && (to.row_stride | cols) % 2 == 0 &&
                              reinterpret_cast<uintptr_t>(to.data) % 8 == 0;
     to = to.from(0, first_row(), first_col()), rows -= first_row(), cols -= first_col();
+    const auto is_stored = [&](int row, int col) {
+      return 8 * row < rows && col < cols && eights >> col / 8 & 1;
+    };
     if (takes_pairs) {
       for_each([&](float x, int row, int col) {
-        if (col % 2 || 8 * row >= rows || col >= cols) return;
+        if (col % 2 || !is_stored(row, col)) return;
         reinterpret_cast<float2&>(to.data[8 * row * to.row_stride + col]) = {
             x * factor[row], (*this)(row, col + 1) * factor[row]};
       });
     } else {
       for_each([&](float x, int row, int col) {
-        if (8 * row < rows && col < cols) to(8 * row, col) = x * factor[row];
+        if (is_stored(row, col)) to(8 * row, col) = x * factor[row];
       });
     }
   }

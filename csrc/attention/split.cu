@@ -27,6 +27,8 @@ struct Arguments {
   Direction direction;
 };
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
 // A thread's share of a token: every fourth eight of its channels.
 template <int kSize>
 struct Share {
@@ -36,11 +38,9 @@ struct Share {
   static __device__ __forceinline__ int token() { return threadIdx.x / 4; }
   static __device__ __forceinline__ int eight(int i) { return 4 * i + threadIdx.x % 4; }
 
-  // Padding is zeros or, if it `wraps`, the token a tile earlier.
-  __device__ __forceinline__ Share(Heads<const float> x, const Source& source, int head, int tile,
-                                   bool wraps = false) {
-    int row = tile * kTile + token();
-    if (wraps && tile > 0 && row >= source.tokens) row -= kTile;
+  // Padding is zeros.
+  __device__ __forceinline__ Share(Heads<const float> x, const Source& source, int head, int tile) {
+    const int row = tile * kTile + token();
     const int size = row < source.tokens ? source.size : 0;
     const Input matrix = x.of(head / source.heads, head % source.heads);
     const bool is_aligned = matrix.has_rows_of_fours(source.size);
@@ -51,11 +51,11 @@ struct Share {
     }
   }
 
-  // Calls visit(the entry's size, its channel).
+  // Calls visit(the entry's size, its channel counted from the thread's first).
   template <class Visit>
   __device__ __forceinline__ void for_each(Visit visit) const {
 #pragma unroll
-    for (int i = 0; i < 8 * kEights; ++i) visit(fabsf(at[i / 8][i % 8]), 8 * eight(i / 8) + i % 8);
+    for (int i = 0; i < 8 * kEights; ++i) visit(fabsf(at[i / 8][i % 8]), i / 8 * 32 + i % 8);
   }
 
   // The token's product with its row of the result.
@@ -90,50 +90,50 @@ __device__ __forceinline__ void write_halves(const Share<kSize>& x, float unit,
   }
 }
 
-// All threads call it, once the census is zero. It looks at a whole tile's worth of tokens, or one
-// faint entry in a short last tile would pass for a faint channel.
+// The whole warp calls it.
 template <int kSize>
-__device__ __forceinline__ bool loses_bits(const Source& source, int head, int tile,
-                                           ChannelCensus (&channels)[kSize]) {
-  const Share<kSize> x(source.from, source, head, tile, true);
-  float floor = 0;  // under which an entry is faint
-  x.for_each([&](float size, int) { floor = fmaxf(floor, size); });
-  floor = most_of_four_lanes(floor) * kFaint;
-  x.for_each([&](float size, int channel) {
-    if (channel >= source.size || !(size < floor)) return;
-    atomicAdd(&channels[channel].faint, 1);
-    atomicMax(&channels[channel].highest_floor, __float_as_uint(floor));
-  });
-  __syncthreads();
-  x.for_each([&](float size, int channel) {
-    if (size == 0 || channels[channel].faint == 0) return;
-    if (size >= floor) atomicAdd(&channels[channel].clear, 1);
-    atomicMax(&channels[channel].largest, __float_as_uint(size));
-  });
-  __syncthreads();
-  unsigned faint = 0, clear = 0;
-  x.for_each([&](float size, int channel) {
-    if (channel >= source.size || channels[channel].is_zero()) return;
-    faint += size < floor, clear += size >= floor;
-  });
-  const bool of_token = are_many(sum_over_warp<4>(faint), sum_over_warp<4>(clear));
-  return __syncthreads_or(of_token || (threadIdx.x < kSize && channels[threadIdx.x].loses_bits()));
+__device__ __forceinline__ Summary merged_over_warp(Summary x) {
+  x.largest = __reduce_max_sync(~0u, x.largest);
+  x.largest_sum = __reduce_max_sync(~0u, x.largest_sum);
+  x.most_faint = __reduce_max_sync(~0u, x.most_faint);
+  x.sharpness = __reduce_max_sync(~0u, x.sharpness);
+#pragma unroll
+  for (int i = 0; i < kSize / 32; ++i) x.nonzero.bits[i] = __reduce_or_sync(~0u, x.nonzero.bits[i]);
+  return x;
 }
 
-// The whole warp calls it.
-__device__ __forceinline__ Summary merged_over_warp(Summary summary, int first_distance = 1) {
+// Of the thread's token, but with only its own nonzero channels. The whole warp calls it.
+template <int kSize>
+__device__ __forceinline__ Summary summary_of(const Share<kSize>& x, int name,
+                                              Direction direction) {
+  Summary summary{};
+  float sum = 0;
+  x.for_each([&](float size, int) {
+    summary.largest = max(summary.largest, __float_as_uint(size));
+    sum += size;
+  });
+  summary.largest = most_of_four_lanes(summary.largest);
+  sum = sum_over_warp<4>(sum);
+  summary.largest_sum = __float_as_uint(sum);
+  if (direction == Direction::kBackward || name == kV) {
+    x.for_each([&](float size, int channel) {
+      if (size != 0) summary.nonzero.bits[channel / 32] |= 1u << channel % 32;
+    });
 #pragma unroll
-  for (int distance = first_distance; distance < 32; distance *= 2) {
-    const auto fetch = [&](unsigned x) { return __shfl_xor_sync(~0u, x, distance); };
-    summary = merged(
-        summary, {fetch(summary.largest), fetch(summary.largest_sum), fetch(summary.loses_bits)});
+    for (int i = 0; i < kSize / 32; ++i) summary.nonzero.bits[i] <<= 8 * x.eight(0);
+  }
+  if (direction == Direction::kBackward && (name == kV || name == kG)) {
+    const float largest = __uint_as_float(summary.largest);
+    unsigned faint = 0;
+    x.for_each([&](float size, int) { faint += size < largest * kFaint; });
+    summary.most_faint = sum_over_warp<4>(faint);
+    if (largest > 0) summary.sharpness = __float_as_uint(__fdividef(largest, sum));
   }
   return summary;
 }
 
 template <int kSize>
-__global__ void __launch_bounds__(kThreads) split(const __grid_constant__ Arguments args) {
-  __shared__ ChannelCensus channels[kSize];
+__device__ __forceinline__ void split_tile(const Arguments& args) {
   __shared__ Summary of_warps[kWarps];
   let_next_kernel_start();
   unsigned index = blockIdx.x;
@@ -143,15 +143,8 @@ __global__ void __launch_bounds__(kThreads) split(const __grid_constant__ Argume
   const int head = index / source.to.tiles, tile = index % source.to.tiles;
 
   const Share<kSize> x(source.from, source, head, tile);
-  unsigned largest = 0, least = ~0u;
-  float sum = 0;
-  x.for_each([&](float size, int channel) {
-    largest = max(largest, __float_as_uint(size));
-    if (channel < source.size) least = min(least, __float_as_uint(size));
-    sum += size;
-  });
-  largest = most_of_four_lanes(largest);
-  const float unit = unit_of(__uint_as_float(largest)), floor = __uint_as_float(largest) * kFaint;
+  Summary summary = summary_of(x, name, args.direction);
+  const float unit = unit_of(__uint_as_float(summary.largest));
 
   const int row = tile * kTile + x.token();
   Softmax softmax{};
@@ -168,15 +161,12 @@ __global__ void __launch_bounds__(kThreads) split(const __grid_constant__ Argume
     to.notes.extra[x.token()] = extra;
   }
 
-  Summary summary = merged_over_warp({largest, __float_as_uint(sum_over_warp<4>(sum)), false}, 4);
+  summary = merged_over_warp<kSize>(summary);
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = summary;
-  if (threadIdx.x < kSize) channels[threadIdx.x] = {};
-  if (__syncthreads_or(least < __float_as_uint(floor))) {
-    summary.loses_bits = loses_bits(source, head, tile, channels);
-  }
-  if (threadIdx.x > 0) return;
-  for (const Summary& other : of_warps) summary = merged(summary, other);
-  source.to.summaries[index] = summary;
+  __syncthreads();
+  if (threadIdx.x >= 32) return;
+  summary = merged_over_warp<kSize>(of_warps[threadIdx.x % kWarps]);
+  if (threadIdx.x == 0) source.to.summaries[index] = summary;
 }
 
 template <int kSize>
@@ -197,34 +187,41 @@ __device__ __forceinline__ void write_plain(const Arguments& args, int name, uns
 }
 
 // The whole warp calls it.
-__device__ __forceinline__ bool needs_plain(const Arguments& args, unsigned kv_head) {
+template <int kSize>
+__device__ __forceinline__ bool needs_plain(const Arguments& args, unsigned kv_head, bool records) {
   Summary of[kNames] = {};
 #pragma unroll
   for (int name = 0; name < kNames; ++name) {
     const Source& source = args.sources[name];
 #pragma unroll 4
     for (unsigned i = threadIdx.x % 32; i < source.tiles_for_kv_head; i += 32) {
-      of[name] = merged(of[name], source.to.summaries[kv_head * source.tiles_for_kv_head + i]);
+      of[name] =
+          merged<kSize>(of[name], source.to.summaries[kv_head * source.tiles_for_kv_head + i]);
     }
   }
-  for (Summary& summary : of) summary = merged_over_warp(summary);
-  return !halves_suffice(of[kQ], of[kK], of[kV], of[kG], args.p.scale, args.direction);
+  for (Summary& summary : of) summary = merged_over_warp<kSize>(summary);
+  const bool is_plain = !halves_suffice<kSize>(of[kQ], of[kK], of[kV], of[kG], args.p.scale);
+  if (records && threadIdx.x % 32 == 0) {
+    args.is_plain[kv_head] = is_plain;
+#pragma unroll
+    for (int name = 0; name < kNames; ++name) {
+      args.sources[name].to.nonzero[kv_head] = of[name].nonzero;
+    }
+  }
+  return is_plain;
 }
 
 // Each warp judges a head of K. A team of blocks comes to the same verdicts, and shares the work.
 template <int kSize>
-__global__ void __launch_bounds__(kThreads)
-    guard(const __grid_constant__ Arguments args, unsigned team) {
+__device__ __forceinline__ void judge_heads(const Arguments& args, unsigned team) {
   __shared__ bool is_plain[kWarps];
   let_next_kernel_start();
   wait_for_previous_kernel();
   const unsigned first_head = blockIdx.x / team * kWarps, warp = threadIdx.x / 32;
   const bool has_head = first_head + warp < args.p.batch * args.p.kv_heads;
-  const bool verdict = has_head && needs_plain(args, first_head + warp);
-  if (threadIdx.x % 32 == 0) {
-    is_plain[warp] = verdict;
-    if (has_head && blockIdx.x % team == 0) args.is_plain[first_head + warp] = verdict;
-  }
+  const bool verdict =
+      has_head && needs_plain<kSize>(args, first_head + warp, blockIdx.x % team == 0);
+  if (threadIdx.x % 32 == 0) is_plain[warp] = verdict;
   if (!__syncthreads_or(verdict)) return;
 #pragma unroll 1
   for (int name = 0; name < kNames; ++name) {
@@ -233,6 +230,23 @@ __global__ void __launch_bounds__(kThreads)
       if (is_plain[i / tiles]) write_plain<kSize>(args, name, first_head * tiles + i);
     }
   }
+}
+
+#endif  // sm_90a
+
+template <int kSize>
+__global__ void __launch_bounds__(kThreads) split(const __grid_constant__ Arguments args) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  split_tile<kSize>(args);
+#endif
+}
+
+template <int kSize>
+__global__ void __launch_bounds__(kThreads)
+    guard(const __grid_constant__ Arguments args, unsigned team) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  judge_heads<kSize>(args, team);
+#endif
 }
 
 }  // namespace

@@ -58,16 +58,24 @@ struct Tokens {
   Notes notes;
 };
 
-// What the guard must know of a tile. Sizes are the bits of floats, so that NaN is the largest.
+struct alignas(16) Channels {
+  unsigned bits[kMostHeadSize / 32];
+};
+
+// What the guard must know of a tile. Floats are held as their bits, so that NaN is the largest.
 struct Summary {
   unsigned largest, largest_sum;  // of an entry, and of a token's entries
-  unsigned loses_bits;
+  // Of V and G in backward: the most faint entries in a token, with its zeros and padding, and the
+  // greatest share that one entry has of its token's sum. Tokens of zeros do not count.
+  unsigned most_faint, sharpness;
+  Channels nonzero;  // but in forward, Q and K have none
 };
 
 struct Operand {
   char* memory;
   Summary* summaries;
-  int tiles;  // of each head
+  Channels* nonzero;  // for each head of K
+  int tiles;          // of each head
 
   // Heads are numbered through the batch.
   template <int kSize>
@@ -127,7 +135,8 @@ inline Workspace lay_out_workspace(const Problem& p, Direction direction, Arena 
   const auto operand = [&](int64_t heads, int tokens) -> Operand {
     const int tiles = ceil_div(tokens, kTile);
     const int64_t count = p.batch * heads * tiles;
-    return {arena.take<char>(count * tile_bytes), arena.take<Summary>(count), tiles};
+    return {arena.take<char>(count * tile_bytes), arena.take<Summary>(count),
+            arena.take<Channels>(p.batch * p.kv_heads), tiles};
   };
   Workspace w{operand(p.heads, p.queries), operand(p.kv_heads, p.keys), operand(p.kv_heads, p.keys),
               operand(p.heads, direction == Direction::kBackward ? p.queries : 0),
@@ -145,7 +154,12 @@ void launch_split(const Problem&, Heads<const float> out_gradient, const Workspa
 // In backward, this finds the softmax again for plain heads, and writes it into their notes.
 void launch_weighted_sums(const Problem&, const Workspace&, const Context&);
 
-// The other way forward, which needs none of the above.
+// A way for both directions that needs no workspace.
+bool has_short_heads(const Problem&);
+void launch_short_forward(const Problem&, const Context&);
+void launch_short_backward(const Problem&, const Gradients&, Window, float* logits, const Context&);
+
+// A way forward for a few queries, if the heads are not short.
 bool is_for_decoding(const Problem&);
 size_t decoding_workspace_bytes(const Problem&, const Device&);
 void launch_decoding(const Problem&, const Context&);

@@ -55,7 +55,7 @@ def assert_rate(events, rate, over=None):
     assert float((shares - rate).abs().max()) <= SIGMAS * sigma
 
 
-@pytest.mark.parametrize("family", ["normal", "units_in_one_head"])
+@pytest.mark.parametrize("family", ["normal", "units_in_one_head", "faint_channels"])
 @pytest.mark.parametrize("mask", ["none", "causal", "additive", "bias"])
 def test_with_its_own_mask_dropout_meets_the_contract(device, mask, family):
     case = Case(131, 150, batch=2, heads=4, key_heads=2, mask=mask, family=family)

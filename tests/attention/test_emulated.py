@@ -1,18 +1,20 @@
 """The attention kernels' own source in the emulator, which also shows the guard's verdicts."""
 
+import itertools
 import math
 
 import pytest
 import torch
-from attention_checks import PADDED_SIZES, check_inputs
+from attention_checks import PADDED_SIZES, PLAIN, REPAIRED, ROUTES, check_inputs
 from emulator.attention import EmulatedAttention
 from emulator.mutants import mutant
 from output_checks import differing
 
-from torch_sgemm._attention_contract import FAMILIES, HARD_INPUTS, LAYOUTS, MASKS, Case
+from torch_sgemm._attention_contract import FAMILIES, HARD_INPUTS, LAYOUTS, MASKS, Case, Contract
 
 each = pytest.mark.parametrize
-both_routes = each("family", ["normal", "units_in_v"])
+both_routes = each("family", ["normal", PLAIN])
+all_routes = each("family", ROUTES)
 SMALL = Case(heads=1)
 
 
@@ -27,7 +29,8 @@ def check(attention, *cases):
 
 @each("family", FAMILIES)
 def test_values(attention, family):
-    check(attention, Case(40, 70, family=family), Case(3, 70, family=family, backward=False))
+    case = Case(40, 70, family=family)
+    check(attention, case, case.but(keys=50), case.but(queries=3, backward=False))
 
 
 @each("name", [name for name in HARD_INPUTS if "384" not in name])
@@ -35,7 +38,7 @@ def test_hard_inputs(attention, name):
     check_inputs(enumerate(HARD_INPUTS[name]("cpu")), attention)
 
 
-@both_routes
+@all_routes
 @each("size", PADDED_SIZES)
 def test_head_sizes(attention, size, family):
     case = Case(70, 130, size - 3, size // 2, heads=1, family=family)
@@ -51,7 +54,8 @@ def test_long_positive_sums_that_then_cancel(attention, size):
 @each("mask", MASKS)
 def test_masks(attention, mask, family):
     few = Case(2, 70, batch=2, heads=4, key_heads=2, mask=mask, family=family, backward=False)
-    check(attention, SMALL.but(mask=mask, family=family), few)
+    short = Case(19, 42, batch=2, mask=mask, family=family)
+    check(attention, SMALL.but(mask=mask, family=family), few, short)
 
 
 @both_routes
@@ -64,27 +68,48 @@ def test_masks_that_are_shared_enough_to_be_copied(attention, mask, family):
 @each("mask", ["causal", "window", "bias"])
 def test_many_tiles_and_grouped_queries(attention, size, mask):
     """Neighbouring warpgroups then need different tiles, and the rings go round."""
-    check(attention, Case(200, 135, size, heads=2, key_heads=1, mask=mask, family="units_in_v"))
+    check(attention, Case(200, 135, size, heads=2, key_heads=1, mask=mask, family=PLAIN))
+
+
+@each("size", [32, 128])
+def test_repairs_over_many_tiles_and_grouped_queries(attention, size):
+    check(attention, Case(135, 135, size, heads=2, key_heads=1, mask="causal", family=REPAIRED))
+
+
+@each("keys", range(1, 65, 7))
+def test_short_heads(attention, keys):
+    sizes = itertools.cycle([(32, 32), (3, 50), (40, 7)])
+    check(attention, *(Case(n, keys, *next(sizes), mask="bias") for n in (1, 16, 17, 49, 64)))
+
+
+@each("name", ["dQ", "dK", "dV", "dMask"])
+def test_short_heads_with_one_gradient(attention, name):
+    inputs = Case(20, 30, mask="bias").inputs()
+    arguments = {
+        key: x.clone().requires_grad_(key == name) for key, x in inputs.differentiated().items()
+    }
+    attention(*arguments.values()).backward(inputs.gradient)
+    assert Contract(inputs).failures({name: arguments[name].grad}) == {}
 
 
 def test_more_steps_than_a_warp_looks_at(attention):
-    case = Case(30, 33 * 64 + 1, 8, heads=1, mask="window", family="units_in_v")
+    case = Case(30, 33 * 64 + 1, 8, heads=1, mask="window", family=PLAIN)
     check(attention, case, case.but(queries=case.keys, keys=30))
 
 
 def test_sections_of_heads_under_a_long_mask(attention):
-    case = Case(16 * 64, 20, 8, heads=3, mask="boolean", family="units_in_v")
+    case = Case(16 * 64, 20, 8, heads=3, mask="boolean", family=PLAIN)
     check(attention, case, case.but(queries=20, keys=16 * 64))
 
 
 def test_sections_of_causal_heads(attention):
-    check(attention, Case(66, 20, 8, batch=3, heads=7, mask="causal", family="units_in_v"))
+    check(attention, Case(66, 20, 8, batch=3, heads=7, mask="causal", family=PLAIN))
 
 
 @each("layout", LAYOUTS)
 def test_layouts(attention, layout):
-    case = Case(64, 64, 8, mask="slopes", layouts=(layout,) * 4, mask_layout=layout)
-    check(attention, case, case.but(queries=3, backward=False))
+    case = Case(64, 68, 8, mask="slopes", layouts=(layout,) * 4, mask_layout=layout)
+    check(attention, case, case.but(keys=12), case.but(queries=3, backward=False))
 
 
 @each("mask", ["none", "causal"])
@@ -96,7 +121,7 @@ def test_every_few_queries_and_groups(attention, mask):
     assert not attention.plain_forward.isnan().any()  # the last had too many
 
 
-@both_routes
+@all_routes
 def test_dropout_uses_one_mask_in_every_pass(attention, family):
     inputs = Case(family=family).inputs().but(dropout_p=0.3)
     inputs.run(attention)
@@ -107,7 +132,7 @@ def test_dropout_uses_one_mask_in_every_pass(attention, family):
 
 def test_hidden_tiles_are_never_multiplied(attention):
     """A weight of zero would spread the NaN."""
-    inputs = Case(70, 192, heads=1, family="units_in_v").inputs()
+    inputs = Case(70, 192, heads=1, family=PLAIN).inputs()
     inputs = inputs.but(mask=(torch.arange(192) // 64 != 1).expand(1, 1, 70, 192))
     expected = inputs.run(attention)
     inputs.value[:, :, 100] = math.nan
@@ -118,38 +143,62 @@ def test_hidden_tiles_are_never_multiplied(attention):
     "family, forward, backward",
     [
         ("normal", [0, 0], [0, 0]),
-        ("zeros", [1, 1], [1, 1]),
+        ("zeros", [0, 0], [1, 1]),
         ("tiny_gradient", [0, 0], [0, 0]),
         ("token_sizes_in_v", [0, 0], [0, 0]),
         ("dense_sink_token", [0, 0], [0, 0]),
-        ("units_in_gradient", [0, 0], [1, 1]),
+        ("faint_channels", [0, 0], [0, 0]),
+        ("units_in_gradient", [0, 0], [0, 0]),
+        ("units_in_v_and_gradient", [0, 0], [1, 1]),
         ("units_in_one_head", [0, 1], [0, 1]),
     ],
 )
 def test_the_guard_refuses_only_what_it_must(attention, family, forward, backward):
-    Case(30, 30, family=family).inputs().run(attention)
+    Case(30, 70, family=family).inputs().run(attention)
     assert attention.plain_forward[0].tolist() == forward
     assert attention.plain_backward[0].tolist() == backward
 
 
-def test_a_chance_faint_entry_in_a_last_lone_token_is_let_pass(attention):
+def chance_faint_entries_in_last_lone_tokens():
     inputs = Case(65, 65, heads=1).inputs()
-    inputs.value[:, :, 64, 3] = 1e-7
-    check_inputs([("faint", inputs)], attention)
-    assert not attention.plain_backward.any()
+    inputs.value[:, :, 64, 3] = inputs.gradient[:, :, 64, 7] = 1e-7
+    return inputs
 
 
-def test_whole_tokens_and_channels_of_zeros_are_let_pass(attention):
-    inputs = Case(40, 40, 20, heads=1).inputs()
+def whole_tokens_and_channels_of_zeros():
+    inputs = Case(40, 70, 20, heads=1).inputs()
     for x in (inputs.query, inputs.key, inputs.value, inputs.gradient):
         x[:, :, ::2] = x[..., 1::2] = 0
-    check_inputs([("zeros", inputs)], attention)
+    return inputs
+
+
+def values_from_a_relu():
+    inputs = Case(heads=1).inputs()
+    inputs.value.relu_()
+    return inputs
+
+
+def keys_that_nothing_sees():
+    return Case(70, 200, heads=1, mask="causal").inputs()
+
+
+HARMLESS = [
+    chance_faint_entries_in_last_lone_tokens,
+    whole_tokens_and_channels_of_zeros,
+    values_from_a_relu,
+    keys_that_nothing_sees,
+]
+
+
+@each("make", HARMLESS)
+def test_the_guard_lets_pass(attention, make):
+    check_inputs([(make.__name__, make())], attention)
     assert not attention.plain_backward.any()
 
 
 def a_tiny_weight_read_out_by_the_identity(inputs):
-    inputs.value.copy_(torch.eye(40, 32))
-    return inputs.but(mask=torch.where(torch.arange(40)[None] == 5, -30.0, 0))
+    inputs.value.copy_(torch.eye(70, 32))
+    return inputs.but(mask=torch.where(torch.arange(70)[None] == 5, -30.0, 0))
 
 
 def one_hot_gradients_in_mixed_units(inputs):
@@ -167,14 +216,14 @@ def one_faint_entry_in_a_huge_token(inputs):
 
 
 def a_faint_channel_beside_a_hidden_token(inputs):
-    inputs.value[:, :, :-1, 0] *= 1e-10
-    return inputs.but(mask=torch.arange(40)[None] < 39)
+    inputs.value[:, :, 1:, 0] *= 1e-10
+    return inputs.but(mask=torch.arange(70)[None] > 0)
 
 
 def a_faint_token_beside_a_hidden_one(inputs):
     inputs.value[:, :, 5, 0] = 1e10
-    inputs.value[:, :, -1] *= 1e10
-    return inputs.but(mask=torch.arange(40)[None] < 39)
+    inputs.value[:, :, 0] *= 1e10
+    return inputs.but(mask=torch.arange(70)[None] > 0)
 
 
 def a_faint_entry_that_decides_a_logit(inputs):
@@ -188,32 +237,61 @@ def results_near_overflow(inputs):
     inputs.value.mul_(1e33)
 
 
-# Between them they need each of the guard's tests.
-GUARDED = [
-    a_tiny_weight_read_out_by_the_identity,
-    one_hot_gradients_in_mixed_units,
-    a_zero_in_a_huge_token,
-    one_faint_entry_in_a_huge_token,
-    a_faint_channel_beside_a_hidden_token,
-    a_faint_token_beside_a_hidden_one,
-    a_faint_entry_that_decides_a_logit,
-    results_near_overflow,
-]
+def units_that_cancel_between_v_and_the_gradient(inputs):
+    inputs.value.mul_(torch.logspace(-6, 6, 32))
+    inputs.gradient.div_(torch.logspace(-6, 6, 32))
 
 
-def guarded(alter):
-    inputs = Case(30, 40, heads=1).inputs()
-    return [(alter.__name__, alter(inputs) or inputs)]
+def altered(*alters):
+    for alter in alters:
+        inputs = Case(30, 70, heads=1).inputs()
+        yield alter.__name__, alter(inputs) or inputs
 
 
-@each("alter", GUARDED)
-def test_the_guard_catches(attention, alter):
-    check_inputs(guarded(alter), attention)
+def guarded():
+    """Between them they need each of the guard's tests."""
+    yield from enumerate(HARD_INPUTS["a_loss_on_the_faint_channel_of_a_sink"]("cpu"))
+    yield from altered(
+        units_that_cancel_between_v_and_the_gradient,
+        a_faint_entry_that_decides_a_logit,
+        results_near_overflow,
+    )
+
+
+def audited():
+    yield from enumerate(HARD_INPUTS["faint_entries_that_take_the_weight"]("cpu"))
+    yield "sink", Case(30, 70, heads=1, family="faint_entry_in_a_sink").inputs()
+    yield from altered(
+        a_tiny_weight_read_out_by_the_identity,
+        one_hot_gradients_in_mixed_units,
+        a_zero_in_a_huge_token,
+        one_faint_entry_in_a_huge_token,
+        a_faint_channel_beside_a_hidden_token,
+        a_faint_token_beside_a_hidden_one,
+    )
+
+
+@each("labelled_inputs", [guarded, audited])
+def test_what_the_halves_cannot_hold_is_caught(attention, labelled_inputs):
+    check_inputs(labelled_inputs(), attention)
+
+
+def check_that_each_fails(labelled_inputs, attention):
+    passing = [label for label, x in labelled_inputs if not Contract(x).failures(x.run(attention))]
+    assert passing == []
 
 
 def test_the_contract_fails_without_the_guard(tmp_path):
     fault = "attention/split.cu", "attention/guard.cuh", r"return logits <.*;", "return true;"
     with mutant(tmp_path, *fault) as emulator:
-        for alter in GUARDED:
-            with pytest.raises(AssertionError, match="over their limits"):
-                check_inputs(guarded(alter), EmulatedAttention(emulator))
+        check_that_each_fails(guarded(), EmulatedAttention(emulator))
+
+
+def test_the_audit_is_needed_and_repairs_nothing_harmless(attention, tmp_path):
+    """It excuses channels of zeros, so it is off if all seem to be."""
+    fault = "attention/split.cu", "attention/split.cu", r"= of\[name\]\.nonzero;", "= {};"
+    with mutant(tmp_path, *fault) as emulator:
+        unaudited = EmulatedAttention(emulator)
+        check_that_each_fails(audited(), unaudited)
+        for make in HARMLESS:
+            assert differing(make().run(attention), make().run(unaudited)) == [], make.__name__

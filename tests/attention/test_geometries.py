@@ -3,14 +3,13 @@
 import itertools
 
 import pytest
-from attention_checks import PADDED_SIZES, check, ours
+from attention_checks import PADDED_SIZES, PLAIN, REPAIRED, ROUTES, check, ours
 
 from torch_sgemm._attention_contract import LAYOUTS, MASKS, Case
 
 pytestmark = pytest.mark.gpu
 AROUND_TILES = [1, 63, 64, 65, 127, 128, 129, 193]
-# Mixed units send a head to the plain float32 route.
-each_route = pytest.mark.parametrize("family", ["normal", "units_in_v"])
+each_route = pytest.mark.parametrize("family", ROUTES)
 
 
 @each_route
@@ -40,7 +39,7 @@ def test_v_with_another_head_size(device, family):
     check([Case(size=a, value_size=b, family=family) for a, b in pairs], device)
 
 
-@pytest.mark.parametrize("family", ["normal", "units_in_one_head"])
+@pytest.mark.parametrize("family", ["normal", "units_in_one_head", REPAIRED])
 @pytest.mark.parametrize("mask", ["none", "causal", "bias"])
 def test_grouped_queries(device, mask, family):
     case = Case(130, 140, 64, batch=2, heads=12, mask=mask, family=family)
@@ -67,6 +66,14 @@ def test_masks_with_few_queries(device, mask):
     check([Case(2, 777, 64, batch=3, heads=4, key_heads=2, mask=mask, backward=False)], device)
 
 
+@pytest.mark.parametrize("keys", range(1, 65, 8))
+def test_short_heads_of_every_length(device, keys):
+    sizes = itertools.cycle([(32, 32), (3, 50), (64, 64), (40, 7), (96, 128)])
+    masks = itertools.cycle(MASKS)
+    lengths = itertools.product([1, 15, 16, 17, 33, 49, 64], range(keys, keys + 8))
+    check((Case(*pair, *next(sizes), batch=3, mask=next(masks)) for pair in lengths), device)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(device, layout):
     case = Case(68, 72, 40, batch=2, heads=3)
@@ -76,14 +83,19 @@ def test_layouts(device, layout):
     for mask in ("boolean", "additive"):
         everywhere = case.but(layouts=(layout,) * 4, mask=mask, mask_layout=layout)
         cases += [everywhere, everywhere.but(queries=2, backward=False)]
-    check([*cases, everywhere.but(family="units_in_v")], device)
+    check([*cases, everywhere.but(family=PLAIN)], device)
+    check(
+        [case.but(layouts=(layout,) * 4, family=REPAIRED), everywhere.but(queries=49, keys=36)],
+        device,
+    )
 
 
 @pytest.mark.parametrize("scale", [1.0, 1e-3, 0.0, -0.2])
 def test_scales(device, scale):
     case = Case(scale=scale)
     cases = [case, case.but(mask="causal"), case.but(mask="additive")]
-    check([*cases, case.but(family="units_in_v"), case.but(queries=2, backward=False)], device)
+    cases += [case.but(family=PLAIN), case.but(family=REPAIRED), case.but(queries=49, keys=49)]
+    check([*cases, case.but(queries=2, backward=False)], device)
 
 
 @pytest.mark.parametrize("empty", ["batch", "queries", "keys"])

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from attention_checks import check
+from attention_checks import ROUTES, check
 
 from torch_sgemm._attention_contract import LAYOUTS, MASKS, Case
 
@@ -35,7 +35,7 @@ def random_case(seed):
         heads=heads,
         key_heads=draw.choice([None, draw.choice(divisors)]),
         value_heads=draw.choice([None, None, draw.choice(divisors)]),
-        family=draw.choice(["normal", "normal", "units_in_one_head", "units_in_q_and_k"]),
+        family=draw.choice(["normal", "units_in_one_head", *ROUTES]),
         mask=draw.choice(["none", "causal", *[draw.choice(list(MASKS))] * 3]),
         layouts=tuple(layout() for _ in range(4)),
         mask_layout=layout(),

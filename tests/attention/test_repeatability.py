@@ -14,6 +14,8 @@ CASES = {
     "both routes": Case(
         300, 300, 64, heads=4, key_heads=2, mask="shared_bias", family="units_in_one_head"
     ),
+    "short heads": Case(49, 49, 32, batch=40, heads=4, mask="bias"),
+    "repairs": Case(300, 300, 128, family="faint_channels"),
     "few queries": Case(1, 5000, 128, batch=2, heads=8, key_heads=2, backward=False),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)

@@ -48,7 +48,11 @@ def test_operands_with_offsets_over_2_to_the_31(device, nine_gigabytes, dim):
 
     def cases():
         case = Case(batch=3, heads=3)
-        for each in (case, case.but(family="units_in_v"), case.but(queries=2, backward=False)):
+        for each in (
+            case,
+            case.but(family="units_in_q_and_k"),
+            case.but(queries=2, backward=False),
+        ):
             inputs = each.inputs(device)
             names = ["query", "key", "value", *["gradient"] * each.backward]
             far = {

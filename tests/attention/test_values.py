@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from attention_checks import PADDED_SIZES, check, check_inputs, ours
+from attention_checks import PADDED_SIZES, PLAIN, check, check_inputs, ours
 from output_checks import differing
 
 from torch_sgemm._attention_contract import FAMILIES, HARD_INPUTS, Case, Contract
@@ -19,6 +19,7 @@ def test_each_family_at_each_padded_size(device, family):
     cases = [case.but(size=size) for size in PADDED_SIZES]
     cases += [case.but(size=size - 8, queries=201, mask="causal") for size in PADDED_SIZES]
     cases += [case.but(size=64, heads=4, key_heads=2, mask="bias")]
+    cases += [case.but(queries=49, keys=60, mask=mask) for mask in ("none", "causal")]
     check(cases, device)
 
 
@@ -83,7 +84,7 @@ def test_on_normal_data_the_error_is_no_larger_than_the_fused_kernels(device, ma
     assert {name: (e, theirs[name]) for name, e in errors.items() if not e <= theirs[name]} == {}
 
 
-@pytest.mark.parametrize("family", ["normal", "positive", "offset_in_v", "units_in_v"])
+@pytest.mark.parametrize("family", ["normal", "positive", "offset_in_v", "units_in_v", PLAIN])
 def test_long_sums(device, family):
     case = Case(70, 20_000, 64, family=family)
     few_queries = case.but(queries=2, backward=False)

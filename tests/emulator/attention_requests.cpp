@@ -69,7 +69,7 @@ void attend(const Device& device) {
     launch_dropout_mask(p, reinterpret_cast<uint8_t*>(kept_bytes.data()), context);
     std::copy_n(kept_bytes.data(), kept.memory.cols, kept.output().data);
   }
-  if (!is_for_decoding(p)) {
+  if (!has_short_heads(p) && !is_for_decoding(p)) {
     const auto direction = gradients.out.data ? Direction::kBackward : Direction::kForward;
     std::copy_n(lay_out_workspace(p, direction, {workspace.data()}).is_plain, is_plain.memory.cols,
                 is_plain.output().data);

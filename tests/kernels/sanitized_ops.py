@@ -55,8 +55,13 @@ def run_attention(size):
 
     case = AttentionCase(200, 135, size - 3, size, heads=2, key_heads=1, mask="causal")
     small = case.but(queries=70, keys=66, heads=4, mask="shared_bias")
-    plain = case.but(heads=1, mask="window", family="units_in_v")
-    for each in (case, small, plain, case.but(queries=2, mask="boolean", backward=False)):
+    plain = case.but(heads=1, mask="window", family="units_in_q_and_k")
+    repaired, short = (
+        small.but(family="faint_channels"),
+        AttentionCase(21, 35, size - 3, mask="bias"),
+    )
+    few = case.but(queries=2, mask="boolean", backward=False)
+    for each in (case, small, plain, repaired, short, few):
         inputs = each.inputs()
         assert Contract(inputs).failures(inputs.run(on_gpu)) == {}, each
     assert small.inputs().but(dropout_p=0.5).run(on_gpu)["dQ"].isfinite().all()

@@ -129,6 +129,15 @@ def _one_faint_channel(x: Values, draw: Draw) -> None:
 
 
 @_family
+def _faint_channels(x: Values, draw: Draw) -> None:
+    """The result and each gradient get a faint channel, though no logit depends on one."""
+    x.query[..., 0] *= 2.0**-30
+    x.key[..., -1] *= 2.0**-30
+    x.value[..., x.value.shape[3] // 2] *= 2.0**-30
+    x.gradient[..., x.value.shape[3] // 3] *= 2.0**-30
+
+
+@_family
 def _outlier_entry(x: Values, draw: Draw) -> None:
     _middle_token(x.value)[..., 0] = 1e10
     _middle_token(x.gradient)[..., -1] = 1e10
@@ -184,9 +193,17 @@ def _sink_token(x: Values, draw: Draw) -> None:
 
 @_family
 def _dense_sink_token(x: Values, draw: Draw) -> None:
-    """The same without zeros in K, which would send backward to the plain route."""
+    """The same without zeros in K, so that every key adds to that channel of Q's gradient."""
     _sink_token(x, draw)
     x.key[:, :, 1:, 0] = draw.uniform(0.1, 0.2, *x.key[:, :, 1:, 0].shape)
+
+
+@_family
+def _faint_entry_in_a_sink(x: Values, draw: Draw) -> None:
+    """No channel or token of V is unusual, but that channel of the result is faint throughout."""
+    _dense_sink_token(x, draw)
+    x.value[:, :, 0] *= 1e9
+    x.value[:, :, 0, -1] = 1e-7 * draw.uniform(1, 2, *x.value.shape[:2])
 
 
 @_family

@@ -105,6 +105,38 @@ def _bias_under_a_batch_of_384(device: Device) -> Iterator[Inputs]:
     yield Case(9, 17, size=16, batch=384, mask="bias").inputs(device)
 
 
+def _with_sinks(device: Device, sinks: slice) -> Inputs:
+    """These keys take all but about 1e-8 of each query's weight."""
+    return _with_bias(Case(), device, (slice(None), sinks), 23).but(mask_is_learned=False)
+
+
+@_hard_input
+def _faint_entries_that_take_the_weight(device: Device) -> Iterator[Inputs]:
+    """One spoils a channel of the result, then of dQ, dK and dV."""
+    for faint in (1.3e-7, 0):
+        inputs = _with_sinks(device, slice(1))
+        inputs.value[:, :, 0, 3] = faint
+        yield inputs.but(gradient=None)
+        inputs = _with_sinks(device, slice(2))
+        inputs.key[:, :, :2, 3] = faint
+        yield inputs
+    for name in ("query", "gradient"):
+        inputs = Case().inputs(device)
+        getattr(inputs, name)[:, :, 5, 3] = 1.3e-8
+        assert inputs.gradient is not None
+        inputs.gradient[:, :, 5] *= 1e9
+        yield inputs
+
+
+@_hard_input
+def _a_loss_on_the_faint_channel_of_a_sink(device: Device) -> Iterator[Inputs]:
+    inputs = _with_sinks(device, slice(2))
+    inputs.value[:, :, :2, 3] *= 1e-7
+    assert inputs.gradient is not None
+    inputs.gradient[..., :3] = inputs.gradient[..., 4:] = 0
+    yield inputs
+
+
 def _with_one_bad_entry(case: Case, device: Device) -> Iterator[Inputs]:
     for name in ("query", "key", "value", "gradient"):
         for bad in (math.nan, math.inf):
