@@ -4,6 +4,7 @@ import argparse
 import csv
 import itertools
 import math
+import os
 import random
 import time
 from collections.abc import Iterator
@@ -111,14 +112,14 @@ def print_summary(rows: list[tuple[AttentionShape, Times]]) -> None:
 
 def run(card: Gpu, options: argparse.Namespace) -> bool:
     shapes = itertools.islice(random_shapes(options.seed), options.count)
-    rows = [(shape, measure(card, shape)) for shape in shapes]
-    print_summary(rows)
-    if options.csv:
+    rows = []
+    with open(options.csv or os.devnull, "w", newline="", buffering=1) as file:
         columns = [*SIZE_COLUMNS, "mask", "backward"]
-        with options.csv.open("w", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow([*columns, *Times._fields])
-            writer.writerows(
-                [*(getattr(shape, x) for x in columns), *times] for shape, times in rows
-            )
+        writer = csv.writer(file)
+        writer.writerow([*columns, *Times._fields])
+        for shape in shapes:  # a run that is stopped keeps its rows
+            times = measure(card, shape)
+            writer.writerow([*(getattr(shape, x) for x in columns), *times])
+            rows.append((shape, times))
+    print_summary(rows)
     return all(times.speedups()["enable()"] >= LEAST_SPEEDUP for _, times in rows)

@@ -67,7 +67,7 @@ size_t backward_workspace_bytes(const Problem& p);
 
 void launch_forward(const Problem& p, const Context& context);
 
-// Backward begins here. It fills the workspace, and writes the gradients of K and V.
+// Backward begins here. The gradients of K and V may wait for the windows, if Q's is wanted too.
 void launch_key_gradients(const Problem& p, const Gradients& gradients, const Context& context);
 
 // Then, with the same workspace, this writes Q's gradient for a window. Unless `logits` is null,

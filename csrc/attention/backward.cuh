@@ -95,18 +95,18 @@ __device__ __forceinline__ void differentiate(const Pass& pass, const BackwardAr
     pipeline.template release<1>();
   });
 
-  const auto deliver = [&](Totals<S::kSize>& totals, Heads<float> x, int size, float factor,
-                           int which) {
-    if (!x.data) return;
+  const auto destination = [&](Heads<float> x, int size, float factor) -> Destination {
     const int first = pipeline.tile() * kTile;
     const int end = to.window.first_query + to.window.queries;
     factor /= Products::kExcess;
-    const Output matrix = pipeline.own_matrix_of(x).from(0, first, 0);
-    Products::deliver(totals, {matrix, end - first, size, {factor, factor}}, pipeline.audit(which));
+    return {pipeline.own_matrix_of(x).from(0, first, 0), end - first, size, {factor, factor}};
   };
-  if constexpr (kSums & kOfOwn) deliver(of_own, to.of_own, p.head_size, p.scale, 1);
-  if constexpr (kSums & kOfValues) {
-    deliver(of_values, to.of_values, p.value_size, scale_of_kept(p), 0);
+  if (kSums & kOfOwn && to.of_own.data) {
+    pipeline.template deliver<Products, 1>(of_own, destination(to.of_own, p.head_size, p.scale));
+  }
+  if (kSums & kOfValues && to.of_values.data) {
+    pipeline.template deliver<Products, 0>(
+        of_values, destination(to.of_values, p.value_size, scale_of_kept(p)));
   }
 }
 
@@ -120,12 +120,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
   pipeline.start_loading();
   if (pipeline.is_plain()) return differentiate<Plain<S>, kOwns, kSums, S>(pass, to, pipeline);
   differentiate<Halves<S>, kOwns, kSums, S>(pass, to, pipeline);
-  if (!(kSums & kOfValues && pipeline.audit(0).failed_eights()) &&
-      !(kSums & kOfOwn && pipeline.audit(1).failed_eights())) {
-    return;
-  }
-  pipeline.rewind();
-  differentiate<Repair<S>, kOwns, kSums, S>(pass, to, pipeline);
+  if (pipeline.rewinds()) differentiate<Repair<S>, kOwns, kSums, S>(pass, to, pipeline);
 #endif
 }
 

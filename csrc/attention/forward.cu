@@ -113,7 +113,7 @@ __device__ __forceinline__ void attend(const Pass& pass, Forward<S>& pipeline) {
       p.softmax[int64_t{head} * p.queries + first_query + token] = result;
     }
   }
-  if (!is_for_backward) Products::deliver(totals, out, pipeline.audit(1));
+  if (!is_for_backward) pipeline.template deliver<Products, 1>(totals, out);
 }
 
 #endif  // sm_90a
@@ -127,9 +127,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
   pipeline.start_loading();
   if (pipeline.is_plain()) return attend<Plain<S>>(pass, pipeline);
   attend<Halves<S>>(pass, pipeline);
-  if (!pipeline.audit(1).failed_eights()) return;
-  pipeline.rewind();
-  attend<Repair<S>>(pass, pipeline);
+  if (pipeline.rewinds()) attend<Repair<S>>(pass, pipeline);
 #endif
 }
 

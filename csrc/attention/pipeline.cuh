@@ -78,7 +78,6 @@ class Pipeline {
     Tokens<kSize> slots[S::kSlots];
     Ring ring;
     Barrier own_are_in;
-    Audit<kSize> audits[2];  // of the weighted sums of each passing operand
   };
 
   static Grid grid_for(const Schedule& schedule) {
@@ -101,12 +100,17 @@ class Pipeline {
     first_tile_ =
         schedule.first_tile +
         S::kGroups * (kOwns == Owns::kQueries ? length : schedule.blocks_per_head - 1 - length);
-    // The shuffle tells the compiler that the warp agrees.
-    warp_ = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    unsigned kv_head = head_;
+    if (kOwns == Owns::kQueries) schedule.group.divide(kv_head);
+    kv_head_ = kv_head;
+    if constexpr (S::kResident >= 4) {  // short of registers, it would find these in every step
+      kv_head_ = uniform(kv_head_), batch_ = uniform(batch_);
+      head_in_batch_ = uniform(head_in_batch_);
+    }
+    warp_ = uniform(threadIdx.x / 32);
     if (threadIdx.x == 0) {
       shared_.ring.init(S::kThreads);
       shared_.own_are_in.init(1);
-      for (Audit<kSize>& audit : shared_.audits) audit.init();
       publish_barriers();
     }
     __syncthreads();
@@ -122,9 +126,8 @@ class Pipeline {
   __device__ __forceinline__ int tile() const { return first_tile_ + group(); }
   __device__ __forceinline__ bool has_tile() const { return tile() < pass_.schedule.end_tile; }
   __device__ __forceinline__ bool is_plain() const {
-    return __any_sync(~0u, pass_.w.is_plain[kv_head()]);
+    return __any_sync(~0u, pass_.w.is_plain[kv_head_]);
   }
-  __device__ __forceinline__ Audit<kSize>& audit(int which) const { return shared_.audits[which]; }
 
   __device__ __forceinline__ const Entries<kSize>& own(int which) const {
     return shared_.own[group()][which];
@@ -144,14 +147,23 @@ class Pipeline {
       }
     }
     fill_ring();
-    if (kOwns == Owns::kKeys) audit(0).excuse_zeros(pass_.passing[0].nonzero[kv_head()]);
-    audit(1).excuse_zeros(pass_.passing[1].nonzero[kv_head()]);
   }
 
-  // After for_each_step(), it lets the same tiles pass again.
-  __device__ __forceinline__ void rewind() {
+  // Stores the weighted sums of a passing operand, and audits those from the halves.
+  template <class Products, int kWhich>
+  __device__ __forceinline__ void deliver(Totals<kSize>& totals, const Destination& d) {
+    totals.store(d.to, d.rows, d.cols, d.factor, Products::kRepeats ? failed_[kWhich] : ~0u);
+    if constexpr (!Products::kIsPlain && !Products::kRepeats) {
+      failed_[kWhich] = audit(totals, d, pass_.passing[kWhich].nonzero[kv_head_]);
+    }
+  }
+
+  // The whole block calls it. If an audit has failed, the same tiles pass again.
+  __device__ __forceinline__ bool rewinds() {
+    if (!__syncthreads_or(failed_[0] || failed_[1])) return false;
     filling_ = taking_, ahead_ = {};
     fill_ring();
+    return true;
   }
 
   // Calls work(step) for each step that this warpgroup has a part in. It must take() the two
@@ -173,7 +185,7 @@ class Pipeline {
 
   __device__ __forceinline__ const Tokens<kSize>& take() {
     shared_.ring.wait_until_full(taking_);
-    const unsigned slot = __shfl_sync(~0u, taking_.stage, 0);
+    const unsigned slot = uniform(taking_.stage);
     taking_.advance();
     return shared_.slots[slot];
   }
@@ -185,13 +197,13 @@ class Pipeline {
     constexpr bool kAreKeys = kOwns == Owns::kQueries;
     const Problem& p = pass_.p;
     const int first = kTile * (kAreKeys ? at.key_tile : at.query_tile);
-    const int head = kAreKeys ? kv_head() - at.batch * p.kv_heads : at.head;
+    const int head = kAreKeys ? kv_head_ - at.batch * p.kv_heads : at.head;
     const Softmax* softmax = nullptr;
     if (!kAreKeys && kWhich == 0) {
       softmax = p.softmax + int64_t{at.batch * p.heads + head} * p.queries + first;
     }
     return {tile,
-            audit(kWhich),
+            failed_[kWhich],
             x.of(at.batch, head).from(0, first, 0),
             (kAreKeys ? p.keys : p.queries) - first,
             size,
@@ -215,11 +227,8 @@ class Pipeline {
   __device__ __forceinline__ int group() const { return S::kGroups == 1 ? 0 : warp_ / 4; }
   __device__ __forceinline__ bool loads() const { return warp_ == S::kThreads / 32 - 1; }
 
-  __device__ __forceinline__ int kv_head() const {
-    unsigned head = head_;
-    if (kOwns == Owns::kQueries) pass_.schedule.group.divide(head);
-    return head;
-  }
+  // It tells the compiler that the warp agrees, and hides where x came from.
+  static __device__ __forceinline__ int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 
   // Queries pass from the last to the first, so that causal blocks keep in step.
   __device__ __forceinline__ Place place_of(unsigned step, int own_tile) const {
@@ -265,7 +274,7 @@ class Pipeline {
         bulk_copy(&shared_.slots[filling_.stage],
                   kOwns == Owns::kKeys
                       ? &from.at<kSize>(at.batch * pass_.p.heads + at.head, at.query_tile)
-                      : &from.at<kSize>(kv_head(), at.key_tile),
+                      : &from.at<kSize>(kv_head_, at.key_tile),
                   sizeof(Tokens<kSize>),
                   shared_.ring.begin_filling(filling_, sizeof(Tokens<kSize>)));
       }
@@ -277,9 +286,10 @@ class Pipeline {
   const Pass& pass_;
   Storage& shared_;
   unsigned batch_;
-  int head_, head_in_batch_, first_tile_, warp_;
+  int head_, kv_head_, head_in_batch_, first_tile_, warp_;
   typename Ring::Cursor taking_, filling_;
   Walk ahead_;
+  unsigned failed_[2] = {};  // what audit() gave for each passing operand
 };
 
 }  // namespace sgemm::attention

@@ -21,7 +21,7 @@ constexpr int kLogitRun = 128, kGradientRun = 64;
 template <int kSize>
 struct Passing {
   const Tokens<kSize>& tile;
-  const Audit<kSize>& audit;
+  unsigned failed_eights;  // in the audit of the pass before
   Input tokens;
   int count, size;         // of the tokens from there on, and of each
   const Softmax* softmax;  // G's weights lack their queries' inverse sums; null for the others
@@ -29,13 +29,6 @@ struct Passing {
   __device__ __forceinline__ void apply_units(Scores& weights) const {
     weights.for_each([&](float& x, int, int col) { x *= of_column(tile.notes.unit, col); });
   }
-};
-
-// Where a warpgroup's totals go, each times its row's factor.
-struct Destination {
-  Output to;
-  int rows, cols;
-  float factor[2];
 };
 
 // Three float16 products for each. Tensor cores truncate as they add, so the two small ones come
@@ -148,13 +141,6 @@ struct Halves {
     }
     totals.reach[0] += unit[0], totals.reach[1] += unit[1];
   }
-
-  // The whole block calls it.
-  static __device__ __forceinline__ void deliver(Totals<kSize>& totals, const Destination& d,
-                                                 Audit<kSize>& audit) {
-    totals.store(d.to, d.rows, d.cols, d.factor);
-    audit.examine(totals, d.rows, d.factor);
-  }
 };
 
 // A second pass for the channels that fail the audit. Its scores are the first's, bit for bit, and
@@ -176,7 +162,7 @@ struct Repair : Halves<Shape> {
       });
     }
 #pragma unroll 1
-    for (unsigned left = passing.audit.failed_eights(); left; left &= left - 1) {
+    for (unsigned left = passing.failed_eights; left; left &= left - 1) {
       // Each four lanes read one of the eight channels, and then lend it to the others.
       const int eight = __ffs(left) - 1, channel = 8 * eight + lane / 4;
       const float* entry = passing.tokens.from(0, weights.first_col(), channel).data;
@@ -206,11 +192,6 @@ struct Repair : Halves<Shape> {
         if (col / 8 == eight) x += own(row, col % 8);
       });
     }
-  }
-
-  static __device__ __forceinline__ void deliver(Totals<kSize>& totals, const Destination& d,
-                                                 Audit<kSize>& audit) {
-    totals.store(d.to, d.rows, d.cols, d.factor, audit.failed_eights());
   }
 };
 
@@ -270,11 +251,6 @@ struct Plain {
       }
       sum.for_each([&](float x, int row, int col) { totals(row, first + col) += x; });
     }
-  }
-
-  static __device__ __forceinline__ void deliver(Totals<kSize>& totals, const Destination& d,
-                                                 Audit<kSize>&) {
-    totals.store(d.to, d.rows, d.cols, d.factor);
   }
 };
 
