@@ -199,13 +199,19 @@ struct Head {
     return x.of(batch, head);
   }
   __device__ __forceinline__ bool has_queries() const { return warp_row() < p.queries; }
+  __device__ __forceinline__ bool has_key(int col) const {
+    return col + 1 < kColumns || key_of(col) < p.keys;
+  }
 
   template <class T>
   __device__ __forceinline__ void read_addends(View<const T> mask) {
-    weights.for_each([&](float& x, int row, int col) {
-      const int key = col + 1 < kColumns ? key_of(col) : min(key_of(col), p.keys - 1);
-      x = addend_of(mask(min(query_of(row), p.queries - 1), key));
-    });
+    const auto read = [&](int64_t col_stride) {
+      weights.for_each([&](float& x, int row, int col) {
+        const T* first = mask.from(0, min(query_of(row), p.queries - 1), key_of(0)).data;
+        if (has_key(col)) x = addend_of(first[col * kColumnLanes * col_stride]);
+      });
+    };
+    mask.col_stride == 1 ? read(1) : read(mask.col_stride);  // the first has constant offsets
   }
 
   // The masks are read while the tokens are on their way.
@@ -213,6 +219,11 @@ struct Head {
     commit_copies();
     if (p.bias.data) read_addends(of(p.bias));
     if (p.allowed.data) read_addends(of(p.allowed));
+    if (p.is_causal) {
+      weights.for_each([&](float& x, int row, int col) {
+        if (key_of(col) > query_of(row)) x = -INFINITY;
+      });
+    }
     wait_for_copies<0>();
     __syncthreads();
   }
@@ -225,13 +236,12 @@ struct Head {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       const int query = query_of(row);
-      const int end = query >= p.queries ? 0 : p.is_causal ? min(p.keys, query + 1) : p.keys;
       float peak = -INFINITY, sum = 0;
 #pragma unroll
       for (int col = 0; col < kColumns; ++col) {
         float& x = weights.at[row][col];
-        x = key_of(col) >= end || x == -INFINITY ? -INFINITY
-                                                 : fmaf(products.at[row][col], p.scale, x);
+        const bool is_hidden = (query >= p.queries) | !has_key(col) | (x == -INFINITY);
+        x = is_hidden ? -INFINITY : fmaf(products.at[row][col], p.scale, x);
         peak = fmaxf(peak, x);
       }
       peak = over_column_lanes(peak, [](float a, float b) { return fmaxf(a, b); });
@@ -291,7 +301,7 @@ __global__ void __launch_bounds__(kMostThreads, 4)
     float* first =
         args.of_logits + (int64_t{blockIdx.x} * p.queries + query_of(0)) * p.keys + key_of(0);
     of_logits.for_each([&](float x, int row, int col) {
-      if (query_of(row) >= p.queries || (col + 1 == kColumns && key_of(col) >= p.keys)) return;
+      if (query_of(row) >= p.queries || !head.has_key(col)) return;
       (first + row * kRows * p.keys)[col * kColumnLanes] = x;
     });
   }
