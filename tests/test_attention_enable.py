@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +17,7 @@ from attention_routes import (
     on_attention_routes,
     outcomes,
     reference,
+    skip_before_hopper,
     with_gradients,
     worth_taking,
 )
@@ -33,6 +35,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_sgemm
 from torch_sgemm import enable
+from torch_sgemm._attention_shapes import parse_attention_shapes
 
 pytestmark = pytest.mark.usefixtures("switch")
 sdpa = F.scaled_dot_product_attention
@@ -369,6 +372,21 @@ def test_a_checkpoint_may_be_older_than_the_first_enable(is_inside):
         kernels.run(steps)
         assert len(kernels.steps("forward")) == 2
     """)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "is_taken"),
+    [(name, True) for name in ("gpt2", "vit", "cross", "t5", "windows", "1x8x2048x2048x80")]
+    + [(sizes, False) for sizes in ("30x13x22x100x136", "4x7x110x1x136", "2x1x1x1648x139")],
+)
+def test_usual_shapes_are_taken_and_those_of_mostly_padding_are_not(shape, is_taken, backward):
+    skip_before_hopper()
+    (sizes,) = parse_attention_shapes(shape)
+    with enable() as counts:
+        dataclasses.replace(sizes, backward=backward).inputs("cuda").run(sdpa)
+    assert ("" in outcomes(counts)) == is_taken
 
 
 def test_both_passes_of_a_reentrant_checkpoint_get_one_verdict():

@@ -1,4 +1,4 @@
-// Chooses between us and torch. The constants are microseconds on an H100, fitted to the times of
+// Chooses between us and torch. The constants are microseconds on Hopper, fitted to the times of
 // `python -m benchmarks.attention sweep`, which also tests the choice.
 #include "attention/workspace.h"
 
@@ -12,7 +12,7 @@ struct Sizes {
   int64_t queries, keys, seen_keys;
   double seen_share;  // of queries x seen_keys
   int size;
-  bool needs_gradients;
+  bool has_mask, needs_gradients;
 };
 
 double our_time(const Sizes& s, int padded_size) {
@@ -20,25 +20,26 @@ double our_time(const Sizes& s, int padded_size) {
   const double of_queries = s.heads * rows, of_keys = s.kv_heads * ceil_div(s.keys, kTile);
   const double steps = of_queries * cols * s.seen_share, width = padded_size / 64.;
   if (!s.needs_gradients) {
-    return 15.5 + width * (2.8 * of_queries + 3.1 * of_keys + 0.83 * steps + 1.2 * cols);
+    return 14.3 + width * (2.9 * of_queries + 2.7 * of_keys + 0.61 * steps + 2 * cols);
   }
-  const double walks = 3.9 * cols + 2.5 * rows * s.heads / s.kv_heads;
-  return 46 + width * (6.8 * of_queries + 9.5 * of_keys + 3.2 * steps + walks);
+  const double walks = 3.9 * cols + 2.7 * rows * s.heads / s.kv_heads;
+  return 42 + width * (7.1 * of_queries + 7.3 * of_keys + 3.4 * steps + walks);
 }
 
 double fused_time(const Sizes& s) {
-  const bool is_wide = s.size > 64;  // then its tiles have other shapes
-  const double rows = ceil_div(s.queries, !is_wide ? 64 : s.needs_gradients ? 128 : 32);
-  const double cols = ceil_div(s.seen_keys, is_wide && !s.needs_gradients ? 128 : 64);
-  const double steps = s.heads * rows * cols * s.seen_share, width = std::max(s.size / 64., 1.);
-  return s.needs_gradients ? 27 + width * (15.6 * steps + 10.6 * cols + 11.3 * rows)
-                           : 9 + width * (3.6 * steps + 5.3 * cols);
+  const bool has_flat_tiles = s.size > 64 && !s.needs_gradients;
+  const double tiles = s.heads * ceil_div(s.queries, has_flat_tiles ? 32 : 64) *
+                       ceil_div(s.seen_keys, has_flat_tiles ? 128 : 64);
+  const double steps = tiles * s.seen_share, width = std::max(s.size / 64., 1.);
+  const double rows = s.queries / 64., cols = s.seen_keys / 64.;
+  return s.needs_gradients ? 50 + width * (14 * steps + 8.8 * cols + 7.2 * rows)
+                           : 13 + width * (3.25 * steps + 4.1 * cols) + 1.6 * tiles * s.has_mask;
 }
 
 double unfused_time(const Sizes& s) {
   const double rows = s.queries / 64., cols = s.keys / 64., width = s.size / 64.;
-  return s.needs_gradients ? 86 + s.heads * (width * (15.7 * rows + 18 * cols) + 26 * rows * cols)
-                           : 42 + s.heads * (width * (6 * rows + 7.7 * cols) + 11 * rows * cols);
+  return s.needs_gradients ? 80 + s.heads * (width * (14 * rows + 19 * cols) + 22 * rows * cols)
+                           : 42 + s.heads * (width * (5.9 * rows + 8.8 * cols) + 9.3 * rows * cols);
 }
 
 }  // namespace
@@ -48,7 +49,13 @@ bool beats_torch(const Problem& p, bool needs_gradients, const Device& device) {
   const double heads = 1.0 * p.batch * p.heads;
   const int keys = p.is_causal ? std::min(p.keys, p.queries) : p.keys;
   const bool torch_fuses = p.heads == p.kv_heads && (p.head_size | p.value_size) % 4 == 0;
+  const int size = std::max(p.head_size, p.value_size);
+  // With one wide query, torch's unfused products win, unless repeating K and V is most of its
+  // time.
+  const bool repeats_much = p.heads > p.kv_heads && heads >= 32 && !needs_gradients;
+  if (!torch_fuses && p.queries == 1 && size > 128 && !repeats_much) return false;
   if (has_short_heads(p)) return true;
+  if (size < 4) return false;  // nearly all padding
   if (!needs_gradients && is_for_decoding(p)) {
     const bool hides_latency =
         p.queries == 1 || keys >= 512 || (heads >= device.sm_count && p.queries <= 4);
@@ -60,7 +67,8 @@ bool beats_torch(const Problem& p, bool needs_gradients, const Device& device) {
                     p.keys,
                     keys,
                     p.is_causal && p.queries > kTile ? 1 - 0.5 * keys / p.queries : 1,
-                    std::max(p.head_size, p.value_size),
+                    size,
+                    p.bias.data || p.allowed.data,
                     needs_gradients};
   return (torch_fuses ? fused_time(sizes) : unfused_time(sizes)) >
          kMargin * our_time(sizes, padded_size(p));
