@@ -56,15 +56,27 @@ class RunningSoftmax {
   float peak_[2] = {-INFINITY, -INFINITY}, sum_[2] = {};  // the sum of this lane's columns
 };
 
-// Backward's logits must be forward's, bit for bit, or a large one would ruin its weight. But the
-// guard may refuse a head only now, so plain heads get a softmax of their own.
+// The guard may refuse a head only in backward, so plain heads find their softmax and their result
+// again. Backward's logits must be those of its softmax, bit for bit, or a large one would ruin its
+// weight. And unless G . out comes from the same weights, an offset in K does not cancel in dQ.
+// The whole warp calls it.
 template <int kSize>
-__device__ __forceinline__ void write_notes(const Workspace& w, int head, int tile, int token,
-                                            Softmax softmax) {
-  Notes& of_gradient = w.g.at<kSize>(head, tile).notes;
+__device__ __forceinline__ void write_notes(const Workspace& w, int head, int tile, int row,
+                                            Softmax softmax, Totals<kSize>& totals,
+                                            const Destination& out) {
+  Tokens<kSize>& g = w.g.at<kSize>(head, tile);
+  const int token = totals.first_row() + 8 * row;
+  float g_times_out = 0;
+  totals.for_each([&](float x, int its_row, int col) {
+    if (its_row != row || token >= out.rows) return;
+    const auto& eight = g.entries.plain[col / 8][g.entries.plain_slot(token)];
+    g_times_out = fmaf(eight.at[totals.first_col() + col % 8], x * out.factor[row], g_times_out);
+  });
+  g_times_out = sum_over_warp<4>(g_times_out);
+  if (totals.first_col() > 0 || token >= out.rows) return;
   w.q.at<kSize>(head, tile).notes.extra[token] = softmax.peak;
-  of_gradient.unit[token] = softmax.inverse_sum;
-  of_gradient.extra[token] *= softmax.inverse_sum;
+  g.notes.unit[token] = softmax.inverse_sum;
+  g.notes.extra[token] = g_times_out * softmax.inverse_sum;
 }
 
 template <class Products, class S>
@@ -87,14 +99,12 @@ __device__ __forceinline__ void attend(const Pass& pass, Forward<S>& pipeline) {
     if (p.dropout.seed) kept.drop_others(scores);
 
     const auto& values = pipeline.take();
-    if (!is_for_backward) {
-      const auto passing = pipeline.template passing<1>(values, step.at, p.v, p.value_size);
-      Products::template add_weighted<false>(totals, scores, passing, [&] {
-        if (__all_sync(~0u, softmax.fade[0] == 1 && softmax.fade[1] == 1)) return;
-        totals.for_each([&](float& x, int row, int) { x *= softmax.fade[row]; });
-        totals.reach[0] *= softmax.fade[0], totals.reach[1] *= softmax.fade[1];
-      });
-    }
+    const auto passing = pipeline.template passing<1>(values, step.at, p.v, p.value_size);
+    Products::template add_weighted<false>(totals, scores, passing, [&] {
+      if (__all_sync(~0u, softmax.fade[0] == 1 && softmax.fade[1] == 1)) return;
+      totals.for_each([&](float& x, int row, int) { x *= softmax.fade[row]; });
+      totals.reach[0] *= softmax.fade[0], totals.reach[1] *= softmax.fade[1];
+    });
     pipeline.template release<1>();
   });
 
@@ -106,10 +116,9 @@ __device__ __forceinline__ void attend(const Pass& pass, Forward<S>& pipeline) {
     const Softmax result = softmax.finish(row);
     out.factor[row] = result.inverse_sum * scale_of_kept(p) / Products::kExcess;
     const int token = totals.first_row() + 8 * row;
-    if (totals.first_col() > 0 || token >= out.rows || Products::kRepeats) continue;
     if (is_for_backward) {
-      write_notes<S::kSize>(pass.w, head, pipeline.tile(), token, result);
-    } else if (p.softmax) {
+      write_notes(pass.w, head, pipeline.tile(), row, result, totals, out);
+    } else if (p.softmax && totals.first_col() == 0 && token < out.rows && !Products::kRepeats) {
       p.softmax[int64_t{head} * p.queries + first_query + token] = result;
     }
   }

@@ -174,7 +174,6 @@ __device__ __forceinline__ void write_plain(const Arguments& args, int name, uns
   const Source& source = args.sources[name];
   const int head = index / source.to.tiles, tile = index % source.to.tiles;
   const Share<kSize> x(source.from, source, head, tile);
-  const float extra = name == kG ? x.times_result(args, head, tile) : 0;
   Tokens<kSize>& to = source.to.at<kSize>(head, tile);
 #pragma unroll
   for (int i = 0; i < x.kEights; ++i) {
@@ -183,7 +182,7 @@ __device__ __forceinline__ void write_plain(const Arguments& args, int name, uns
     for (int j = 0; j < 8; ++j) eight.at[j] = x.at[i][j];
     to.entries.plain[x.eight(i)][to.entries.plain_slot(x.token())] = eight;
   }
-  if (threadIdx.x % 4 == 0) to.notes.unit[x.token()] = 1, to.notes.extra[x.token()] = extra;
+  if (threadIdx.x % 4 == 0) to.notes.unit[x.token()] = 1, to.notes.extra[x.token()] = 0;
 }
 
 // The whole warp calls it.

@@ -151,7 +151,7 @@ inline Workspace lay_out_workspace(const Problem& p, Direction direction, Arena 
 void launch_survey_mask(const Problem&, const Workspace&, const Context&);
 void launch_split(const Problem&, Heads<const float> out_gradient, const Workspace&,
                   const Context&);
-// In backward, this finds the softmax again for plain heads, and writes it into their notes.
+// In backward, this finds the softmax and G . out again for plain heads, and writes their notes.
 void launch_weighted_sums(const Problem&, const Workspace&, const Context&);
 
 // A way for both directions that needs no workspace.

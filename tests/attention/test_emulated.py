@@ -159,6 +159,14 @@ def test_the_guard_refuses_only_what_it_must(attention, family, forward, backwar
     assert attention.plain_backward[0].tolist() == backward
 
 
+@each("size", [32, 128])
+@each("keys", [2, 5])
+def test_a_head_that_only_backward_refuses(attention, keys, size):
+    """With G . out from the halves' result, dQ is 10 to 40 times over its limit."""
+    check(attention, Case(170, keys, size, family="offset_in_k_and_units_in_backward"))
+    assert attention.plain_backward.all() and not attention.plain_forward.any()
+
+
 def chance_faint_entries_in_last_lone_tokens():
     inputs = Case(65, 65, heads=1).inputs()
     inputs.value[:, :, 64, 3] = inputs.gradient[:, :, 64, 7] = 1e-7

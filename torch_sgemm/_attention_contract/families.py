@@ -217,6 +217,13 @@ def _offset_in_k(x: Values, draw: Draw) -> None:
 
 
 @_family
+def _offset_in_k_and_units_in_backward(x: Values, draw: Draw) -> None:
+    """Only backward needs the plain route, and the offset magnifies any mismatch with forward."""
+    _logits_under_minus_100(x, draw)
+    _units_in_v_and_gradient(x, draw)
+
+
+@_family
 def _zeros(x: Values, draw: Draw) -> None:
     """Half of the entries, and whole tokens and channels."""
     for start, tensor in enumerate(x, 1):
