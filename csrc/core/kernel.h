@@ -65,7 +65,8 @@ struct Variant {
   bool (*takes)(const Problem&) = nullptr;
   int threads = 0;  // needed only by some CostFamily
   bool takes_groups = false;
-  bool mirrors = false;  // it computes one triangle of A times its own transpose
+  bool mirrors = false;    // it computes one triangle of A times its own transpose
+  bool prepares_a = true;  // if its kernel prepares operands at all
 };
 
 // Teaching rungs run as written. Tuned kernels compete under the policies, and the planner may
@@ -82,7 +83,7 @@ struct Kernel {
   // Every variant sums K in the same order, whatever the layout, as "invariant" needs.
   bool keeps_order = false;
   // For a kernel that prepares its operands in a pass of their own.
-  size_t (*workspace_bytes)(const Problem&, Slices, bool b_is_prepared) = nullptr;
+  size_t (*workspace_bytes)(const Problem&, Tile, Slices, bool b_is_prepared) = nullptr;
   // For a kernel with variants that take groups.
   struct {
     GroupLauncher* launch;

@@ -136,8 +136,8 @@ Amounts CostModel::amounts(const Problem& whole, Slices slices, OfB of_b) const 
 
   if (kernel_.workspace_bytes) {
     x[kPreparedBytes] =
-        a + b * (of_b != OfB::kIsA) +
-        kernel_.workspace_bytes(p, slices, of_b != OfB::kSplit) / device_.bytes_per_second;
+        a * variant_.prepares_a + b * (of_b != OfB::kIsA) +
+        kernel_.workspace_bytes(p, tile, slices, of_b != OfB::kSplit) / device_.bytes_per_second;
   }
   if (slices.count > 1) {
     x[kSumLaunch] = kMicrosecond;

@@ -33,6 +33,7 @@ constexpr VariantWeights kVariantWeights[] = {
     {"tf32x3", {64, 16, 32, 1}, {6.21, 5.1, 1.93, 0.335}},
     {"fp16x3", {128, 128, 64, 1}, {7.92, 0.544, 1.34, 0.143}},
     {"fp16x3", {64, 128, 64, 1}, {8.26, 0.41, 2.05, 0.148}},
+    {"fp16x3 direct", {128, 128, 32, 1}, {9, 1.12, 1.5, 0.1}},
 };
 // kUnpaddedSteps, kNarrowLoads, kNarrowStores, kColumnStores, kNarrowStoreCode, kSerialLoads,
 // kSerialNarrowLoads, kOperandBytes, kRereadBytes, kUnalignedBytes, kOperandRuns, kResultRuns,
@@ -46,6 +47,7 @@ constexpr FamilyWeights kFamilyWeights[] = {
     {"gemv several", {3.22, 0.0846, 0.18, 0.482, 0.169, 0.189, 0.312, 0.908, 0.0305, 0.0725, 0.116, 0.277, 0.000184}},
     {"tf32x3", {0.271, 0.0993, 0.857, 0.023, 0.12, 0.0829, 0.64, 0.765, 0.0483, 0.0363, 0.0619, 0.562, 0.00407}},
     {"fp16x3", {0.263, 0.0846, 0.235, 12.7, 0.176, 0.174, 0.312, 0.731, 0.0379, 0.0617, 0.108, 0.283, 0.00151}},
+    {"fp16x3 direct", {0.263, 0.0846, 0.235, 0.3, 0.176, 0.174, 0.312, 0.9, 0.0379, 0.0617, 0.108, 0.283, 0.00151}},
 };
 // kPreparedBytes, kUnalignedResultBytes, kSumLaunch, kSummedBytes, kSummedColumnBytes, kSerialSums
 constexpr double kSharedWeights[] = {1.26, 0.0713, 1.92, 1.82, 11.9, 0.28};

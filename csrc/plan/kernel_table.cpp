@@ -5,7 +5,7 @@
 #include "gemm/fma/small.h"
 #include "gemm/fma/thin.h"
 #include "gemm/fma/tiny.h"
-#include "gemm/fp16x3/fp16x3.h"
+#include "gemm/fp16x3/variants.h"
 #include "gemm/tf32x3/tf32x3.h"
 
 namespace sgemm {

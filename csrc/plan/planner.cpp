@@ -143,9 +143,10 @@ struct Search {
     plan.uses_prepared_b = request.b_is_prepared && own_bytes && !plan.transposed &&
                            whole.b.batch_stride == 0 && panel.n == whole.n &&
                            slices.length == whole.k;
+    const bool b_needs_no_room = of_b(plan, whole, panel) != OfB::kSplit;
     plan.workspace_bytes =
         partials_bytes(panel, slices) +
-        (own_bytes ? own_bytes(panel, slices, of_b(plan, whole, panel) != OfB::kSplit) : 0);
+        (own_bytes ? own_bytes(panel, plan.variant->tile, slices, b_needs_no_room) : 0);
   }
 
   // The largest panel that one launch can index and whose workspace fits the cap.

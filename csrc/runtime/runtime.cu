@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "runtime/launch.cuh"
+#include "runtime/tensor_map.h"
 
 namespace sgemm {
 namespace {
@@ -181,6 +182,25 @@ const Device& device_facts(int index, void* stream) {
     facts = &by_cluster.try_emplace({index, device.cluster_blocks}, device).first->second;
   }
   return *facts;
+}
+
+TensorMap tensor_map(Input matrices, int64_t batch, int64_t rows, int64_t cols, int box_rows) {
+  static const auto encode =
+      driver_function<TensorMap*, int, unsigned, const void*, const int64_t*, const int64_t*,
+                      const int*, const int*, int, int, int, int>("cuTensorMapEncodeTiled");
+  // The values of the driver's enums.
+  constexpr int kFloat32 = 7, kNoInterleave = 0, kSwizzle128 = 3, kFetch256 = 3, kZeroFill = 0;
+  const int64_t sizes[] = {cols, rows, batch};
+  const int64_t strides[] = {4 * matrices.row_stride,
+                             4 * (batch > 1 ? matrices.batch_stride : matrices.row_stride)};
+  const int box[] = {kBoxCols, box_rows, 1}, steps[] = {1, 1, 1};
+  TensorMap map;
+  if (const int error = encode(&map, kFloat32, 3, matrices.data, sizes, strides, box, steps,
+                               kNoInterleave, kSwizzle128, kFetch256, kZeroFill)) {
+    throw std::runtime_error("CUDA driver error " + std::to_string(error) +
+                             " while describing an operand for bulk copies");
+  }
+  return map;
 }
 
 std::vector<LaunchReport> report_launches(const std::function<void()>& work) {

@@ -47,7 +47,8 @@ def _sources():
 
 def _flags(source):
     kernel_flags = f"{KERNEL_FLAGS} -include {PRELUDE} -x c++"
-    if source.parent.name in ("attention", "conv"):  # they are for Hopper alone
+    # These are for Hopper alone.
+    if source.parent.name in ("attention", "conv") or source.name == "multiply_direct.cu":
         return f"{kernel_flags} -fno-expensive-optimizations -D__CUDA_ARCH_FEAT_SM90_ALL"
     if source.name == "tensor_core.cpp":
         return "-O3 -march=native -fopenmp-simd -fno-trapping-math"  # to vectorise its sums

@@ -132,7 +132,7 @@ void split() {
   const Operand a, b, answer;
   const Problem p{a.batch, a.rows, b.cols, a.cols, 1, 0, a.input(), b.input()};
   const Slices slices = slices_of(p.k, k_slices);
-  const Allocation memory(fp16x3_workspace_bytes(p, slices, false));
+  const Allocation memory(fp16x3::lay_out_workspace(p, slices, {}).bytes);
   const fp16x3::Workspace w = fp16x3::lay_out_workspace(p, slices, {memory.data()});
   fp16x3::launch_split(p, w, {emulated_device(), nullptr, {}, slices});
 

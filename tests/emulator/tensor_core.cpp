@@ -125,7 +125,7 @@ void resolve_wgmma(void* const* records) {
     Factors<8> b[16];
     for (int k = 0; k < 16; ++k) {
       for (int col = 0; col < 8; ++col) {
-        const uint16_t bits = half_at(first.b, 8 * group + col, k, first.a_in_registers);
+        const uint16_t bits = half_at(first.b, 8 * group + col, k, first.b_is_transposed);
         b[k].set(col, kHalves[bits], kSmallestOfHalf);
       }
     }

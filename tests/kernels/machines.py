@@ -12,6 +12,7 @@ from torch_sgemm._extension import _C
 
 KERNELS = {kernel.name: kernel for kernel in _C.kernel_table()}
 POLICIES = ["auto", "ieee", "invariant"]
+DIRECT_TILE = (128, 128, 32, 1)  # in fp16x3, the variant that reads A where it lies
 
 
 def tile_of(variant):

@@ -3,6 +3,7 @@
 import pytest
 from cases import Case, check
 from emulator.mutants import mutant
+from test_direct import error_with_sizes
 from variants import edge_cases
 
 SMEM = "ladder/03_smem.cu"
@@ -32,3 +33,10 @@ def test_the_suite_catches(name, tmp_path):
     cases = [*edge_cases((32, 32, 32, 1)), Case(40, 40, 100, family="few_dwarfed")]
     with mutant(tmp_path, *fault) as emulator, pytest.raises(AssertionError, match=symptom):
         check(emulator, kernel, cases)
+
+
+@pytest.mark.parametrize("doubt", ["fall", "kDoubtOfTiny"])
+def test_the_suite_catches_a_running_scale_without_its_guard(doubt, tmp_path):
+    files = "gemm/fp16x3/multiply_direct.cu", "gemm/fp16x3/running_split.cuh"
+    with mutant(tmp_path, *files, rf"doubt_ \+= {doubt}", "") as emulator:
+        assert error_with_sizes(emulator) > 1

@@ -36,7 +36,7 @@ def run(product, kernel, tile):
 @pytest.mark.parametrize("count", [1, 4, 5, 8, 9])
 def test_few_failures_and_many_give_one_chain_of_fmas(machine, kernel, tile, count):
     """Four or eight failures are the most that are repaired singly."""
-    product = Product(machine, Case(tile[0] + 9, tile[1] + 3, 530))
+    product = Product(machine, Case(tile[0] + 9, tile[1] + 3, 530, a="aligned"))
     rows, cols = slice(-count, None), [0, -1]
     make_fail(product, rows, cols)
     chain = Product(machine, Case(count, 2, 530))
@@ -54,7 +54,7 @@ def test_failures_among_a_blocks_many_tiles(machine, kernel, tile, k, every, mon
     """tf32x3 stops for a repair some tiles after a failure, and then goes on."""
     monkeypatch.setattr(machine, "sm_count", 1 if machine.device == "cpu" else machine.sm_count)
     m = 25 * machine.sm_count * tile[0] - 3
-    product = Product(machine, Case(m, 9, k, c=IN_PLACE, alpha=2.0**-110, beta=1))
+    product = Product(machine, Case(m, 9, k, a="aligned", c=IN_PLACE, alpha=2.0**-110, beta=1))
     make_fail(product, slice(5, None, every * tile[0] + 1), slice(1, None, 2))
     result, strayed = run(product, kernel, tile)
     reference = Reference(product.a, product.b, product.addend, 2.0**-110, 1)

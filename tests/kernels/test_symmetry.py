@@ -3,7 +3,7 @@
 import pytest
 import torch
 from cases import Case, Product, each_kind, in_turn, same_bits
-from machines import KERNELS, each_choice
+from machines import DIRECT_TILE, KERNELS, each_choice
 
 import torch_sgemm
 
@@ -36,10 +36,14 @@ def test_a_gram_matrix_is_symmetric(machine, kernel, family):
 @pytest.mark.parametrize("kernel", TENSOR_CORE_KERNELS)
 @pytest.mark.parametrize("family", [*FAMILIES, "many_dwarfed", "both_large", "infinities"])
 def test_every_tile_gives_the_same_bits_either_way_round(machine, kernel, family):
-    """What one tile repairs singly, a tile of another shape may repair by the patch."""
+    """What one tile repairs singly, a tile of another shape may repair by the patch.
+
+    The direct variant takes no square result, and has bits of its own.
+    """
     product = Product(machine, Case(131, 70, 100, family=family))
     product.a[0, 5, ::3] *= 2.0**90  # a few results of this row pass tf32x3's range
-    results = [(plan, product.run(plan)[0].nan_to_num()) for plan in product.plans(kernel)]
+    plans = [p for p in product.plans(kernel) if (kernel, p.tile) != ("fp16x3", DIRECT_TILE)]
+    results = [(plan, product.run(plan)[0].nan_to_num()) for plan in plans]
     assert {plan.transposed for plan, _ in results} == {False, True}
     assert [plan for plan, result in results if not same_bits(result, results[0][1])] == []
 

@@ -45,6 +45,14 @@ __device__ __forceinline__ float floor_of(unsigned largest, const unsigned& tiny
   return largest == 0 ? -INFINITY : kFloorPerTiny * tiny_count;
 }
 
+__device__ __forceinline__ Scale scale_of(unsigned largest, const unsigned& tiny_count,
+                                          const Census& census, Summation sums, DenseRow dense) {
+  const RowScaling scaled(largest);
+  const float share = estimate_loss(census, sums, dense) * (kUnitRoundoff * kLowScale);
+  return {scaled.first_inverse(), scaled.second_inverse(), floor_of(largest, tiny_count),
+          shrinkage_of(census, share)};
+}
+
 // A scaled result, from its two sums. What truncation took from the first goes back in before the
 // last rounding.
 __device__ __forceinline__ float joined(float high_high, float cross, Shrinkage row,

@@ -140,16 +140,12 @@ SGEMM_HOST_DEVICE int64_t first_slab(const SplitOperand& x, Piece piece, int64_t
 }
 
 using Pass = void(const Problem&, const Workspace&, const Context&);
-Pass launch_check_prepared, launch_split, launch_multiply;
+Pass launch_split, launch_multiply;
+void launch_check_prepared(const Problem&, const Context&);
 using GroupPass = void(const GroupPanel&, const Workspace&, const Context&);
 GroupPass launch_split_groups, launch_multiply_groups;
 
 }  // namespace fp16x3
-
-inline size_t fp16x3_workspace_bytes(const Problem& p, Slices slices, bool b_is_prepared) {
-  const auto prepared_b = b_is_prepared ? std::optional(Arena{}) : std::nullopt;
-  return fp16x3::lay_out_workspace(p, slices, {}, prepared_b).bytes;
-}
 
 inline size_t fp16x3_groups_workspace_bytes(const GroupPanel& panel) {
   return fp16x3::lay_out_groups(panel, {}).bytes;
@@ -163,16 +159,5 @@ size_t fp16x3_prepared_bytes(Input b, int64_t k, int64_t n);
 // right result, slowly, and sets `*changed`, which may be pinned host memory.
 void launch_fp16x3_prepare(Input b, int64_t k, int64_t n, void* memory, int* changed,
                            Context context);
-
-inline std::vector<Variant> fp16x3_variants() {
-  using namespace fp16x3;
-  // Its loads are the split pass's slabs, and its fast stores are whole rows of a tile.
-  const CostFamily cost{"fp16x3", [](const Problem& p, const Variant&) {
-                          return NarrowAccess{false, false, p.d.col_stride != 1 || p.n < kTile};
-                        }};
-  Variant square{{kTile, kTile, kChunkK}, cost};
-  square.takes_groups = square.mirrors = true;
-  return {square, {{kTile / 2, kTile, kChunkK}, cost}};
-}
 
 }  // namespace sgemm

@@ -86,7 +86,7 @@ void launch_hash(const Problem& p, const void* memory, int* changed, const Conte
 
 }  // namespace
 
-void launch_check_prepared(const Problem& p, const Workspace&, const Context& context) {
+void launch_check_prepared(const Problem& p, const Context& context) {
   launch_hash(p, context.prepared_b, nullptr, context);
 }
 

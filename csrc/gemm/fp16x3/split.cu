@@ -197,10 +197,8 @@ __device__ __forceinline__ void split_share(const OctetReader& reader, const Sha
   }
   cluster_blocks > 1 ? cluster_wait() : __syncthreads();
   if (share.scale) {
-    const float floor = floor_of(top, shared.tiny_count[share.row_in_strip]);
-    const float loss = estimate_loss(census, kSummation, dense_row);
-    *share.scale = {scaled.first_inverse(), scaled.second_inverse(), floor,
-                    shrinkage_of(census, loss * (kUnitRoundoff * kLowScale))};
+    *share.scale =
+        scale_of(top, shared.tiny_count[share.row_in_strip], census, kSummation, dense_row);
   }
 }
 

@@ -40,9 +40,9 @@ struct Descriptor {
 struct WgmmaOperands {
   float (*d)[4];
   int groups;
-  const uint32_t* a_in_registers;  // b is then transposed
+  const uint32_t* a_in_registers;
   Descriptor a, b;
-  bool accumulate;
+  bool accumulate, b_is_transposed;
 };
 
 // For meet_warp(), with each lane's MmaFragments or WgmmaOperands.

@@ -46,7 +46,7 @@ void wgmma_fp16(float (&d)[kGroups][4], emulator::Descriptor a, emulator::Descri
 template <int kGroups>
 void wgmma_fp16_transposed(float (&d)[kGroups][4], const uint32_t (&a)[4], emulator::Descriptor b,
                            bool accumulate) {
-  emulator::WgmmaOperands mine{d, kGroups, a, {}, b, accumulate};
+  emulator::WgmmaOperands mine{d, kGroups, a, {}, b, accumulate, true};
   emulator::meet_warp(~0u, &mine, emulator::resolve_wgmma);
 }
 

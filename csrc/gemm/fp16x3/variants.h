@@ -1,0 +1,36 @@
+// What fp16x3 tells the planner of its variants.
+#pragma once
+
+#include "gemm/fp16x3/direct.h"
+
+namespace sgemm {
+
+inline std::vector<Variant> fp16x3_variants() {
+  using namespace fp16x3;
+  // Its loads are the split pass's slabs, and its fast stores are whole rows of a tile.
+  const CostFamily cost{"fp16x3", [](const Problem& p, const Variant&) {
+                          return NarrowAccess{false, false, p.d.col_stride != 1 || p.n < kTile};
+                        }};
+  Variant square{{kTile, kTile, kChunkK}, cost};
+  square.takes_groups = square.mirrors = true;
+
+  // The direct variant stores whole lines quickly, whichever way D lies.
+  const CostFamily direct_cost{"fp16x3 direct", [](const Problem& p, const Variant&) {
+                                 const Problem stored = p.d.is_row_major() ? p : p.transposed();
+                                 return NarrowAccess{false, false,
+                                                     stored.d.col_stride != 1 || stored.n < kTile};
+                               }};
+  Variant direct{kDirectTile, direct_cost};
+  direct.takes = takes_directly;
+  direct.prepares_a = false;
+  return {square, {{kTile / 2, kTile, kChunkK}, cost}, direct};
+}
+
+inline size_t fp16x3_workspace_bytes(const Problem& p, Tile tile, Slices slices,
+                                     bool b_is_prepared) {
+  const auto prepared_b = b_is_prepared ? std::optional(Arena{}) : std::nullopt;
+  return tile == fp16x3::kDirectTile ? fp16x3::lay_out_direct(p, slices, {}, prepared_b).bytes
+                                     : fp16x3::lay_out_workspace(p, slices, {}, prepared_b).bytes;
+}
+
+}  // namespace sgemm
