@@ -9,7 +9,7 @@ import torch_sgemm
 from torch_sgemm._accuracy import contract_error
 from torch_sgemm._extension import _C
 
-INPUTS, OUTPUTS = 1000, 16001  # so large that the planner prefers the kept split
+ROWS, INPUTS, OUTPUTS = 1500, 1000, 16001  # so large that the planner prefers the kept split
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def layer():
 
 @pytest.fixture
 def x():
-    return torch.randn(240, INPUTS, device="cuda")
+    return torch.randn(ROWS, INPUTS, device="cuda")
 
 
 def uses_kept_split(call):
@@ -43,7 +43,7 @@ def test_the_kept_split_serves_until_unfreeze(layer, x):
     assert contract_error(before, x, layer.weight.T) <= 1
     assert uses_kept_split(lambda: layer(x))
     assert torch.equal(layer(x), before)
-    assert torch.equal(layer(x.view(3, 80, INPUTS)).flatten(0, 1), before)
+    assert torch.equal(layer(x.view(3, -1, INPUTS)).flatten(0, 1), before)
     with torch_sgemm.enable("fp16x3"):
         assert uses_kept_split(lambda: torch.nn.functional.linear(x, layer.weight))
     assert not uses_kept_split(lambda: torch_sgemm.linear(x, layer.weight[:7], kernel="fp16x3"))
@@ -83,6 +83,18 @@ def test_no_write_leaves_a_stale_result(layer, x, write):
     torch_sgemm.freeze(layer)
     assert contract_error(layer(x), x, layer.weight.T) <= 1
     assert uses_kept_split(lambda: layer(x))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("layer")
+def test_the_direct_variant_uses_a_kept_split_and_notices_a_write():
+    narrow = torch_sgemm.nn.Linear(4096, 128, bias=False, device="cuda", kernel="fp16x3")
+    x = torch.randn(16384, 4096, device="cuda")
+    assert contract_error(torch_sgemm.freeze(narrow)(x), x, narrow.weight.T) <= 1
+    hashing, multiplying = (launch.function for launch in _C.report_launches(lambda: narrow(x)))
+    assert "hash_b" in hashing and "multiply_direct" in multiplying
+    WRITES["last_entry_through_data"](narrow)
+    assert contract_error(narrow(x), x, narrow.weight.T) <= 1
 
 
 @pytest.mark.gpu
