@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 from emulator import Emulator
+from gpu_room import gpu_memory, nine_gigabytes  # noqa: F401
 
 pytest.register_assert_rewrite("output_checks", "convolution_checks")
 # On the CPU, inductor compiles only the glue around our ops. To vectorise that, it would first try
@@ -40,6 +41,13 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks through all that was imported
+
+
+@pytest.fixture(autouse=True)
+def leave_memory_to_other_workers():
+    yield
+    if torch.cuda.memory_reserved() > 1 << 30:
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""A Hopper GPU for a test, with much of its memory or with little."""
+"""A GPU for a test, with much of its memory or with little."""
 
 import contextlib
 import fcntl
@@ -15,9 +15,7 @@ MIB = 1 << 20
 def device():
     if not _plans.device_facts(0).has_wgmma:
         pytest.skip("these kernels need a Hopper GPU")
-    yield "cuda"
-    if torch.cuda.memory_reserved() > 1 << 30:  # other workers share this GPU
-        torch.cuda.empty_cache()
+    return "cuda"
 
 
 def need_gibibytes(count):
@@ -26,8 +24,8 @@ def need_gibibytes(count):
 
 
 @pytest.fixture
-def gpu_memory(device, tmp_path_factory):
-    """For one worker at a time; the large products take the same lock."""
+def gpu_memory(tmp_path_factory):
+    """For one worker at a time."""
     with open(tmp_path_factory.getbasetemp().parent / "gpu_memory.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         need_gibibytes(12)
@@ -36,8 +34,8 @@ def gpu_memory(device, tmp_path_factory):
 
 
 @pytest.fixture
-def nine_gigabytes(device, gpu_memory):
-    memory = torch.empty(2**31 + 2**23, device=device)
+def nine_gigabytes(gpu_memory):
+    memory = torch.empty(2**31 + 2**23, device="cuda")
     yield memory
     memory.untyped_storage().resize_(0)
 

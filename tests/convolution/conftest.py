@@ -1,1 +1,1 @@
-from gpu_room import device, gpu_memory, nine_gigabytes  # noqa: F401
+from gpu_room import device  # noqa: F401

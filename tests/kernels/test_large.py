@@ -1,10 +1,9 @@
 """Sizes that only a GPU can run: grid limits, 64-bit offsets, and errors at full size."""
 
-import fcntl
-
 import pytest
 import torch
 from cases import Case, check, each_kind, fewest_and_most_slices, first_plan
+from gpu_room import need_gibibytes
 from machines import KERNELS, each_choice, each_kernel
 
 import torch_sgemm
@@ -13,25 +12,6 @@ from torch_sgemm._families import FAMILIES, operands
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 ENTRIES = 8209 * 512 * 512  # over 2^31
-
-
-@pytest.fixture(autouse=True)
-def leave_memory_to_other_workers():
-    yield
-    torch.cuda.empty_cache()
-
-
-@pytest.fixture
-def nine_gigabytes(tmp_path_factory):
-    """Floats for one worker at a time."""
-    with open(tmp_path_factory.getbasetemp().parent / "gpu_memory.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if torch.cuda.mem_get_info()[0] < 12 << 30:
-            pytest.skip("needs 12 GiB of free GPU memory")
-        memory = torch.empty(ENTRIES + (1 << 20), device="cuda")
-        yield memory
-        memory.untyped_storage().resize_(0)
-        torch.cuda.empty_cache()
 
 
 @each_choice
@@ -81,8 +61,7 @@ def test_k_over_2_to_the_31(nine_gigabytes):
 
 
 def test_transpose_and_add_of_over_2_to_the_31_entries(nine_gigabytes):
-    if torch.cuda.mem_get_info()[0] < 12 << 30:
-        pytest.skip("needs 21 GiB of free GPU memory")
+    need_gibibytes(12)
     x = nine_gigabytes[:ENTRIES].view(8209 * 4, -1).uniform_()
     assert torch.equal(torch_sgemm.transpose(x)[-70:, -70:], x[-70:, -70:].mT)
     assert torch.equal(torch.ops.sgemm.add(x, x)[-70:], 2 * x[-70:])

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from gpu_room import need_gibibytes
 from solver_routes import any_size, on_our_kernels
 
 import torch_sgemm
@@ -73,10 +74,10 @@ def test_grids_that_pass_65535(batch, columns):
     assert solve_error([lower], x, b) <= 4 * 2**-24
 
 
+@pytest.mark.usefixtures("gpu_memory")
 def test_over_2_to_the_31_entries_within_the_cap_on_workspace():
     order = 46_400
-    if torch.cuda.mem_get_info()[0] < 3 * 4 * order**2:
-        pytest.skip("the GPU has too little free memory")
+    need_gibibytes(25)
     u = torch.rand(order, device="cuda") / 64
     a = torch.outer(u, u)
     a.diagonal().add_(1)
