@@ -244,7 +244,9 @@ __device__ __forceinline__ void run_multiplier(Storage& shared, const Direct& di
     if (goes_to_certifiers(schedule, tile)) continue;
     if (group == 0) wait_for_turn(group);  // so that no barrier is left half passed
     shared.handover.full.wait(parity);
-    return certify(work, w, shared.handover.staged, warp, kMultipliers);
+    certify(work, w, shared.handover.staged, warp, kMultipliers);
+    // Only for racecheck; see docs/testing.md.
+    return barrier_sync(kFirstFreeBarrier + kWarpgroups, 32 * kMultipliers);
   }
 }
 
