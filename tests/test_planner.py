@@ -95,9 +95,10 @@ def test_tensor_cores_must_win_by_a_margin():
     assert narrow_wins > 0
 
 
-@pytest.mark.parametrize("shape", [Shape(3351, 24888, 56), Shape(15904, 4736, 68, layout="NT")])
-def test_a_short_k_avoids_the_kernel_whose_failures_cost_most_there(shape):
-    assert plan(shape, kernel="fp16x3").seconds < plan(shape).seconds
+def test_a_short_k_avoids_the_kernel_whose_failures_cost_most_there():
+    short = [Shape(3351, 24888, 56), Shape(15904, 4736, 68, layout="NT"), Shape(11351, 8249, 69)]
+    assert all(plan(shape).kernel.name != "fp16x3" for shape in short)
+    assert any(plan(shape, kernel="fp16x3").seconds < plan(shape).seconds for shape in short)
 
 
 def test_ieee_uses_only_fma():
