@@ -15,7 +15,7 @@ struct Grid {
   size_t shared_bytes = 0;  // dynamic; see dynamic_shared()
   int cluster_blocks = 1;
   // The kernel may start while the one before it still runs, and so must call
-  // wait_for_previous_kernel() before it touches global memory.
+  // wait_for_previous_kernel() before it touches memory that an unfinished kernel may write.
   bool starts_early = false;
 };
 
