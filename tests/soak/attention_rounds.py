@@ -1,8 +1,6 @@
 """Attention. torch's backends take all the calls as one batch, and each call has its own limits."""
 
-import math
 import random
-from unittest import mock
 
 import torch
 from attention_checks import ours
@@ -49,26 +47,14 @@ class Attention(Round):
             references.math_backend(batch, torch.float32),
             references.fused_backend(batch),
         )
-        # vmap has no rule for clamp_(), and would launch a kernel for each call.
-        with mock.patch.object(torch.Tensor, "clamp_", torch.Tensor.clamp):
-            return torch.vmap(self._shares_of_call)(outputs, *map(self._for_each_call, peers))
+        few_scores, masked = contract.has_few_scores(batch), contract.is_masked(batch)
 
-    def _shares_of_call(self, outputs, exacts, sizes, *torchs):
-        """As Contract.shares(), which computes its own references and waits for the GPU."""
-        case, shares = self.case, {}
-        keys = min(case.keys, case.queries) if case.mask == "causal" else case.keys
-        has_few_scores = case.queries * keys < contract._FEWEST_SCORES
-        for name, output in outputs.items():
-            exact = contract._Exact(name, exacts[name], sizes[name], has_few_scores)
-            theirs = [exact.errors(backend[name]) for backend in torchs if name in backend]
-            for part, error in exact.errors(output).items():
-                worse = torch.stack([x[part] for x in theirs]).nan_to_num(0, 0).max()
-                shares[f"{name} {part}"] = error / (
-                    contract._TIMES_TORCH * worse + contract._ALLOWANCE
-                )
-            faults = {"zeros": exact.has_no_terms & exact.is_finite & (output != 0)}
-            if case.mask == "none":
-                faults["not finite"] = ~exact.is_finite & output.isfinite()
-            for fault, entries in faults.items():
-                shares[f"{name} {fault}"] = torch.where(entries.any(), math.inf, 0)
-        return shares
+        @torch.vmap
+        def shares_of_call(outputs, exacts, sizes, *torchs):
+            shares = {}
+            for name, output in outputs.items():
+                exact = contract.Exact(name, exacts[name], sizes[name], few_scores)
+                shares |= exact.shares(output, exact.limits(list(torchs)), masked)
+            return shares
+
+        return shares_of_call(outputs, *map(self._for_each_call, peers))

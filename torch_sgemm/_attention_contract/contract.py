@@ -38,23 +38,33 @@ def _floats(figures: dict[str, Tensor]) -> dict[str, float]:
     return dict(zip(figures, values, strict=True))
 
 
-class _Exact:
-    """One output in float64."""
+def has_few_scores(inputs: Inputs) -> bool:
+    queries, keys = inputs.scores_shape[2:]
+    return queries * min(keys, queries if inputs.is_causal else keys) < _FEWEST_SCORES
 
-    def __init__(self, name: str, values: Tensor, sizes: Tensor, has_few_scores: bool) -> None:
+
+def is_masked(inputs: Inputs) -> bool:
+    return inputs.mask is not None or inputs.is_causal or inputs.dropout_p > 0
+
+
+class Exact:
+    """One output in float64. Nothing in it waits for the GPU, and it works under vmap."""
+
+    def __init__(self, name: str, values: Tensor, sizes: Tensor, few_scores: bool) -> None:
+        self.name = name
         self.values, self.is_finite, self.has_no_terms = values, values.isfinite(), sizes == 0
         values, sizes = (x.nan_to_num(0, 0, 0) for x in (values, sizes))
         self.norms = {}
         parts = ["head", "channel", "head's channel", *["token"] * (name in ("result", "dV"))]
         for part in parts if values.numel() else []:
             norms, of_terms = _norms(values, part), _norms(sizes, part)
-            if has_few_scores or values.numel() < _FEWEST_ENTRIES * norms.numel():
+            if few_scores or values.numel() < _FEWEST_ENTRIES * norms.numel():
                 norms = torch.maximum(norms, of_terms)
             elif part == "head's channel":  # one huge token leaves it a single sum
                 entries = (of_terms**2 / _norms(sizes**2, part)) ** 2
                 norms = torch.where(entries < 2, of_terms, norms)
             norms = torch.where(norms <= _CANCELLED * of_terms, of_terms, norms)
-            self.norms[part] = norms.clamp_(min=_UNDERFLOW)
+            self.norms[part] = norms.clamp(min=_UNDERFLOW)
 
     def difference(self, output: Tensor) -> Tensor:
         if (output.shape, output.dtype) != (self.values.shape, torch.float32):
@@ -68,34 +78,37 @@ class _Exact:
         difference = self.difference(output)
         return {part: (_norms(difference, part) / n).max() for part, n in self.norms.items()}
 
+    def limits(self, torchs: list[Outputs]) -> dict[str, Tensor]:
+        """From the worst of torch's backends. One that gives no number excuses nothing."""
+        errors = [self.errors(outputs[self.name]) for outputs in torchs if self.name in outputs]
+        return {
+            part: _TIMES_TORCH * torch.stack([x[part] for x in errors]).nan_to_num(0, 0).max()
+            + _ALLOWANCE
+            for part in self.norms
+        }
+
+    def shares(self, output: Tensor, limits: dict[str, Tensor], masked: bool) -> dict[str, Tensor]:
+        shares = {part: error / limits[part] for part, error in self.errors(output).items()}
+        faults = {"zeros": self.has_no_terms & self.is_finite & (output != 0)}
+        if not masked:
+            faults["not finite"] = ~self.is_finite & output.isfinite()
+        for fault, entries in faults.items():
+            shares[fault] = torch.where(entries.any(), math.inf, 0).double()
+        return {f"{self.name} {part}": share for part, share in shares.items()}
+
 
 class Contract:
     """What the contract allows for these inputs. Figures have names such as "dK channel"."""
 
     def __init__(self, inputs: Inputs) -> None:
-        queries, keys = inputs.scores_shape[2:]
-        has_few_scores = queries * min(keys, queries if inputs.is_causal else keys) < _FEWEST_SCORES
         sizes = term_sizes(inputs)
         self._exact = {
-            name: _Exact(name, values, sizes[name], has_few_scores)
+            name: Exact(name, values, sizes[name], has_few_scores(inputs))
             for name, values in math_backend(inputs, torch.float64).items()
         }
-        self._is_masked = inputs.mask is not None or inputs.is_causal or inputs.dropout_p > 0
-        errors = self._errors(math_backend(inputs, torch.float32))
-        for name, error in self._errors(fused_backend(inputs)).items():
-            errors[name] = torch.maximum(errors[name].nan_to_num(0, 0), error.nan_to_num(0, 0))
-        # Where torch gives no number, it sets no limit, and so excuses nothing.
-        self._limits = {
-            name: _TIMES_TORCH * error.nan_to_num(0, 0) + _ALLOWANCE
-            for name, error in errors.items()
-        }
-
-    def _errors(self, outputs: Outputs) -> dict[str, Tensor]:
-        return {
-            f"{name} {part}": error
-            for name, output in outputs.items()
-            for part, error in self._exact[name].errors(output).items()
-        }
+        self._is_masked = is_masked(inputs)
+        torchs = [math_backend(inputs, torch.float32), fused_backend(inputs)]
+        self._limits = {name: exact.limits(torchs) for name, exact in self._exact.items()}
 
     def shares(self, outputs: Outputs) -> dict[str, float]:
         """Each error as a share of its limit: over 1 fails. It is never NaN.
@@ -103,14 +116,9 @@ class Contract:
         Two more are 0 or Inf. "zeros": an entry without terms is exactly zero. "not finite": Inf
         and NaN are not lost, unless a mask may hide them.
         """
-        shares = {name: e / self._limits[name] for name, e in self._errors(outputs).items()}
+        shares: dict[str, Tensor] = {}
         for name, output in outputs.items():
-            exact = self._exact[name]
-            faults = {"zeros": exact.has_no_terms & exact.is_finite & (output != 0)}
-            if not self._is_masked:
-                faults["not finite"] = ~exact.is_finite & output.isfinite()
-            for fault, entries in faults.items():
-                shares[f"{name} {fault}"] = torch.where(entries.any(), math.inf, 0).double()
+            shares |= self._exact[name].shares(output, self._limits[name], self._is_masked)
         return {name: math.inf if math.isnan(x) else x for name, x in _floats(shares).items()}
 
     def worst(self, outputs: Outputs) -> float:
