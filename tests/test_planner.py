@@ -96,9 +96,11 @@ def test_tensor_cores_must_win_by_a_margin():
 
 
 def test_a_short_k_avoids_the_kernel_whose_failures_cost_most_there():
-    short = [Shape(3351, 24888, 56), Shape(15904, 4736, 68, layout="NT"), Shape(11351, 8249, 69)]
-    assert all(plan(shape).kernel.name != "fp16x3" for shape in short)
-    assert any(plan(shape, kernel="fp16x3").seconds < plan(shape).seconds for shape in short)
+    faster_in_fp16x3 = [Shape(15904, 4736, 68, layout="NT"), Shape(11351, 8249, 69)]
+    for shape in [*faster_in_fp16x3, Shape(3351, 24888, 56)]:
+        assert plan(shape).kernel.name != "fp16x3", shape
+    for shape in faster_in_fp16x3:
+        assert plan(shape, kernel="fp16x3").seconds < plan(shape).seconds, shape
 
 
 def test_ieee_uses_only_fma():
