@@ -1,7 +1,10 @@
 """The command line of a benchmark in parts. Each is a module whose run() says if it passed."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+import contextlib
+import csv
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -9,6 +12,15 @@ from torch_sgemm._bench import gpu
 from torch_sgemm._bench.arguments import explained
 from torch_sgemm._program import run_program
 from torch_sgemm._shapes import parse_size
+
+
+@contextlib.contextmanager
+def csv_rows(path: Path | None, header: list[str]) -> Iterator[Callable[[list[object]], object]]:
+    """Gives a function that saves a row at once, so a run that is cut short keeps its rows."""
+    with open(path or os.devnull, "w", buffering=1, newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(header)
+        yield writer.writerow
 
 
 def run_parts(

@@ -1,14 +1,13 @@
 """The sizes and mask of an attention call that is timed, and how a user writes them."""
 
 import csv
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from ._attention_contract import MASKS, Case, Inputs
-from ._shapes import parse_size
+from ._shapes import parse_size, split_sizes
 
 SUITE_FILE = Path(__file__).parent / "attention_shapes.csv"
 SIZE_COLUMNS = ("batch", "heads", "kv_heads", "queries", "keys", "head_dim")
@@ -84,7 +83,7 @@ def parse_attention_shapes(text: str) -> list[AttentionShape]:
     if chosen := [shape for shape in suite() if text in ("all", shape.group, shape.name)]:
         return chosen
     sizes, _, mask = text.partition(":")
-    parts = re.split("[xX\N{MULTIPLICATION SIGN}]", sizes)
+    parts = split_sizes(sizes)
     if len(parts) != 5:
         names = dict.fromkeys([*(x.group for x in suite()), *(x.name for x in suite())])
         raise ValueError(

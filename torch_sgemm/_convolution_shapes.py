@@ -2,13 +2,12 @@
 
 import csv
 import math
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ._convolution_contract import Case
-from ._shapes import parse_size
+from ._shapes import parse_size, split_sizes
 
 SUITE_FILE = Path(__file__).parent / "convolution_shapes.csv"
 _OPTIONS = ("stride", "dilation", "groups")
@@ -69,7 +68,7 @@ def suite() -> list[ConvolutionShape]:
 
 
 def _sizes(text: str) -> list[int]:
-    return [parse_size(part) for part in re.split("[xX\N{MULTIPLICATION SIGN}]", text)]
+    return [parse_size(part) for part in split_sizes(text)]
 
 
 def parse_convolution_shapes(text: str) -> list[ConvolutionShape]:

@@ -1,16 +1,11 @@
 """torch's time over ours on seeded small and odd shapes, under enable() and by name."""
 
 import argparse
-import csv
 import itertools
-import math
-import os
 import random
-import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import torch_sgemm
@@ -18,7 +13,9 @@ from torch_sgemm._attention_contract import Attention, Inputs
 from torch_sgemm._attention_shapes import SIZE_COLUMNS, AttentionShape
 from torch_sgemm._bench.display import Table
 from torch_sgemm._bench.gpu import Gpu
+from torch_sgemm._timing import loop_seconds
 
+from ..parts import csv_rows
 from ..timing import LEAST_SPEEDUP, print_speedups, time_checked
 
 MOST_SCORES = 1 << 25
@@ -72,15 +69,7 @@ def random_shapes(seed: int) -> Iterator[AttentionShape]:
 
 def clock_seconds(inputs: Inputs, attention: Attention) -> float:
     """For each of several calls in a row; the better of two tries."""
-    best = math.inf
-    for _ in range(2):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(CALLS_IN_A_ROW):
-            inputs.run(attention)
-        torch.cuda.synchronize()
-        best = min(best, time.perf_counter() - start)
-    return best / CALLS_IN_A_ROW
+    return min(loop_seconds(lambda: inputs.run(attention), CALLS_IN_A_ROW) for _ in range(2))
 
 
 def measure(card: Gpu, shape: AttentionShape) -> Times:
@@ -112,14 +101,11 @@ def print_summary(rows: list[tuple[AttentionShape, Times]]) -> None:
 
 def run(card: Gpu, options: argparse.Namespace) -> bool:
     shapes = itertools.islice(random_shapes(options.seed), options.count)
-    rows = []
-    with open(options.csv or os.devnull, "w", newline="", buffering=1) as file:
-        columns = [*SIZE_COLUMNS, "mask", "backward"]
-        writer = csv.writer(file)
-        writer.writerow([*columns, *Times._fields])
-        for shape in shapes:  # a run that is stopped keeps its rows
+    rows, columns = [], [*SIZE_COLUMNS, "mask", "backward"]
+    with csv_rows(options.csv, [*columns, *Times._fields]) as save:
+        for shape in shapes:
             times = measure(card, shape)
-            writer.writerow([*(getattr(shape, x) for x in columns), *times])
+            save([*(getattr(shape, x) for x in columns), *times])
             rows.append((shape, times))
     print_summary(rows)
     return all(times.speedups()["enable()"] >= LEAST_SPEEDUP for _, times in rows)

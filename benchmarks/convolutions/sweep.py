@@ -1,9 +1,7 @@
 """cuDNN's time over ours on seeded shapes, for the result and for each gradient on its own."""
 
 import argparse
-import csv
 import itertools
-import os
 import random
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -18,6 +16,7 @@ from torch_sgemm._bench.gpu import Gpu
 from torch_sgemm._convolution_contract import Inputs, Outputs
 from torch_sgemm._convolution_shapes import LAYOUTS, SIZE_COLUMNS, ConvolutionShape
 
+from ..parts import csv_rows
 from ..timing import LEAST_SPEEDUP, print_speedups, time_checked
 
 SUMS = ("result", "dInput", "dWeight")
@@ -106,13 +105,10 @@ def print_summary(rows: list[Times]) -> None:
 
 def run(card: Gpu, options: argparse.Namespace) -> bool:
     rows, columns = [], [*SIZE_COLUMNS, "layout"]
-    # Line by line, so that a run that is cut short keeps what it has measured.
-    with open(options.csv or os.devnull, "w", buffering=1, newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow([*columns, *Times._fields[1:]])
+    with csv_rows(options.csv, [*columns, *Times._fields[1:]]) as save:
         for shape in itertools.islice(random_shapes(options.seed), options.count):
             for row in measure(card, shape):
                 rows.append(row)
-                writer.writerow([*(getattr(shape, x) for x in columns), *row[1:]])
+                save([*(getattr(shape, x) for x in columns), *row[1:]])
     print_summary(rows)
     return all(row.speedups()["enable()"] >= LEAST_SPEEDUP for row in rows)

@@ -6,8 +6,9 @@ import torch_sgemm
 from torch_sgemm._attention_contract import Contract
 
 PADDED_SIZES = [32, 64, 128, 256]
-# Families that run on the halves, in plain float32, and on the halves with a repair in every pass.
-HALVES, PLAIN, REPAIRED = ROUTES = ["normal", "units_in_q_and_k", "faint_channels"]
+# Families that run in plain float32, and on the halves with a repair in every pass.
+PLAIN, REPAIRED = "units_in_q_and_k", "faint_channels"
+ROUTES = ["normal", PLAIN, REPAIRED]
 
 
 def ours(*arguments, **keywords):

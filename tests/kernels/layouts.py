@@ -3,7 +3,7 @@
 import torch
 
 GUARD = 256  # floats; keeps the alignment
-_POISON = torch.tensor(torch.nan).view(torch.int32).item()
+POISON = torch.tensor(torch.nan).view(torch.int32).item()
 
 
 def _padded(size):
@@ -64,4 +64,4 @@ def take_result(view):
     """The entries, and whether anything around them was written. Leaves the view poisoned."""
     entries = view.clone()
     view.fill_(torch.nan)
-    return entries, (memory_of(view).view(torch.int32) != _POISON).any()
+    return entries, (memory_of(view).view(torch.int32) != POISON).any()

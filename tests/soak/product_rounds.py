@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 from cases import IN_PLACE, Case, worst_case_units
 from grouped_routes import GROUPED_FORMS, each_group, shapes_of
-from layouts import INPUT_LAYOUTS, OUTPUT_LAYOUTS, memory_of, poisoned
+from layouts import INPUT_LAYOUTS, OUTPUT_LAYOUTS, POISON, memory_of, poisoned
 from machines import KERNELS, POLICIES
 
 import torch_sgemm
@@ -22,7 +22,6 @@ from torch_sgemm._families import EXACT_FAMILIES, FAMILIES, operands
 from .rounds import Round, worst_of_each
 
 RANDOM_FAMILIES = [name for name in FAMILIES if name != "ramp"]  # whose values have no seed
-_POISON = torch.tensor(math.nan).view(torch.int32).item()
 
 
 def _size(rng, largest):
@@ -152,7 +151,7 @@ class PlannedProducts(_ProductRound):
 
     def shares(self, outputs):
         bands = memory_of(self.d.fill_(math.nan)).view(self.calls, -1)
-        strayed = (bands.view(torch.int32) != _POISON).any(1)
+        strayed = (bands.view(torch.int32) != POISON).any(1)
         return {
             "result": self.shares_of_product(outputs["result"], self.units),
             "stray write": torch.where(strayed, math.inf, 0),
