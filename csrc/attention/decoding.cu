@@ -224,9 +224,8 @@ void launch_decoding(const Problem& p, const Context& context) {
     launch(attend_slice<size>, {ceil_div(slicing.warps, kWarps), dim3(32 * kWarps)}, context, p,
            slicing);
   });
-  Grid grid{int64_t{p.batch} * p.heads * p.queries, dim3(round_up(p.value_size, 32))};
-  grid.starts_early = true;
-  launch(merge_slices, grid, context, p, slicing);
+  const Grid grid{int64_t{p.batch} * p.heads * p.queries, dim3(round_up(p.value_size, 32))};
+  launch(merge_slices, starting_early(grid), context, p, slicing);
 }
 
 }  // namespace sgemm::attention

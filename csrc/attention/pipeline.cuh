@@ -81,9 +81,7 @@ class Pipeline {
   };
 
   static Grid grid_for(const Schedule& schedule) {
-    Grid grid{schedule.blocks(), dim3(S::kThreads), sizeof(Storage)};
-    grid.starts_early = true;
-    return grid;
+    return starting_early({schedule.blocks(), dim3(S::kThreads), sizeof(Storage)});
   }
 
   __device__ __forceinline__ explicit Pipeline(const Pass& pass)

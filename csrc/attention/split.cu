@@ -267,11 +267,9 @@ void launch_split(const Problem& p, Heads<const float> out_gradient, const Works
   for (const Source& each : args.sources) tiles += each.tiles;
   const int64_t teams = ceil_div(p.batch * p.kv_heads, kWarps);
   const unsigned team = ceil_div(at_most(tiles / kNames + 1, context.device.sm_count), teams);
-  Grid guards{teams * team, dim3(kThreads)};
-  guards.starts_early = true;
   with_padded_size(p, [&](auto size) {
     launch(split<size>, {tiles, dim3(kThreads)}, context, args);
-    launch(guard<size>, guards, context, args, team);
+    launch(guard<size>, starting_early({teams * team, dim3(kThreads)}), context, args, team);
   });
 }
 

@@ -48,9 +48,8 @@ void launch_sum_slices(const Problem& problem, const float* partials, int k_slic
   if (k_slices == 0) p.alpha = 0;  // an infinite alpha times the empty sum must not make NaN
   const int shares = threads_for_each_sum(k_slices);
   const int width = kThreads / shares;
-  Grid grid{at_most(ceil_div(p.batch * p.m * p.n, width), 1 << 20), dim3(width, shares)};
-  grid.starts_early = true;
-  launch(sum_slices, grid, context, p, partials, k_slices);
+  const Grid grid{at_most(ceil_div(p.batch * p.m * p.n, width), 1 << 20), dim3(width, shares)};
+  launch(sum_slices, starting_early(grid), context, p, partials, k_slices);
 }
 
 }  // namespace sgemm

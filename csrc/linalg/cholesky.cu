@@ -123,9 +123,9 @@ __global__ void __launch_bounds__(kWarps* kSide) factor_leaf(Factoring f) {
 }  // namespace
 
 void launch_cholesky(const Factoring& f, const Context& context) {
-  Grid grid{f.batch, kWarps * kSide, blocks_in_triangle(ceil_div(f.order, kSide)) * sizeof(Block)};
-  grid.starts_early = true;
-  launch(factor_leaf, grid, context, f);
+  const Grid grid{f.batch, kWarps * kSide,
+                  blocks_in_triangle(ceil_div(f.order, kSide)) * sizeof(Block)};
+  launch(factor_leaf, starting_early(grid), context, f);
 }
 
 }  // namespace sgemm::linalg

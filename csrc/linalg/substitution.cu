@@ -72,9 +72,8 @@ System reversed(System s) {
 
 void launch_substitution(const System& s, const Context& context) {
   const unsigned warps = ceil_div(s.order, kSide);
-  Grid grid{s.batch * ceil_div(s.columns, kSide), warps * kSide, warps * sizeof(WarpStorage)};
-  grid.starts_early = true;
-  launch(solve_lower, grid, context, s.is_upper ? reversed(s) : s);
+  const Grid grid{s.batch * ceil_div(s.columns, kSide), warps * kSide, warps * sizeof(WarpStorage)};
+  launch(solve_lower, starting_early(grid), context, s.is_upper ? reversed(s) : s);
 }
 
 }  // namespace sgemm::linalg

@@ -19,6 +19,11 @@ struct Grid {
   bool starts_early = false;
 };
 
+inline Grid starting_early(Grid grid) {
+  grid.starts_early = true;
+  return grid;
+}
+
 void launch_untyped(const void* kernel, const Grid& grid, const Context& context, void** arguments);
 
 template <class T>
