@@ -30,11 +30,4 @@ __device__ __forceinline__ float scale_for_halves(float unit) {
   return __uint_as_float(((2 * 127u + 14) << 23) - __float_as_uint(unit));
 }
 
-// Four neighbouring lanes share a token, here and in wgmma's results.
-template <class T>
-__device__ __forceinline__ T most_of_four_lanes(T value) {
-  value = max(value, __shfl_xor_sync(~0u, value, 1));
-  return max(value, __shfl_xor_sync(~0u, value, 2));
-}
-
 }  // namespace sgemm::attention

@@ -3,6 +3,7 @@
 #include "attention/dropout.cuh"
 #include "attention/logits.cuh"
 #include "ptx/exponential.cuh"
+#include "tile/lanes.cuh"
 #include "tile/warp_sum.cuh"
 
 namespace sgemm::attention {

@@ -12,6 +12,7 @@
 #include "ptx/grid_dependency.cuh"
 #include "runtime/launch.cuh"
 #include "tile/divisor.cuh"
+#include "tile/lanes.cuh"
 #include "tile/stage_ring.cuh"
 
 namespace sgemm::attention {
@@ -224,9 +225,6 @@ class Pipeline {
 
   __device__ __forceinline__ int group() const { return S::kGroups == 1 ? 0 : warp_ / 4; }
   __device__ __forceinline__ bool loads() const { return warp_ == S::kThreads / 32 - 1; }
-
-  // It tells the compiler that the warp agrees, and hides where x came from.
-  static __device__ __forceinline__ int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 
   // Queries pass from the last to the first, so that causal blocks keep in step.
   __device__ __forceinline__ Place place_of(unsigned step, int own_tile) const {

@@ -8,6 +8,7 @@
 #include "attention/audit.cuh"
 #include "attention/channels.cuh"
 #include "ptx/wgmma.cuh"
+#include "tile/lanes.cuh"
 #include "tile/split.cuh"
 #include "tile/warp_sum.cuh"
 

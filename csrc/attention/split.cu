@@ -4,6 +4,7 @@
 #include "attention/guard.cuh"
 #include "ptx/grid_dependency.cuh"
 #include "runtime/launch.cuh"
+#include "tile/lanes.cuh"
 #include "tile/split.cuh"
 #include "tile/warp_sum.cuh"
 

@@ -6,6 +6,7 @@
 
 #include "core/problem.h"
 #include "ptx/async_copy.cuh"
+#include "tile/lanes.cuh"
 
 namespace sgemm::linalg {
 
@@ -25,10 +26,7 @@ struct alignas(16) Block {
 };
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kSide; }
-// The shuffle shows the compiler that branches on it never split a warp.
-__device__ __forceinline__ int warp_index() {
-  return __shfl_sync(kAllLanes, threadIdx.x / kSide, 0);
-}
+__device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / kSide); }
 
 // A stride may be negative.
 template <class T>

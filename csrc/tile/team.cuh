@@ -5,6 +5,7 @@
 #include <cuda_runtime.h>
 
 #include "ptx/named_barrier.cuh"
+#include "tile/lanes.cuh"
 
 namespace sgemm {
 
@@ -18,10 +19,7 @@ struct Warpgroup {
   static constexpr int kThreads = 128;
   static constexpr int kEndOfBarriers = 9;
 
-  // The shuffle tells the compiler that the warp agrees.
-  static __device__ __forceinline__ unsigned index() {
-    return __shfl_sync(~0u, threadIdx.x / kThreads, 0);
-  }
+  static __device__ __forceinline__ unsigned index() { return uniform(threadIdx.x / kThreads); }
   static __device__ __forceinline__ unsigned thread() { return threadIdx.x % kThreads; }
   // Constant ids keep the block from reserving all 16 barriers.
   static __device__ __forceinline__ void sync() {
