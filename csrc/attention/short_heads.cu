@@ -5,6 +5,7 @@
 #include "ptx/async_copy.cuh"
 #include "ptx/exponential.cuh"
 #include "runtime/launch.cuh"
+#include "tile/outer_product.cuh"
 #include "tile/vector_access.cuh"
 
 namespace sgemm::attention {
@@ -46,13 +47,13 @@ struct Arguments {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// A warp reads 16 bytes a lane at full speed only if lanes 1 or 2 apart read the same ones.
-__device__ __forceinline__ int row_lane() { return threadIdx.x / 2 % 2 + threadIdx.x / 16 % 2 * 2; }
-__device__ __forceinline__ int column_lane() { return threadIdx.x % 2 + threadIdx.x / 4 % 4 * 2; }
 __device__ __forceinline__ int warp_row() { return threadIdx.x / 32 * kWarpRows; }
-__device__ __forceinline__ int query_of(int row) { return warp_row() + row_lane() + kRows * row; }
-__device__ __forceinline__ int key_of(int col) { return column_lane() + kColumnLanes * col; }
+__device__ __forceinline__ int query_of(int row) {
+  return warp_row() + row_in_warp() + kRows * row;
+}
+__device__ __forceinline__ int key_of(int col) { return col_in_warp() + kColumnLanes * col; }
 
+// Over the lanes with the same row_in_warp().
 template <class Combine>
 __device__ __forceinline__ float over_column_lanes(float x, Combine combine) {
   x = combine(x, __shfl_xor_sync(~0u, x, 1));
@@ -139,10 +140,10 @@ __device__ __forceinline__ void store_weighted(Output to, int rows, const Reside
                                                float factor) {
   constexpr bool kByQueries = kOwns == Owns::kQueries;
   if (warp_row() >= rows) return;
-  const int first_row = kByQueries ? query_of(0) : warp_row() + kRows * row_lane();
+  const int first_row = kByQueries ? query_of(0) : warp_row() + kRows * row_in_warp();
   const bool is_aligned = to.has_rows_of_fours(tokens.size);
 #pragma unroll 1
-  for (int channel = 4 * column_lane(); channel < tokens.size; channel += 4 * kColumnLanes) {
+  for (int channel = 4 * col_in_warp(); channel < tokens.size; channel += 4 * kColumnLanes) {
     const float* a = &dynamic_shared<float>() + first_row * (kByQueries ? kPitch : 1);
     const float* b = tokens.data + channel / 4 * tokens.pitch;
     float sums[kRows][4] = {};
@@ -250,7 +251,7 @@ struct Head {
       sum = sum_over_columns(sum);
       const float inverse_sum = sum == 0 ? 0 : 1 / sum;
       for (float& x : weights.at[row]) x *= inverse_sum;
-      if (column_lane() == 0 && query < p.queries) note(query, Softmax{peak, inverse_sum});
+      if (col_in_warp() == 0 && query < p.queries) note(query, Softmax{peak, inverse_sum});
     }
     weights.share();
   }

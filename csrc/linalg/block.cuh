@@ -7,6 +7,7 @@
 #include "core/problem.h"
 #include "ptx/async_copy.cuh"
 #include "tile/lanes.cuh"
+#include "tile/vector_access.cuh"
 
 namespace sgemm::linalg {
 
@@ -16,12 +17,8 @@ constexpr unsigned kAllLanes = ~0u;
 struct alignas(16) Block {
   float at[kSide][kSide + 4];  // the padding spreads a column over the banks
 
-  __device__ __forceinline__ void read_four(int row, int col, float* to) const {
-    const float4 four = *reinterpret_cast<const float4*>(&at[row][col]);
-    to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
-  }
   __device__ __forceinline__ void write_four(int row, int col, const float* from) {
-    *reinterpret_cast<float4*>(&at[row][col]) = {from[0], from[1], from[2], from[3]};
+    four_at(at[row][col]) = {from[0], from[1], from[2], from[3]};
   }
 };
 
@@ -96,9 +93,8 @@ class BlockSum {
 #pragma unroll 8
     for (int k = 0; k < kSide; ++k) {
       float of_a[8], of_b[4];
-      a.read_four(k, first_row(), of_a);
-      a.read_four(k, first_row() + 4, of_a + 4);
-      b.read_four(k, first_col(), of_b);
+      read_runs<4>(of_a, &a.at[k][first_row()]);
+      read_runs<4>(of_b, &b.at[k][first_col()]);
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
         product[i / 4][i % 4] = fmaf(of_a[i / 4], of_b[i % 4], product[i / 4][i % 4]);
@@ -112,7 +108,7 @@ class BlockSum {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       float four[4];
-      c.read_four(first_row() + i, first_col(), four);
+      read_runs<4>(four, &c.at[first_row() + i][first_col()]);
 #pragma unroll
       for (int j = 0; j < 4; ++j) four[j] -= sums_[i][j];
       c.write_four(first_row() + i, first_col(), four);
@@ -136,7 +132,7 @@ __device__ __forceinline__ void eliminate(float (&values)[kSide], float factor, 
   for (int first = 0; first < kSide; first += 4) {
     if (first + 3 <= k) continue;
     float four[4];
-    block.read_four(k, first, four);
+    read_runs<4>(four, &block.at[k][first]);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (first + i > k) values[first + i] = fmaf(-factor, four[i], values[first + i]);
