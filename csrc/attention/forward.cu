@@ -83,7 +83,7 @@ __device__ __forceinline__ void write_notes(const Workspace& w, int head, int ti
 template <class Products, class S>
 __device__ __forceinline__ void attend(const Pass& pass, Forward<S>& pipeline) {
   const Problem& p = pass.p;
-  const bool is_for_backward = Products::kIsPlain && pass.w.g.tiles > 0;
+  const bool is_for_backward = Products::kIsPlain && pass.w.is_for_backward();
   const RowNotes queries = pipeline.own_notes(0);
   RunningSoftmax softmax;
   Totals<S::kSize> totals = {};
@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
     forward(const __grid_constant__ Pass pass) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   Forward<S> pipeline(pass);
-  if (pass.w.g.tiles > 0 && !pipeline.is_plain()) return;
+  if (pass.w.is_for_backward() && !pipeline.is_plain()) return;
   pipeline.start_loading();
   if (pipeline.is_plain()) return attend<Plain<S>>(pass, pipeline);
   attend<Halves<S>>(pass, pipeline);

@@ -43,7 +43,7 @@ __device__ __forceinline__ void read_mask(Heads<const T> mask, const Problem& p,
     const T* entry = &tile(min(Scores::first_row() + 8 * row, rows - 1), Scores::first_col());
 #pragma unroll
     for (int i = 0; i < kTile / 4; ++i) {
-      const int col = i / 2 * 8 + i % 2;
+      const int col = Scores::nth_col(i);
       use(row, col, col < cols - Scores::first_col() ? addend_of(*entry) : 0);
       entry += (i % 2 ? 7 : 1) * tile.col_stride;
     }

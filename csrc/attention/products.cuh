@@ -170,7 +170,7 @@ struct Repair : Halves<Shape> {
       float entries[kTile / 4];
 #pragma unroll
       for (int i = 0; i < kTile / 4; ++i) {
-        entries[i] = channel < passing.size && i / 2 * 8 + i % 2 < count ? *entry : 0;
+        entries[i] = channel < passing.size && Scores::nth_col(i) < count ? *entry : 0;
         entry += (i % 2 ? 7 : 1) * passing.tokens.row_stride;
       }
       Fragment<8> own = {};
@@ -179,7 +179,7 @@ struct Repair : Halves<Shape> {
         Fragment<8> sums = {};
 #pragma unroll
         for (int i = 0; i < kTile / 2; ++i) {
-          const int col = i % 2, token = i / 4 * 8 + i / 2 % 2;
+          const int col = i % 2, token = Scores::nth_col(i / 2);
           const float x = __shfl_sync(~0u, entries[i / 2], 8 * pair + 4 * col + lane % 4);
           sums(0, col) = fmaf(weights(0, token), x, sums(0, col));
           sums(1, col) = fmaf(weights(1, token), x, sums(1, col));
@@ -240,7 +240,7 @@ struct Plain {
         const float* tokens = entries.plain[first / 8][holder].at + sum.first_col();
 #pragma unroll
         for (int i = 0; i < kTile / 4; ++i) {
-          const int token = i / 2 * 8 + i % 2;
+          const int token = Scores::nth_col(i);
           const float weight[2] = {__shfl_sync(~0u, weights(0, token), holder, 4),
                                    __shfl_sync(~0u, weights(1, token), holder, 4)};
           sum.for_each([&](float& x, int row, int col) {

@@ -17,6 +17,8 @@ struct Fragment {
     return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
   }
   static __device__ __forceinline__ int first_col() { return threadIdx.x % 4 * 2; }
+  // The thread's columns, counted from its first: 0, 1, 8, 9, 16 and so on.
+  static __device__ __forceinline__ int nth_col(int n) { return n / 2 * 8 + n % 2; }
 
   // Row 0 or 1, and a column counted from the thread's first.
   __device__ __forceinline__ float& operator()(int row, int col) {

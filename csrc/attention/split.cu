@@ -263,7 +263,7 @@ void launch_split(const Problem& p, Heads<const float> out_gradient, const Works
                         source(p.v, p.kv_heads, p.keys, p.value_size, w.v),
                         source(out_gradient, p.heads, p.queries, p.value_size, w.g)},
                        w.is_plain,
-                       out_gradient.data ? Direction::kBackward : Direction::kForward};
+                       w.is_for_backward() ? Direction::kBackward : Direction::kForward};
   int64_t tiles = 0;
   for (const Source& each : args.sources) tiles += each.tiles;
   const int64_t teams = ceil_div(p.batch * p.kv_heads, kWarps);

@@ -109,6 +109,8 @@ struct Workspace {
   // For each Owns, and numbered as the coverage is. Null unless the mask is small and much reused.
   MaskTile* mask_tiles[2];
   size_t bytes;
+
+  SGEMM_HOST_DEVICE bool is_for_backward() const { return g.tiles > 0; }
 };
 
 enum class Direction { kForward, kBackward };

@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 
 // Returns to lane i the warp's total of values[i]. At each step a lane hands half of its values to
 // a partner, so 32 totals take 31 shuffles.
-__device__ __forceinline__ float sum_across_warp(float (&values)[kWarp]) {
+__device__ __forceinline__ float total_for_each_lane(float (&values)[kWarp]) {
 #pragma unroll
   for (int half = kWarp / 2; half > 0; half /= 2) {
     const bool upper = threadIdx.x & half;
@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(kSeveralRowsThreads, 4)
   }
 
   __shared__ float warp_sums[kSeveralRowsThreads];
-  warp_sums[threadIdx.x] = sum_across_warp(sums);
+  warp_sums[threadIdx.x] = total_for_each_lane(sums);
   __syncthreads();
   if (threadIdx.x >= kWarp) return;
   float sum = 0;
