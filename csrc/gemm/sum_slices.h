@@ -1,3 +1,4 @@
+// The second launch of split-K.
 #pragma once
 
 #include "core/kernel.h"

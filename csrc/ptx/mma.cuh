@@ -6,9 +6,10 @@
 namespace sgemm {
 
 // d (16x8) += a (16x8) b (8x8). The operands' low 13 bits are ignored, and the sum is truncated.
-// With g = lane / 4 and t = lane % 4, a lane holds a(g, t), a(g + 8, t), a(g, t + 4),
-// a(g + 8, t + 4); b(t, g), b(t + 4, g); and d(g, 2t), d(g, 2t + 1), d(g + 8, 2t), d(g + 8, 2t +
-// 1).
+// With g = lane / 4 and t = lane % 4, a lane holds
+//   a(g, t), a(g + 8, t), a(g, t + 4), a(g + 8, t + 4);
+//   b(t, g), b(t + 4, g);
+//   d(g, 2t), d(g, 2t + 1), d(g + 8, 2t), d(g + 8, 2t + 1).
 __device__ __forceinline__ void mma_tf32(float (&d)[4], const float (&a)[4], const float (&b)[2]) {
 #if __CUDA_ARCH__ >= 800
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "

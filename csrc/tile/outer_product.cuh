@@ -1,4 +1,4 @@
-// The arithmetic of every kernel that keeps a rectangle of sums in registers.
+// For kernels that keep a rectangle of sums in each thread: its place, and its arithmetic.
 #pragma once
 
 #include <cuda_runtime.h>
