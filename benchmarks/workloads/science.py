@@ -33,10 +33,20 @@ def _train_operator(model: nn.Module, fields: Tensor, target: Tensor) -> Outputs
     return regress(model, model(fields), target)
 
 
+def _make_hermitian(modes: Tensor) -> None:
+    """For the frequencies -n/2 to n/2 - 1. Random weights give a spectrum that no real field has,
+    and cuFFT leaves the inverse real transform of that undefined."""
+    modes[..., 0] = 0  # it has no opposite
+    paired = modes[..., 1:]
+    paired.copy_((paired + paired.flip(-1).conj()) / math.sqrt(2))
+
+
 def fourier_operator(batch: int, grid: int, modes: int, width: int) -> Step:
     from neuralop.models import FNO
 
     model = FNO(n_modes=(modes, modes), in_channels=1, out_channels=1, hidden_channels=width)
+    for weight in filter(torch.is_complex, model.parameters()):
+        _make_hermitian(weight.detach()[..., 0])
     return partial(_train_operator, model, *torch.randn(2, batch, 1, grid, grid))
 
 
