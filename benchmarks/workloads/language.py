@@ -15,7 +15,21 @@ def _train_blocks(model: Any, tokens: Tensor, target: Tensor) -> Outputs:
     return regress(model, model(tokens, use_cache=False).last_hidden_state, target)
 
 
+class _RotaryTable(nn.Module):
+    """Computed once, so that float64 gets the same sines. The angles' rounding would otherwise
+    outweigh the products' errors, and change which experts a router chooses."""
+
+    def __init__(self, rotary: nn.Module, tokens: int) -> None:
+        super().__init__()
+        self.cos, self.sin = map(nn.Buffer, rotary(torch.empty(0), torch.arange(tokens)[None]))
+
+    def forward(self, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return self.cos, self.sin
+
+
 def _training(model: Any, batch: int, tokens: int) -> Step:
+    if hasattr(model, "rotary_emb"):
+        model.rotary_emb = _RotaryTable(model.rotary_emb, tokens)
     text = torch.randint(model.config.vocab_size, (batch, tokens))
     return partial(_train_blocks, model, text, torch.randn(batch, tokens, model.config.hidden_size))
 
