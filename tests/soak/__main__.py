@@ -3,7 +3,9 @@
 import argparse
 import functools
 import json
+import math
 import multiprocessing
+import signal
 import sys
 import time
 import warnings
@@ -20,6 +22,9 @@ STEPS = 100  # into which each op's cases are cut, so that all ops advance toget
 STREAMS = 3  # a small case leaves most of the GPU idle
 SECONDS_BETWEEN_SAVES = 4
 MOST_LISTED = 20  # failed rounds of one op
+MOST_CACHED_BYTES = 3 << 30  # that a process keeps from the others between steps
+
+deadline = multiprocessing.RawValue("d", math.inf)  # the forked workers share it
 
 
 def parse_arguments():
@@ -28,7 +33,7 @@ def parse_arguments():
     parser.add_argument("--ops", nargs="+", choices=OPS, default=list(OPS))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--processes", type=int, default=12)
-    parser.add_argument("--seconds", type=float, default=1e9, help="start nothing after so long")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="stop after so long")
     parser.add_argument("--json", type=Path, help="write the result here")
     parser.add_argument("--replay", metavar="OP:SEED:CALL", help="as a failure prints it")
     return parser.parse_args()
@@ -39,8 +44,21 @@ def streams():
     return [torch.cuda.Stream() for _ in range(STREAMS)]
 
 
-def step(op, first_seed, cases, deadline):
-    return op, soak(op, first_seed, cases, "cuda", streams()) if time.time() < deadline else Tally()
+def is_over():
+    return time.time() >= deadline.value
+
+
+def stop(*_):
+    """Each worker finishes its round, and hands in its counts."""
+    deadline.value = 0
+
+
+def step(op, first_seed, cases):
+    if is_over():
+        return Tally()
+    if torch.cuda.memory_reserved() > MOST_CACHED_BYTES:
+        torch.cuda.empty_cache()
+    return soak(op, first_seed, cases, "cuda", streams(), is_over=is_over)
 
 
 def gpu_name():
@@ -59,13 +77,14 @@ def steps_of(arguments):
 def run(arguments, pool):
     """The result is saved as it grows, so a run that is killed keeps its counts."""
     start = saved_at = time.time()
-    gpu = pool.submit(gpu_name)  # CUDA must not start in a process that forks
-    steps = [pool.submit(step, *x, start + arguments.seconds) for x in steps_of(arguments)]
+    deadline.value = start + arguments.seconds
+    gpu = pool.submit(gpu_name).result()  # CUDA must not start in a process that forks
+    steps = {pool.submit(step, *x): x for x in steps_of(arguments)}
     tallies = {op: Tally() for op in (*arguments.ops, "all")}
 
     def save():
         result = {
-            "gpu": gpu.result(),
+            "gpu": gpu,
             "torch": torch.__version__,
             "cuda": torch.version.cuda,
             "torch_sgemm": torch_sgemm.__version__,
@@ -80,8 +99,16 @@ def run(arguments, pool):
         print(f"{result['seconds']} s on {result['gpu']}: {progress}", flush=True)
         return result
 
+    is_broken = False
     for done in as_completed(steps):
-        op, tally = done.result()
+        (op, first_seed, _), tally = steps[done], Tally()
+        try:
+            tally = done.result()
+        except Exception:  # a worker died, or a fault spoiled its CUDA context
+            if not is_broken:
+                tally.count_error(op, first_seed)
+            is_broken = True
+            stop()
         for failure in tally.failures[: max(MOST_LISTED - len(tallies[op].failures), 0)]:
             print("FAILED: --replay", *failure.values(), flush=True)
         tallies[op].add(tally)
@@ -116,6 +143,7 @@ def main():
     torch.set_num_threads(1)
     if arguments.replay:
         return replay(arguments.replay)
+    signal.signal(signal.SIGINT, stop)
     forking = multiprocessing.get_context("fork")  # so torch is imported only once
     with ProcessPoolExecutor(arguments.processes, forking) as pool:
         result = run(arguments, pool)
@@ -126,4 +154,5 @@ def main():
     return cases >= arguments.cases and not result["failures"]
 
 
-sys.exit(0 if main() else 1)
+if __name__ == "__main__":
+    sys.exit(0 if main() else 1)

@@ -72,6 +72,11 @@ class Tally:
                 }
             )
 
+    def count_error(self, op, seed):
+        """The exception that is being handled."""
+        self.counts["errors"] += 1
+        self.failures.append({"replay": f"{op}:{seed}:0", "error": traceback.format_exc()})
+
     def add(self, other):
         self.counts += other.counts
         self.geometries |= other.geometries
@@ -96,10 +101,12 @@ def shares_of(round, outputs):
     return list(shares), rows.nan_to_num(math.inf, math.inf)
 
 
-def soak(op, first_seed, cases, device, streams=(None,), launched_by=launched_by):
-    """Runs rounds with seeds from `first_seed` on, until they hold so many calls."""
+def soak(
+    op, first_seed, cases, device, streams=(None,), launched_by=launched_by, is_over=lambda: False
+):
+    """Runs rounds with seeds from `first_seed` on, until they hold so many calls or it is over."""
     tally, unread, seed, made = Tally(), [], first_seed, 0
-    while made < cases:
+    while made < cases and not is_over():
         try:
             with torch.cuda.stream(streams[seed % len(streams)]):
                 round = OPS[op][0](seed, device)
@@ -112,8 +119,7 @@ def soak(op, first_seed, cases, device, streams=(None,), launched_by=launched_by
             )
             made += round.calls
         except Exception:
-            tally.counts["errors"] += 1
-            tally.failures.append({"replay": f"{op}:{seed}:0", "error": traceback.format_exc()})
+            tally.count_error(op, seed)
             break
         seed += 1
     if device == "cuda":
