@@ -36,39 +36,27 @@ def add_bench_options(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--structured",
-        type=_list_of(parse_structured_shapes),
-        nargs="?",
-        const="all",
-        action="extend",
+        **_some_or_all(parse_structured_shapes),
         metavar="NAME,...",
         help="the built-in products with structure, or those of a class (grouped, symmetric)",
     )
     parser.add_argument_group("attention, in place of products").add_argument(
         "--attention",
-        type=_list_of(parse_attention_shapes),
-        nargs="?",
-        const="all",
-        action="extend",
+        **_some_or_all(parse_attention_shapes),
         metavar="SHAPE,...",
         help="forward, and with backward: the built-in shapes, or those of some classes or names, "
         "or BATCHxHEADSxQUERIESxKEYSxSIZE such as 1x32/8x512x512x64:causal",
     )
     parser.add_argument_group("convolutions, in place of products").add_argument(
         "--convolutions",
-        type=_list_of(parse_convolution_shapes),
-        nargs="?",
-        const="all",
-        action="extend",
+        **_some_or_all(parse_convolution_shapes),
         metavar="SHAPE,...",
         help="forward and both gradients, in two layouts: the built-in shapes, or those of some "
         "classes or names, or BATCHxINxOUT:SIZE:FILTER such as 8x64x128:56x56:3:stride=2",
     )
     parser.add_argument_group("solvers, in place of products").add_argument(
         "--solvers",
-        type=_list_of(parse_solver_shapes),
-        nargs="?",
-        const="all",
-        action="extend",
+        **_some_or_all(parse_solver_shapes),
         metavar="OP[:SIZES],...",
         help="the built-in shapes, or those of some ops, or your own such as cholesky:8192 or "
         "solve_triangular:4x4096x64 (batch, order, right-hand sides)",
@@ -105,6 +93,11 @@ def _seconds(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise ValueError(f"{text!r} is not a positive number of seconds")
     return float(text)
+
+
+def _some_or_all(parse: Callable[[str], Any]) -> dict[str, Any]:
+    """The settings of an option that takes a list of shapes, and by itself means all of them."""
+    return {"type": _list_of(parse), "nargs": "?", "const": "all", "action": "extend"}
 
 
 def _list_of(parse: Callable[[str], Any]) -> Callable[[str], Any]:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,14 +12,11 @@ from torch import Tensor
 import torch_sgemm
 
 from .._accuracy import torch_precision
-from .._attention_contract import Attention, Contract, Inputs
+from .._attention_contract import Attention, Contract
 from .._attention_contract.inputs import repeat_heads
 from .._attention_shapes import AttentionShape
-from .gpu import Gpu
-from .measure import rows_under_contract
-from .results import OUT_OF_MEMORY, Ceilings, PeakRow
-
-OURS = "ours"
+from .measure import Bench, rows_under_contract
+from .results import OUT_OF_MEMORY, PeakRow
 
 
 def baseline(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
@@ -42,43 +39,23 @@ def passes(shape: AttentionShape) -> list[AttentionShape]:
     ]
 
 
-class _Workload(NamedTuple):
-    inputs: Inputs
-    contract: Contract
-
-
-class AttentionBench(NamedTuple):
-    gpu: Gpu
-    ceilings: Ceilings
-    seconds: float = 0.2  # of timed calls, for each row
-
-    def rows(self, shape: AttentionShape, contenders: Mapping[str, Attention]) -> Iterator[PeakRow]:
-        """For each pass, a row for each contender, after one for torch."""
-        shapes = passes(shape)
-        workload = None
-        if shapes[-1].bytes <= self.gpu.properties.total_memory:
+def rows(
+    bench: Bench, shape: AttentionShape, contenders: Mapping[str, Attention]
+) -> Iterator[PeakRow]:
+    """For each pass, a row for each contender, after one for torch."""
+    shapes, contract = passes(shape), None
+    if shapes[-1].bytes <= bench.gpu.properties.total_memory:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            inputs = shapes[-1].inputs(bench.gpu.device)
+            contract = Contract(inputs)
+    for timed in shapes:
+        needs_baseline = True
+        for name, attention in contenders.items():
+            found = []
             with contextlib.suppress(torch.OutOfMemoryError):
-                inputs = shapes[-1].inputs(self.gpu.device)
-                workload = _Workload(inputs, Contract(inputs))
-        for timed in shapes:
-            needs_baseline = True
-            for name, attention in contenders.items():
-                rows = []
-                with contextlib.suppress(torch.OutOfMemoryError):
-                    if workload:
-                        rows = self._compare(timed, workload, name, attention, needs_baseline)
-                        needs_baseline = False
-                yield from rows or [PeakRow(timed, name, OUT_OF_MEMORY)]
-
-    def _compare(
-        self,
-        shape: AttentionShape,
-        workload: _Workload,
-        name: str,
-        attention: Attention,
-        with_baseline: bool,
-    ) -> list[PeakRow]:
-        inputs = workload.inputs if shape.backward else workload.inputs.but(gradient=None)
-        theirs, own = (functools.partial(inputs.run, side) for side in (baseline, attention))
-        rows = rows_under_contract(*self, shape, workload.contract, theirs, name, own)
-        return rows if with_baseline else rows[1:]
+                if contract:
+                    run = (inputs if timed.backward else inputs.but(gradient=None)).run
+                    theirs, own = (functools.partial(run, side) for side in (baseline, attention))
+                    both = rows_under_contract(bench, timed, contract, theirs, name, own)
+                    found, needs_baseline = both if needs_baseline else both[1:], False
+            yield from found or [PeakRow(timed, name, OUT_OF_MEMORY)]

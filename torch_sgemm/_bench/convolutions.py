@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -12,10 +12,8 @@ import torch_sgemm
 from .._convolution_contract import Contract, Inputs, Outputs
 from .._convolution_shapes import LAYOUTS, ConvolutionShape
 from .._extension import _C
-from .attention import OURS
-from .gpu import Gpu
-from .measure import rows_under_contract
-from .results import OK, OUT_OF_MEMORY, Ceilings, PeakRow
+from .measure import Bench, rows_under_contract
+from .results import OK, OURS, OUT_OF_MEMORY, PeakRow
 
 _forcing = [False]
 _UNDER_ENABLE = "thin"  # the class that our kernels are not meant for
@@ -58,32 +56,28 @@ def enabled(inputs: Inputs) -> Outputs:
         return baseline(inputs)
 
 
-class ConvolutionBench(NamedTuple):
-    gpu: Gpu
-    ceilings: Ceilings
-    seconds: float = 0.2  # of timed calls, for each row
+def rows(bench: Bench, shape: ConvolutionShape) -> Iterator[PeakRow]:
+    """For each layout, torch's row and then ours."""
+    contract = None
+    if shape.bytes <= bench.gpu.properties.total_memory:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            contract = Contract(shape.case.inputs(bench.gpu.device))  # any layout's values
+    for layout in LAYOUTS:
+        timed, found = dataclasses.replace(shape, layout=layout), []
+        with contextlib.suppress(torch.OutOfMemoryError), float32_cudnn():
+            if contract:
+                found = _compare(bench, timed, contract)
+        yield from found or [PeakRow(timed, OURS, OUT_OF_MEMORY)]
 
-    def rows(self, shape: ConvolutionShape) -> Iterator[PeakRow]:
-        """For each layout, torch's row and then ours."""
-        contract = None
-        if shape.bytes <= self.gpu.properties.total_memory:
-            with contextlib.suppress(torch.OutOfMemoryError):
-                contract = Contract(shape.case.inputs(self.gpu.device))  # any layout's values
-        for layout in LAYOUTS:
-            timed, rows = dataclasses.replace(shape, layout=layout), []
-            with contextlib.suppress(torch.OutOfMemoryError), float32_cudnn():
-                if contract:
-                    rows = self._compare(timed, contract)
-            yield from rows or [PeakRow(timed, OURS, OUT_OF_MEMORY)]
 
-    def _compare(self, shape: ConvolutionShape, contract: Contract) -> list[PeakRow]:
-        inputs = shape.case.inputs(self.gpu.device)
-        side = enabled if shape.group == _UNDER_ENABLE else ours
-        theirs, own = rows_under_contract(
-            *self, shape, contract, lambda: baseline(inputs), OURS, lambda: side(inputs)
-        )
-        if side is enabled:
-            # This may be cuDNN's result, and its FFT and Winograd methods owe nothing to our bound.
-            status = OK if own.bound_share < 2 * theirs.bound_share else own.status
-            own = dataclasses.replace(own, status=status, plan="under enable()")
-        return [theirs, own]
+def _compare(bench: Bench, shape: ConvolutionShape, contract: Contract) -> list[PeakRow]:
+    inputs = shape.case.inputs(bench.gpu.device)
+    side = enabled if shape.group == _UNDER_ENABLE else ours
+    theirs, own = rows_under_contract(
+        bench, shape, contract, lambda: baseline(inputs), OURS, lambda: side(inputs)
+    )
+    if side is enabled:
+        # This may be cuDNN's result, and its FFT and Winograd methods owe nothing to our bound.
+        status = OK if own.bound_share < 2 * theirs.bound_share else own.status
+        own = dataclasses.replace(own, status=status, plan="under enable()")
+    return [theirs, own]

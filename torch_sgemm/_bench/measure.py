@@ -1,4 +1,4 @@
-"""Times and checks ways to multiply, each in turn with torch.matmul."""
+"""Times and checks ways to multiply, in turn with torch.matmul. Other ops share its parts."""
 
 import contextlib
 import dataclasses
@@ -113,9 +113,7 @@ class Bench(NamedTuple):
 
 
 def rows_under_contract(
-    gpu: Gpu,
-    ceilings: Ceilings,
-    seconds: float,
+    bench: Bench,
     shape: Any,
     contract: _attention_contract.Contract | _convolution_contract.Contract,
     baseline: Callable[[], dict[str, Tensor]],
@@ -125,7 +123,7 @@ def rows_under_contract(
     """torch's row and the contender's, for an op that has several outputs."""
     calls = [baseline, contender]
     spoil_free_memory([lambda: baseline().values(), lambda: contender().values()])
-    timings = gpu.time(calls, seconds)
+    timings = bench.gpu.time(calls, bench.seconds)
     rows = []
     for side, call, timing in zip((TORCH, name), calls, timings, strict=True):
         bound_share = contract.worst(timing.result)
@@ -135,9 +133,9 @@ def rows_under_contract(
             OK if bound_share <= 1 else WRONG,
             error=worst_of(contract.normwise_errors(timing.result).values()),
             bound_share=bound_share,
-            peak_megabytes=gpu.peak_bytes(call) / 1e6,
+            peak_megabytes=bench.gpu.peak_bytes(call) / 1e6,
         )
-        rows.append(with_speed(row, timing, timings[0].seconds, ceilings))
+        rows.append(with_speed(row, timing, timings[0].seconds, bench.ceilings))
     return rows
 
 

@@ -19,6 +19,7 @@ from .._solver_shapes import SolverShape
 FORMAT_VERSION = 1
 TORCH = "torch"  # the kernel column of torch.matmul in float32
 TF32 = "torch-tf32"  # and with TF32 allowed: a reference, which is not held to the contract
+OURS = "ours"  # for an op that has no choice of kernel
 OK, WRONG, OUT_OF_MEMORY = "ok", "wrong", "out of memory"
 # The op that a file's rows are of.
 PRODUCT, ATTENTION, CONVOLUTIONS, SOLVERS = "product", "attention", "convolutions", "solvers"

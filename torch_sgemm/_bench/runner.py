@@ -1,6 +1,7 @@
 """Runs a benchmark from its options: our kernels against torch's, to a table and to files."""
 
 import argparse
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,11 +12,9 @@ from .._attention_contract import Attention
 from .._program import INTERRUPTED, UserError
 from .._shapes import Shape
 from .._shapes_file import SUITE_FILE, read_shapes
-from . import attention, display, gpu, report, structured
-from .convolutions import ConvolutionBench
+from . import attention, convolutions, display, gpu, report, solvers, structured
 from .measure import TF32_REFERENCE, Bench, Contender, ours
-from .results import ATTENTION, CONVOLUTIONS, PRODUCT, SOLVERS, Results, Row, read_json
-from .solvers import SolverBench
+from .results import ATTENTION, CONVOLUTIONS, OURS, PRODUCT, SOLVERS, Results, Row, read_json
 
 DEFAULT_SIZES = [256, 512, 1024, 2048, 4096, 8192]
 
@@ -48,16 +47,17 @@ def run(
     if options.convolutions:
         if names_products or options.attention or options.solvers or options.plot or peers:
             raise UserError("--convolutions takes no other shapes, no kernels and no --plot")
-        return _run_convolutions(options)
+        return _run_op(CONVOLUTIONS, convolutions.rows, options)
     if options.solvers:
         if names_products or options.attention or options.backward or options.plot or peers:
             raise UserError("--solvers takes no other shapes, no kernels, --backward or --plot")
-        return _run_solvers(options)
+        return _run_op(SOLVERS, solvers.rows, options)
     if not options.attention:
         return _run_products(options, peers)
     if names_products or options.plot or peers:
         raise UserError("--attention takes no shapes of products, no kernels and no --plot")
-    return _run_attention(options, attention_peers or {})
+    contenders = {OURS: attention.ours, **(attention_peers or {})}
+    return _run_op(ATTENTION, functools.partial(attention.rows, contenders=contenders), options)
 
 
 def _run_products(options: argparse.Namespace, peers: Sequence[Contender]) -> int:
@@ -72,28 +72,15 @@ def _run_products(options: argparse.Namespace, peers: Sequence[Contender]) -> in
     )
 
 
-def _run_attention(options: argparse.Namespace, peers: Mapping[str, Attention]) -> int:
-    shapes = _each_once(options.attention)
+def _run_op(
+    op: str, rows_of: Callable[[Bench, Any], Iterable[Row]], options: argparse.Namespace
+) -> int:
+    """Of an op other than products. The option that chooses its shapes has its name."""
     card = gpu.current()
-    contenders = {attention.OURS: attention.ours, **peers}
-    bench = attention.AttentionBench(card, card.measure_ceilings(), options.seconds)
-    results = Results(card.environment(), bench.ceilings, backward=True, op=ATTENTION)
-    return _measure(shapes, lambda shape: bench.rows(shape, contenders), results, options)
-
-
-def _run_convolutions(options: argparse.Namespace) -> int:
-    card = gpu.current()
-    bench = ConvolutionBench(card, card.measure_ceilings(), options.seconds)
-    results = Results(card.environment(), bench.ceilings, backward=True, op=CONVOLUTIONS)
-    return _measure(_each_once(options.convolutions), bench.rows, results, options)
-
-
-def _run_solvers(options: argparse.Namespace) -> int:
-    shapes = _each_once(options.solvers)
-    card = gpu.current()
-    bench = SolverBench(card, card.measure_ceilings(), options.seconds)
-    results = Results(card.environment(), bench.ceilings, op=SOLVERS)
-    return _measure(shapes, bench.rows, results, options)
+    bench = Bench(card, card.measure_ceilings(), options.seconds)
+    results = Results(card.environment(), bench.ceilings, backward=op != SOLVERS, op=op)
+    shapes = _each_once(getattr(options, op))
+    return _measure(shapes, lambda shape: rows_of(bench, shape), results, options)
 
 
 def _each_once(choices: Iterable[Iterable[Any]]) -> list[Any]:

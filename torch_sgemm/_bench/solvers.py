@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +11,8 @@ from .._accuracy import torch_precision
 from .._solver_contract import cholesky_error, positive_definite, share_of_bound, solve_error
 from .._solver_shapes import SolverShape
 from ..linalg import _by_name
-from .attention import OURS
-from .gpu import Gpu
-from .measure import spoil_free_memory, with_speed
-from .results import OK, OUT_OF_MEMORY, TORCH, WRONG, Ceilings, Row
+from .measure import Bench, spoil_free_memory, with_speed
+from .results import OK, OURS, OUT_OF_MEMORY, TORCH, WRONG, Row
 
 _Solver = Callable[..., Tensor]
 
@@ -50,32 +47,28 @@ def _backward_error(op: str, operands: list[Tensor], result: Tensor) -> float:
     return solve_error([lower] if op == "solve_triangular" else [lower, lower.mT], result, b)
 
 
-class SolverBench(NamedTuple):
-    gpu: Gpu
-    ceilings: Ceilings
-    seconds: float = 0.2  # of timed calls, for each row
+def rows(bench: Bench, shape: SolverShape) -> list[Row]:
+    """torch's row, and then ours."""
+    if shape.bytes <= bench.gpu.properties.total_memory:
+        with contextlib.suppress(torch.OutOfMemoryError), torch_precision("ieee"):
+            return _compare(bench, shape)
+    return [Row(shape, OURS, OUT_OF_MEMORY)]
 
-    def rows(self, shape: SolverShape) -> list[Row]:
-        """torch's row, and then ours."""
-        if shape.bytes <= self.gpu.properties.total_memory:
-            with contextlib.suppress(torch.OutOfMemoryError), torch_precision("ieee"):
-                return self._compare(shape)
-        return [Row(shape, OURS, OUT_OF_MEMORY)]
 
-    def _compare(self, shape: SolverShape) -> list[Row]:
-        op, operands = shape.group, _operands(shape, self.gpu.device)
-        solver = SOLVERS[op]
-        calls = [functools.partial(solver, *operands), functools.partial(ours, solver, *operands)]
-        spoil_free_memory([lambda: [call() for call in calls]])
-        timings = self.gpu.time(calls, self.seconds)
-        exact = solver(*(x.double() for x in operands))
-        errors = [((x.result - exact).norm() / exact.norm()).item() for x in timings]
-        judged = errors  # for an inverse
-        if op != "cholesky_inverse":
-            judged = [_backward_error(op, operands, x.result) for x in timings]
-        shares = [share_of_bound(error, judged[0]) for error in judged]
-        rows = []
-        for side, timing, error, share in zip((TORCH, OURS), timings, errors, shares, strict=True):
-            row = Row(shape, side, OK if share <= 1 else WRONG, error=error, bound_share=share)
-            rows.append(with_speed(row, timing, timings[0].seconds, self.ceilings))
-        return rows
+def _compare(bench: Bench, shape: SolverShape) -> list[Row]:
+    op, operands = shape.group, _operands(shape, bench.gpu.device)
+    solver = SOLVERS[op]
+    calls = [functools.partial(solver, *operands), functools.partial(ours, solver, *operands)]
+    spoil_free_memory([lambda: [call() for call in calls]])
+    timings = bench.gpu.time(calls, bench.seconds)
+    exact = solver(*(x.double() for x in operands))
+    errors = [((x.result - exact).norm() / exact.norm()).item() for x in timings]
+    judged = errors  # for an inverse
+    if op != "cholesky_inverse":
+        judged = [_backward_error(op, operands, x.result) for x in timings]
+    shares = [share_of_bound(error, judged[0]) for error in judged]
+    found = []
+    for side, timing, error, share in zip((TORCH, OURS), timings, errors, shares, strict=True):
+        row = Row(shape, side, OK if share <= 1 else WRONG, error=error, bound_share=share)
+        found.append(with_speed(row, timing, timings[0].seconds, bench.ceilings))
+    return found
