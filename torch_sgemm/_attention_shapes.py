@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from ._attention_contract import MASKS, Case, Inputs
-from ._shapes import parse_size, split_sizes
+from ._shapes import chosen_from, classes_and_names, parse_size, split_sizes
 
 SUITE_FILE = Path(__file__).parent / "attention_shapes.csv"
 SIZE_COLUMNS = ("batch", "heads", "kv_heads", "queries", "keys", "head_dim")
@@ -80,15 +80,13 @@ def suite() -> list[AttentionShape]:
 
 def parse_attention_shapes(text: str) -> list[AttentionShape]:
     """From "all", a class or name in the suite, or sizes such as 1x32/8x512x512x64:causal."""
-    if chosen := [shape for shape in suite() if text in ("all", shape.group, shape.name)]:
+    if chosen := chosen_from(suite(), text):
         return chosen
     sizes, _, mask = text.partition(":")
     parts = split_sizes(sizes)
     if len(parts) != 5:
-        names = dict.fromkeys([*(x.group for x in suite()), *(x.name for x in suite())])
-        raise ValueError(
-            f"{text!r} is not BATCHxHEADSxQUERIESxKEYSxSIZE, nor one of all, {', '.join(names)}"
-        )
+        names = classes_and_names(suite())
+        raise ValueError(f"{text!r} is not BATCHxHEADSxQUERIESxKEYSxSIZE, nor one of all, {names}")
     heads, _, kv_heads = parts[1].partition("/")
     counts = map(parse_size, (parts[0], heads, kv_heads or heads, *parts[2:]))
     shape = AttentionShape(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ._convolution_contract import Case
-from ._shapes import parse_size, split_sizes
+from ._shapes import chosen_from, classes_and_names, parse_size, split_sizes
 
 SUITE_FILE = Path(__file__).parent / "convolution_shapes.csv"
 _OPTIONS = ("stride", "dilation", "groups")
@@ -73,14 +73,12 @@ def _sizes(text: str) -> list[int]:
 
 def parse_convolution_shapes(text: str) -> list[ConvolutionShape]:
     """From "all", a class or name in the suite, or sizes such as 8x64x128:56x56:3:stride=2."""
-    if chosen := [shape for shape in suite() if text in ("all", shape.group, shape.name)]:
+    if chosen := chosen_from(suite(), text):
         return chosen
     parts = text.split(":")
     if len(parts) < 3 or len(counts := _sizes(parts[0])) != 3:
-        names = dict.fromkeys([*(x.group for x in suite()), *(x.name for x in suite())])
-        raise ValueError(
-            f"{text!r} is not BATCHxINxOUT:SIZE:FILTER, nor one of all, {', '.join(names)}"
-        )
+        names = classes_and_names(suite())
+        raise ValueError(f"{text!r} is not BATCHxINxOUT:SIZE:FILTER, nor one of all, {names}")
     options: dict[str, Any] = {}
     for name, _, value in (part.partition("=") for part in parts[3:]):
         if name not in _OPTIONS:

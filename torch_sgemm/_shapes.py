@@ -1,7 +1,9 @@
 """The sizes and layout of a product, and how a user writes them."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -74,6 +76,15 @@ def parse_size(text: str) -> int:
 def split_sizes(text: str) -> list[str]:
     """The parts of a text such as 8x64x128."""
     return re.split("[xX\N{MULTIPLICATION SIGN}]", text)
+
+
+def chosen_from(suite: Sequence[Any], word: str) -> list[Any]:
+    """The shapes, of any op, that a class, a name or "all" stands for."""
+    return [shape for shape in suite if word in ("all", shape.group, shape.name)]
+
+
+def classes_and_names(suite: Sequence[Any]) -> str:
+    return ", ".join(dict.fromkeys([*(x.group for x in suite), *(x.name for x in suite)]))
 
 
 def parse_shape(text: str) -> Shape:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import grouped_mm
-from .._shapes import Shape
+from .._shapes import Shape, chosen_from, classes_and_names
 from .measure import Bench, Contender, Workload, worst_of
 from .results import TORCH, Row
 
@@ -64,10 +64,9 @@ SUITE: list[Shape] = [
 
 
 def parse_structured_shapes(word: str) -> list[Shape]:
-    if shapes := [shape for shape in SUITE if word in ("all", shape.group, shape.name)]:
+    if shapes := chosen_from(SUITE, word):
         return shapes
-    known = dict.fromkeys([*(shape.group for shape in SUITE), *(shape.name for shape in SUITE)])
-    raise ValueError(f"{word!r} is not one of {', '.join(known)}")
+    raise ValueError(f"{word!r} is not one of {classes_and_names(SUITE)}")
 
 
 class _GroupedWorkload(Workload):
