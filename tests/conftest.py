@@ -65,12 +65,17 @@ def fresh_compiler():
 
 
 @pytest.fixture
-def plain_cpu_convolutions(monkeypatch):
-    """oneDNN and NNPACK pick their method by the CPU at hand, and may take Winograd's. And on a
-    busy machine, threads that wait for each other make small convolutions many times slower."""
-    threads = torch.get_num_threads()
+def one_thread():
+    """torch's threads spend a tiny convolution waiting for each other."""
+    before = torch.get_num_threads()
     torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def plain_cpu_convolutions(monkeypatch, one_thread):
+    """oneDNN and NNPACK pick their method by the CPU at hand, and may take Winograd's."""
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     with torch.backends.nnpack.flags(enabled=False):
         yield
-    torch.set_num_threads(threads)

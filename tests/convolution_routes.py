@@ -5,7 +5,6 @@ import functools
 from types import SimpleNamespace
 
 import op_routes
-import pytest
 import torch
 import torch.nn.functional as F
 from attention_routes import skip_before_hopper
@@ -31,15 +30,6 @@ on_routes = functools.partial(
 )
 on_every_route = on_routes("cpu", "lowered", CUDA)
 on_our_routes = on_routes("lowered", CUDA)
-
-
-@pytest.fixture
-def one_thread():
-    """torch's threads spend a tiny convolution waiting for each other."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,6 @@ from convolution_routes import (
     cudnn_tf32,
     lowered,
     on_our_routes,
-    one_thread,  # noqa: F401
     outcomes,
     with_gradients,
 )

@@ -13,7 +13,6 @@ from convolution_routes import (
     channels_last,
     cudnn_tf32,
     lowered,
-    one_thread,  # noqa: F401
     with_gradients,
 )
 from convolution_stand_in import StandIn

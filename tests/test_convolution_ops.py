@@ -16,7 +16,6 @@ from convolution_routes import (
     lowered,
     on_every_route,
     on_our_routes,
-    one_thread,  # noqa: F401
     strides_that_count,
     with_gradients,
 )
