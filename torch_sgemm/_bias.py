@@ -10,7 +10,7 @@ from torch import Tensor
 from ._accuracy import UNIT_ROUNDOFF
 
 # Draws an operand's rows, which lie along K.
-Draw = Callable[[int, int, torch.Generator], Tensor]
+DrawRows = Callable[[int, int, torch.Generator], Tensor]
 
 
 def slope(result: Tensor, exact: Tensor) -> float:
@@ -31,15 +31,15 @@ def uniform(rows: int, k: int, generator: torch.Generator) -> Tensor:
     return torch.rand(rows, k, generator=generator, device=generator.device)
 
 
-def changed(change: Callable[[Tensor], Tensor]) -> Draw:
+def changed(change: Callable[[Tensor], Tensor]) -> DrawRows:
     return lambda *sizes: change(normal(*sizes))
 
 
-def sparse(density: float) -> Draw:
+def sparse(density: float) -> DrawRows:
     return lambda *sizes: normal(*sizes) * (uniform(*sizes) < density)
 
 
-def banded(width: int) -> Draw:
+def banded(width: int) -> DrawRows:
     def draw(rows: int, k: int, generator: torch.Generator) -> Tensor:
         starts = (uniform(rows, 1, generator) * (k - width + 1)).floor()
         places = torch.arange(k, device=generator.device) - starts
@@ -49,8 +49,8 @@ def banded(width: int) -> Draw:
 
 
 class Family(NamedTuple):
-    a: Draw
-    b: Draw
+    a: DrawRows
+    b: DrawRows
     limit: float = math.inf  # on the size of the bias, in u
 
     def operands(self, m: int, n: int, k: int, device: torch.device | str) -> tuple[Tensor, Tensor]:

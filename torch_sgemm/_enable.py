@@ -1,4 +1,4 @@
-"""enable() and disable(): our kernels behind torch's own products, for the whole process."""
+"""enable() and disable(): our kernels behind torch's own ops, for the whole process."""
 
 import contextlib
 import functools
@@ -137,7 +137,7 @@ class Enabled:
 
 def enable(kernel: str = "auto") -> Enabled:
     """Sends float32 and complex64 CUDA products, on every thread, to our kernels, and with
-    "auto" float32 attention and solvers too.
+    "auto" float32 attention, convolutions, grouped products and solvers too.
 
     It is a statement, a context manager or a decorator.
     """

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-U = 2.0**-24
+from ._accuracy import UNIT_ROUNDOFF
+
 _ENTRIES_AT_ONCE = 1 << 26  # in float64
 
 
 def share_of_bound(error: float, torchs_error: float) -> float:
     """At most 1 within the contract."""
-    return error / (2 * torchs_error + 4 * U)
+    return error / (2 * torchs_error + 4 * UNIT_ROUNDOFF)
 
 
 def _strips(x: Tensor, dim: int) -> Iterator[slice]:

@@ -1,18 +1,16 @@
 """The part of `check` that holds attention to its contract."""
 
-import functools
 from collections import Counter
-from collections.abc import Iterator
 
 from .._attention_contract import FAMILIES, HARD_INPUTS, MASKS, Case, Contract, Inputs
-from .._attention_contract.hard_inputs import Device, HardInput
+from .._attention_contract.hard_inputs import HardInput
 from .._bench import attention
 from .._bench.gpu import Gpu
 from .check_table import check_cases
 
 
-def _of_cases(cases: list[Case], device: Device) -> Iterator[Inputs]:
-    return (case.inputs(device) for case in cases)
+def _of_cases(cases: list[Case]) -> HardInput:
+    return lambda device: (case.inputs(device) for case in cases)
 
 
 def _family(name: str) -> HardInput:
@@ -21,14 +19,14 @@ def _family(name: str) -> HardInput:
         Case(201, 201, 128, family=name, mask="causal"),
         Case(1, 700, 128, heads=8, key_heads=2, family=name, backward=False),
     ]
-    return functools.partial(_of_cases, cases)
+    return _of_cases(cases)
 
 
 CASES: dict[str, HardInput] = {
     **{name: _family(name) for name in FAMILIES},
     **HARD_INPUTS,
-    "each kind of mask": functools.partial(_of_cases, [Case(batch=2, mask=x) for x in MASKS]),
-    "head sizes": functools.partial(_of_cases, [Case(size=x) for x in (1, 40, 100, 200, 256)]),
+    "each kind of mask": _of_cases([Case(batch=2, mask=x) for x in MASKS]),
+    "head sizes": _of_cases([Case(size=x) for x in (1, 40, 100, 200, 256)]),
 }
 
 
