@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 
 import pytest
 import torch
@@ -154,6 +155,25 @@ def test_the_inner_op_refuses_what_the_kernels_would_misread():
         call = functools.partial(ops._attention, *inputs, None, 0, False, None, True, True, False)
         with pytest.raises(RuntimeError, match="would not give it"):
             StandIn().run(call)
+
+
+@pytest.mark.parametrize("saved", range(6), ids=["q", "k", "v", "mask", "result", "softmax"])
+@pytest.mark.parametrize(
+    "change", [torch.Tensor.bfloat16, lambda x: x[..., :-2].clone()], ids=["dtype", "shape"]
+)
+def test_backward_refuses_what_a_hook_did_not_restore(saved, change):
+    places = itertools.count()
+
+    def pack(x):
+        return change(x) if next(places) == saved else x
+
+    def step():
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+            result = attention(*grouped("cpu"), enable_gqa=True)
+        result.sum().backward()
+
+    with pytest.raises(RuntimeError, match="other dtypes, shapes or devices"):
+        StandIn().run(step)
 
 
 def test_what_the_kernels_do_not_cover_is_torchs():

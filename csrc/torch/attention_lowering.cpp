@@ -97,11 +97,9 @@ class Lowering {
     const Tensor &q = whole_.q, &k = whole_.k;
     TORCH_CHECK(std::max({q.size(-3), q.size(-2), k.size(-2)}) <= kMostInt,
                 "sgemm._attention: got 2^31 or more heads or tokens, but takes fewer");
-    if (whole_.dmask.defined()) {
-      const int64_t logits = q.numel() / q.size(-1) * k.size(-2);
-      sums_logits_ = whole_.dmask.numel() != logits;
-    }
     if (q.numel() == 0 || k.numel() == 0) return fill_with_zeros();  // a length from data
+    const int64_t logits = q.numel() / q.size(-1) * k.size(-2);
+    sums_logits_ = whole_.dmask.defined() && whole_.dmask.numel() != logits;
     if (sums_logits_) whole_.dmask.zero_();
 
     streams_.assign(q.dim() - 2, 1);

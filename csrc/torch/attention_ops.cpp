@@ -59,8 +59,8 @@ c10::SymDimVector with_last_size(const Tensor& x, const SymInt& size) {
   return sizes;
 }
 
-// A saved graph may give the ops anything, and the kernels trust what they are given.
-void check_inputs(const AttentionInputs& x) {
+// Saved graphs and saved-tensor hooks may give the ops anything, and the kernels trust their input.
+bool fit_together(const AttentionInputs& x) {
   const auto is = [&](const Tensor& y, at::ScalarType dtype) {
     return y.scalar_type() == dtype && y.device() == x.q.device();
   };
@@ -79,8 +79,12 @@ void check_inputs(const AttentionInputs& x) {
       fit = x.mask.size(dim) == 1 || x.mask.size(dim) == (dim == -1 ? x.k.size(-2) : x.q.size(dim));
     }
   }
-  TORCH_CHECK(fit,
-              "sgemm._attention: got tensors that scaled_dot_product_attention would not give it");
+  return fit;
+}
+
+bool has_row_for_each_query(const Tensor& x, const Tensor& q, int64_t columns) {
+  return x.scalar_type() == at::kFloat && x.device() == q.device() &&
+         x.sym_sizes() == c10::SymIntArrayRef(with_last_size(q, columns));
 }
 
 std::tuple<Tensor, Tensor> attention_kernel(const Tensor& q, const Tensor& k, const Tensor& v,
@@ -88,13 +92,14 @@ std::tuple<Tensor, Tensor> attention_kernel(const Tensor& q, const Tensor& k, co
                                             double dropout_p, bool is_causal,
                                             std::optional<double> scale, bool tokens_first,
                                             bool keeps_softmax, bool is_counted) {
+  const AttentionInputs inputs{q, k, v, or_undefined(mask), or_undefined(seed)};
+  TORCH_CHECK(q.is_meta() || fit_together(inputs),
+              "sgemm._attention: got tensors that scaled_dot_product_attention would not give it");
   at::DimVector order = dims_of(q);
   if (tokens_first) std::swap(order.end()[-3], order.end()[-2]);
   const Tensor out = empty_in_order(with_last_size(q, v.sym_size(-1)), order, q);
   const Tensor softmax = at::empty_symint(with_last_size(q, keeps_softmax ? 2 : 0), q.options());
   if (q.is_meta()) return {out, softmax};
-  const AttentionInputs inputs{q, k, v, or_undefined(mask), or_undefined(seed)};
-  check_inputs(inputs);
   run_attention(inputs, {dropout_p, is_causal, scale}, out, keeps_softmax ? softmax : Tensor());
   if (is_counted) count_attention(Outcome::kTaken);
   return {out, softmax};
@@ -104,13 +109,18 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward_kernel(
     const Tensor& grad, const Tensor& out, const Tensor& softmax, const Tensor& q, const Tensor& k,
     const Tensor& v, const OptionalTensor& mask, const OptionalTensor& seed, double dropout_p,
     bool is_causal, std::optional<double> scale, ForEachInput<bool> wanted) {
+  const AttentionInputs inputs{q, k, v, or_undefined(mask), or_undefined(seed)};
+  TORCH_CHECK(q.is_meta() || (fit_together(inputs) && has_row_for_each_query(softmax, q, 2) &&
+                              has_row_for_each_query(out, q, v.size(-1)) &&
+                              has_row_for_each_query(grad, q, v.size(-1))),
+              "sgemm._attention_backward: got tensors of other dtypes, shapes or devices than its "
+              "forward pass had");
   const ForEachInput<Tensor> grads{
       wanted[0] ? empty_gradient(q) : Tensor(), wanted[1] ? empty_gradient(k) : Tensor(),
       wanted[2] ? empty_gradient(v) : Tensor(),
       wanted[3] ? at::empty_symint(mask.value().sym_sizes(), q.options()) : Tensor()};
   if (!q.is_meta()) {
-    run_attention_backward({q, k, v, or_undefined(mask), or_undefined(seed)},
-                           {dropout_p, is_causal, scale}, out, softmax, grad, grads);
+    run_attention_backward(inputs, {dropout_p, is_causal, scale}, out, softmax, grad, grads);
   }
   const auto result = [&](int i) { return wanted[i] ? grads[i] : at::empty({0}, q.options()); };
   return {result(0), result(1), result(2), result(3)};
