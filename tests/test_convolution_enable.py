@@ -1,5 +1,7 @@
 """torch's own convolutions under enable()."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -103,6 +105,14 @@ def test_a_plain_product_is_taken_whatever_the_kernels_would_take():
     with forced(False):
         run = lowered(lambda: step(layer, layer.tensors()), StandIn(wins=()))
     assert run.result[1] == ALL_TAKEN and len(run.products) == 3
+
+
+def test_a_plain_product_of_small_images_is_judged_once():
+    layer, stand_in = Layer([2], [1], channels=(20, 24)), StandIn()
+    stand_in.beats_torch = Mock(return_value=False)
+    with forced(False), enable():
+        run = lowered(lambda: layer.torchs(*layer.tensors()), stand_in)
+    assert len(run.products) == stand_in.beats_torch.call_count == 1
 
 
 def test_why_a_convolution_is_left_to_torch():

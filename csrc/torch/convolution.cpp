@@ -39,8 +39,8 @@ ConvolutionKernels kernels_for(c10::Device device) {
   return *current_interception()->convolutions;
 }
 
-// `result` may be null for a problem that will not be launched.
-conv::Problem problem_of(const Convolution& c, float* result) {
+// The result has its strides, but no address yet.
+conv::Problem problem_of(const Convolution& c) {
   const at::IntArrayRef output = c.sizes_of(Result::kOutput), input = c.sizes_of(Result::kInput),
                         weight = c.sizes_of(Result::kWeight);
   const Geometry& g = c.geometry;
@@ -50,7 +50,7 @@ conv::Problem problem_of(const Convolution& c, float* result) {
     const Tensor& x = c[which];
     const at::IntArrayRef strides =
         x.defined() ? x.strides() : c10::asIntArrayRefUnchecked(result_strides);
-    conv::Strided view{x.defined() ? const_cast<float*>(x.const_data_ptr<float>()) : result,
+    conv::Strided view{x.defined() ? const_cast<float*>(x.const_data_ptr<float>()) : nullptr,
                        strides[0], strides[1]};
     std::copy(strides.begin() + 2, strides.end(), view.strides + missing);
     return view;
@@ -65,6 +65,25 @@ conv::Problem problem_of(const Convolution& c, float* result) {
   p.output = strided(Result::kOutput);
   if (c.bias.defined()) p.bias = c.bias.const_data_ptr<float>(), p.bias_stride = c.bias.stride(0);
   return p;
+}
+
+// False if there is no room for the workspace.
+bool launch_into(const Tensor& d, const Convolution& c, conv::Problem p,
+                 const ConvolutionKernels& kernels) {
+  conv::Strided* const views[] = {&p.output, &p.input, &p.weight};
+  views[static_cast<int>(p.result)]->data = d.mutable_data_ptr<float>();
+  const size_t cap = scratch_left();
+  const std::optional<size_t> bytes = kernels.workspace_bytes(p, cap);
+  // Freed on return, which is safe: the allocator reuses a block only in its stream's order.
+  Tensor workspace;
+  const auto allocate = [&] {
+    workspace = at::empty({static_cast<int64_t>(*bytes)}, d.options().dtype(at::kByte));
+  };
+  if (!bytes || !try_allocating(*bytes, d.device(), allocate)) return false;
+  if (p.result == Result::kInput && !conv::reaches_every_input(p)) c.without_terms(d);
+  if (d.is_cpu()) note_storages({c.tensors[0], c.tensors[1], c.tensors[2], c.bias, d, workspace});
+  kernels.launch(p, cap, workspace.mutable_data_ptr());
+  return true;
 }
 
 // A list of one value holds for every axis. Empty unless there is a value for each, all in range.
@@ -232,36 +251,21 @@ bool Convolution::is_depthwise() const {
   return geometry.groups > 1 && (weight[0] == geometry.groups || weight[1] == 1);
 }
 
-bool Convolution::beats_torch() const {
-  const conv::Problem p = problem_of(*this, nullptr);
-  const ConvolutionKernels kernels = kernels_for(first_operand().device());
-  return pointwise::as_product(p, kernels) || kernels.beats_torch(p);
-}
-
 Tensor Convolution::without_terms(const Tensor& result) const {
   return bias.defined() ? result.copy_(along_channels(bias, result.dim())) : result.zero_();
 }
 
-Tensor Convolution::run() const {
+Outcome Convolution::try_ours(bool must_beat_torch, Tensor& result) const {
+  const conv::Problem p = problem_of(*this);
+  const ConvolutionKernels kernels = kernels_for(first_operand().device());
+  const std::optional<pointwise::Matrices> matrices = pointwise::as_product(p, kernels);
+  if (must_beat_torch && !matrices && !kernels.beats_torch(p)) return Outcome::kThinOrSmall;
   const Tensor d = new_result();
-  const conv::Problem p = problem_of(*this, d.mutable_data_ptr<float>());
-  const ConvolutionKernels kernels = kernels_for(d.device());
-  if (const auto matrices = pointwise::as_product(p, kernels)) {
-    return pointwise::multiply(*this, *matrices, d) ? d : Tensor();
-  }
-
-  const size_t cap = scratch_left();
-  const std::optional<size_t> bytes = kernels.workspace_bytes(p, cap);
-  // Freed on return, which is safe: the allocator reuses a block only in its stream's order.
-  Tensor workspace;
-  const auto allocate = [&] {
-    workspace = at::empty({static_cast<int64_t>(*bytes)}, d.options().dtype(at::kByte));
-  };
-  if (!bytes || !try_allocating(*bytes, d.device(), allocate)) return {};
-  if (p.result == Result::kInput && !conv::reaches_every_input(p)) without_terms(d);
-  if (d.is_cpu()) note_storages({tensors[0], tensors[1], tensors[2], bias, d, workspace});
-  kernels.launch(p, cap, workspace.mutable_data_ptr());
-  return d;
+  const bool had_room =
+      matrices ? pointwise::multiply(*this, *matrices, d) : launch_into(d, *this, p, kernels);
+  if (!had_room) return Outcome::kNoWorkspace;
+  result = d;
+  return Outcome::kTaken;
 }
 
 Tensor Convolution::run_in_torch() const {

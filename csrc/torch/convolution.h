@@ -6,6 +6,7 @@
 #include <array>
 
 #include "conv/convolution.h"
+#include "torch/outcomes.h"
 
 namespace sgemm {
 
@@ -45,9 +46,8 @@ struct Convolution {
 
   bool is_depthwise() const;
 
-  // These two need has_convolution_kernels(), and no empty tensor.
-  bool beats_torch() const;
-  Tensor run() const;  // undefined if there is no room for the workspace
+  // Sets `result`, or says why not. It needs has_convolution_kernels(), and no empty tensor.
+  Outcome try_ours(bool must_beat_torch, Tensor& result) const;
 
   // In true float32, whatever the TF32 flags say.
   Tensor run_in_torch() const;

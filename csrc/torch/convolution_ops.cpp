@@ -34,7 +34,8 @@ Tensor compute(DispatchKeySet, const Convolution& c) {
   }
   const bool is_ours =
       has_convolution_kernels(c.first_operand().device()) && (!c.is_depthwise() || is_forced);
-  const Tensor result = is_ours ? c.run() : Tensor();
+  Tensor result;
+  if (is_ours) c.try_ours(/*must_beat_torch=*/false, result);
   return result.defined() ? result : c.run_in_torch();
 }
 
@@ -99,7 +100,8 @@ class Routing {
     Tensor result;
     Outcome outcome = *outcome_;
     if (outcome == Outcome::kTaken) {
-      outcome = try_ours(operand ? forward_->gradient_of(*operand, grad_) : *forward_, result);
+      const Convolution sum = operand ? forward_->gradient_of(*operand, grad_) : *forward_;
+      outcome = sum.try_ours(/*must_beat_torch=*/!is_forced, result);
     }
     count(tally, outcome);
     return result;
@@ -122,16 +124,8 @@ class Routing {
         forward_ && (!grad_.defined() || (grad_.options().type_equal(layer.input.options()) &&
                                           grad_.device() == layer.input.device() &&
                                           grad_.sym_sizes() == SymIntArrayRef(forward_->sizes)));
-    return is_valid ? Outcome::kTaken : Outcome::kUnusual;  // torch refuses it in its own words
-  }
-
-  static Outcome try_ours(const Convolution& c, Tensor& result) {
-    if (!is_forced) {
-      if (c.is_depthwise()) return Outcome::kDepthwise;
-      if (!c.beats_torch()) return Outcome::kThinOrSmall;
-    }
-    result = c.run();
-    return result.defined() ? Outcome::kTaken : Outcome::kNoWorkspace;
+    if (!is_valid) return Outcome::kUnusual;  // torch refuses it in its own words
+    return forward_->is_depthwise() && !is_forced ? Outcome::kDepthwise : Outcome::kTaken;
   }
 
   DispatchKeySet keys_;
