@@ -466,6 +466,17 @@ def test_bad_input_gets_torchs_own_error(device):
         assert str(ours.value) == str(theirs.value)
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "refine_names"), reason="it has no named tensors")
+@pytest.mark.filterwarnings("ignore:Named tensors")
+@on_our_routes
+def test_named_dimensions_are_left_to_torch(device):
+    a, b = randn(device, (2, 3), (3, 4))
+    with enable() as counts:
+        result = a.refine_names("rows", None).mm(b.refine_names(None, "columns"))
+    assert result.names == ("rows", "columns")
+    assert (counts.taken, counts.passed_on) == (0, 1)
+
+
 @on_our_routes
 def test_an_empty_output_may_share_a_factors_storage(device):
     memory, w = randn(device, (32,), (4, 4))

@@ -16,8 +16,8 @@
 #include "torch/hooks.h"
 #include "torch/lowering.h"
 #include "torch/outcomes.h"
+#include "torch/scoped.h"
 #include "torch/scratch.h"
-#include "torch/solver_hooks.h"
 #include "torch/switch.h"
 
 namespace sgemm {
@@ -133,10 +133,7 @@ class Override final : public c10::OperatorKernel {
     const Outcome outcome = try_ours(*stack, *choice);
     count(tally_, outcome);
     if (outcome == Outcome::kTaken) return;
-    struct Restore {
-      ~Restore() { inside_torch = false; }
-    } restore;
-    inside_torch = true;
+    const auto restore = set_for_scope(inside_torch, true);
     op.redispatchBoxed(keys, stack);
   }
 
@@ -149,7 +146,7 @@ class Override final : public c10::OperatorKernel {
     for (const c10::IValue& argument : arguments) {
       if (!argument.isTensor()) continue;
       const Tensor& x = argument.toTensor();
-      if (!x.defined() || !runs_our_kernels(x) || has_names(x, 0)) return Outcome::kUnusual;
+      if (!x.defined() || !runs_our_kernels(x) || has_names(x)) return Outcome::kUnusual;
       if (x.scalar_type() != at::kFloat && x.scalar_type() != at::kComplexFloat) {
         return Outcome::kDtype;
       }
@@ -194,21 +191,18 @@ class Override final : public c10::OperatorKernel {
   Overload overload_;
 };
 
-// The overrides stay, and pass everything on, once switched off: the dispatcher would free a
-// removed kernel under any thread that is still running it.
 void register_overrides() {
   override_attention();
   override_convolutions();
   override_solvers();
   override_grouped();
-  auto* library = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::BackendSelect,
-                                     __FILE__, __LINE__);
+  torch::Library& library = lasting_aten_library(DispatchKey::BackendSelect);
   for (const Target& target : kTargets) {
     for (const Overload& overload : kOverloads) {
       const std::string name = std::string("aten::") + target.op + overload.suffix;
       if (!c10::Dispatcher::singleton().findSchema(torch::jit::parseName(name))) continue;
-      library->impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(
-                                      std::make_unique<Override>(target, overload)));
+      library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(
+                                     std::make_unique<Override>(target, overload)));
     }
   }
 }

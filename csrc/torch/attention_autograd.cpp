@@ -87,9 +87,8 @@ std::tuple<Tensor, Tensor> attention_autograd(
   const AttentionInputs x{q, k, v, or_undefined(mask), or_undefined(seed)};
   const AttentionOptions options{dropout_p, is_causal, scale};
   const bool needs_gradients = autograd::compute_requires_grad(q, k, v, x.mask);
-  auto [out, softmax] =
-      call_attention(x, options, {tokens_first, keeps_softmax || needs_gradients, is_counted},
-                     keys & c10::after_autograd_keyset);
+  auto [out, softmax] = call_attention(
+      x, options, {tokens_first, keeps_softmax || needs_gradients, is_counted}, keys);
   if (needs_gradients) {
     const auto node = make_node(AttentionRule{{options}}, q, k, v, x.mask);
     // The alias shares the result's version, so a write is noticed, and makes no cycle.
@@ -110,8 +109,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward_autograd(
     ForEachInput<bool> wanted) {
   const AttentionInputs x{q, k, v, or_undefined(mask), or_undefined(seed)};
   const AttentionOptions options{dropout_p, is_causal, scale};
-  ForEachInput<Tensor> grads = call_attention_backward(grad, out, softmax, x, options, wanted,
-                                                       keys & c10::after_autograd_keyset);
+  ForEachInput<Tensor> grads =
+      call_attention_backward(grad, out, softmax, x, options, wanted, keys);
   if (autograd::compute_requires_grad(q, k, v, x.mask, grad)) {
     const auto node = make_node(BackwardRule{{options}, wanted}, q, k, v, x.mask, grad);
     node->save({q, k, v, x.mask, x.seed, grad});
@@ -129,9 +128,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward_autograd(
     of_grad = call_attention_backward(dgrad, primal(out), softmax, primals_of(x), options, wanted);
   }
   for (size_t i = 0; i < grads.size(); ++i) {
-    const Tensor &one = of_inputs[i], &other = of_grad[i];
-    if (!wanted[i] || !(one.defined() || other.defined())) continue;
-    set_tangent(grads[i], !other.defined() ? one : one.defined() ? one.add(other) : other);
+    if (!wanted[i]) continue;
+    const Tensor sum = add_tangents(of_inputs[i], of_grad[i]);
+    if (sum.defined()) set_tangent(grads[i], sum);
   }
   return {grads[0], grads[1], grads[2], grads[3]};
 }

@@ -16,23 +16,16 @@ using c10::SymInt;
 constexpr const char* kGot = "sgemm.scaled_dot_product_attention: got ";
 constexpr int kLargestSize = std::numeric_limits<int>::max();
 
-// A size that depends on data counts as neither 1 nor equal to another.
-bool same(const SymInt& x, const SymInt& y) { return TORCH_GUARD_OR_FALSE(x.sym_eq(y)); }
-
-bool may_be_same(const SymInt& x, const SymInt& y) {
-  return x.sym_eq(y).expect_true(__FILE__, __LINE__);
-}
-
 // `dim` counts from the end.
 SymInt sym_size_of(const Tensor& x, int64_t dim) { return dim < -x.dim() ? 1 : x.sym_size(dim); }
 
 std::optional<SymInt> broadcast(const SymInt& x, const SymInt& y) {
-  if (same(x, 1)) return y;
-  return same(y, 1) || may_be_same(x, y) ? std::optional(x) : std::nullopt;
+  if (known_equal(x, 1)) return y;
+  return known_equal(y, 1) || expect_equal(x, y) ? std::optional(x) : std::nullopt;
 }
 
 bool divides(const SymInt& part, const SymInt& whole) {
-  return same(part, whole) || (!same(part, 0) && same(whole % part, 0));
+  return known_equal(part, whole) || (!known_equal(part, 0) && known_equal(whole % part, 0));
 }
 
 Tensor with_rank(Tensor x, int64_t rank) {
@@ -43,9 +36,9 @@ Tensor with_rank(Tensor x, int64_t rank) {
 // A view, unless it has several heads and needs more.
 Tensor with_sizes(const Tensor& operand, c10::SymDimVector sizes, const SymInt& heads) {
   Tensor x = with_rank(operand, sizes.size() + 3);
-  if (!same(x.sym_size(-3), 1)) x = repeat_heads(x, heads);
+  if (!known_equal(x.sym_size(-3), 1)) x = repeat_heads(x, heads);
   sizes.append({heads, x.sym_size(-2), x.sym_size(-1)});
-  const bool has_them = std::equal(sizes.begin(), sizes.end(), x.sym_sizes().begin(), same);
+  const bool has_them = std::equal(sizes.begin(), sizes.end(), x.sym_sizes().begin(), known_equal);
   return has_them ? x : x.expand_symint(sizes);
 }
 
@@ -92,8 +85,8 @@ void AttentionCall::find_sizes() {
   const auto [least_rank, most_rank] = std::minmax({q.dim(), k.dim(), v.dim()});
   rank_ = most_rank;
   require(least_rank >= 2, "at least 2 dimensions");
-  require(may_be_same(q.sym_size(-1), k.sym_size(-1)), "a query and a key of one head size");
-  require(may_be_same(k.sym_size(-2), v.sym_size(-2)), "a key and a value of one length");
+  require(expect_equal(q.sym_size(-1), k.sym_size(-1)), "a query and a key of one head size");
+  require(expect_equal(k.sym_size(-2), v.sym_size(-2)), "a key and a value of one length");
 
   const auto common_size = [&](int64_t dim, const char* what) {
     std::optional<SymInt> size = broadcast(sym_size_of(q, dim), sym_size_of(k, dim));
@@ -123,12 +116,14 @@ void AttentionCall::check_mask() const {
               "an attn_mask of dtype ", mask.dtype(), ", but takes bool, float32 or the query's");
   c10::SymDimVector logits;
   for (int64_t dim = -std::max(q.dim(), k.dim()); dim < -2; ++dim) {
-    logits.push_back(same(sym_size_of(q, dim), 1) ? sym_size_of(k, dim) : sym_size_of(q, dim));
+    logits.push_back(known_equal(sym_size_of(q, dim), 1) ? sym_size_of(k, dim)
+                                                         : sym_size_of(q, dim));
   }
   logits.append({q.sym_size(-2), k.sym_size(-2)});
   bool fits = mask.dim() <= static_cast<int64_t>(logits.size());
   for (int64_t dim = -mask.dim(); fits && dim < 0; ++dim) {
-    fits = same(mask.sym_size(dim), 1) || may_be_same(mask.sym_size(dim), logits.end()[dim]);
+    fits =
+        known_equal(mask.sym_size(dim), 1) || expect_equal(mask.sym_size(dim), logits.end()[dim]);
   }
   TORCH_CHECK(fits, kGot, "an attn_mask of shape ", mask.sym_sizes(),
               ", but takes one that broadcasts to ", c10::SymIntArrayRef(logits));
@@ -143,7 +138,7 @@ Outcome AttentionCall::coverage() const {
     if (!TORCH_GUARD_OR_FALSE(x->sym_size(-1).sym_le(attention::kMostHeadSize))) {
       return Outcome::kHeadSize;
     }
-    if (same(x->sym_numel(), 0)) return Outcome::kEmptyOrHuge;
+    if (known_equal(x->sym_numel(), 0)) return Outcome::kEmptyOrHuge;
   }
   // A guard on a dynamic length would narrow the range that the user has declared.
   for (const SymInt& size : {heads_, q.sym_size(-2), k.sym_size(-2)}) {
@@ -154,7 +149,7 @@ Outcome AttentionCall::coverage() const {
 
 bool AttentionCall::beats_torch(bool needs_gradients) const {
   const AttentionArguments& a = arguments_;
-  attention::Problem p = problem_without_data(a.query, a.key, a.value, a.mask.value_or(Tensor()));
+  attention::Problem p = problem_without_data(a.query, a.key, a.value, or_undefined(a.mask));
   int64_t batch = 1;
   for (const SymInt& size : batch_sizes_) batch *= likely_value(size);
   p.heads = likely_value(heads_);

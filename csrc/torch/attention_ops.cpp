@@ -2,7 +2,6 @@
 // _attention, which is the op that autograd, vmap and compilers see.
 #include "torch/attention_ops.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
@@ -42,8 +41,7 @@ at::DimVector dims_of(const Tensor& x) {
 // empty_like(): for an expanded x, its real and its fake kernel need not agree.
 Tensor empty_gradient(const Tensor& x) {
   const auto repeats = [&](int64_t dim) {
-    return TORCH_GUARD_OR_FALSE(x.sym_size(dim).sym_eq(1)) ||
-           TORCH_GUARD_OR_FALSE(x.sym_stride(dim).sym_eq(0));
+    return known_equal(x.sym_size(dim), 1) || known_equal(x.sym_stride(dim), 0);
   };
   at::DimVector order = dims_of(x);
   std::stable_sort(order.begin(), order.end() - 1, [&](int64_t one, int64_t other) {
@@ -156,9 +154,6 @@ Tensor under_autocast(const Tensor& query, const Tensor& key, const Tensor& valu
     return torchs_attention({query, key, value, mask, dropout_p, is_causal, scale, enable_gqa});
   }
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const auto widened = [](const Tensor& x) {
-    return c10::isReducedFloatingType(x.scalar_type()) ? x.to(at::kFloat) : x;
-  };
   return by_name(widened(query), widened(key), widened(value), mask ? widened(*mask) : mask,
                  dropout_p, is_causal, scale, enable_gqa);
 }
@@ -192,7 +187,7 @@ Tensor call_dropout_mask(const Tensor& seed, c10::SymIntArrayRef sizes, double d
 }
 
 Tensor repeat_heads(const Tensor& x, const SymInt& heads) {
-  if (TORCH_GUARD_OR_FALSE(x.sym_size(-3).sym_eq(heads))) return x;
+  if (known_equal(x.sym_size(-3), heads)) return x;
   return x.repeat_interleave_symint(heads / x.sym_size(-3), -3);
 }
 

@@ -1,14 +1,11 @@
 // Handles of attention's ops. A call through one passes autograd, vmap and tracing.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <array>
 
-namespace sgemm {
+#include "torch/tensors.h"
 
-using at::Tensor;
-using OptionalTensor = std::optional<Tensor>;
+namespace sgemm {
 
 // All but the seed have one rank, of 4 or more: batch dimensions, heads, rows and columns. Q, K and
 // V agree in the batch dimensions, and K and V in the heads, which divide Q's. The mask broadcasts.
@@ -33,7 +30,8 @@ struct ForwardOptions {
 template <class T>
 using ForEachInput = std::array<T, 4>;
 
-// The result, and the Softmax of each query if it is kept. `keys` are those to redispatch to.
+// The result, and the Softmax of each query if it is kept. With an autograd kernel's `keys`,
+// this and the next go on from below that.
 std::tuple<Tensor, Tensor> call_attention(const AttentionInputs& inputs,
                                           const AttentionOptions& options, ForwardOptions forward,
                                           std::optional<c10::DispatchKeySet> keys = {});
@@ -50,7 +48,5 @@ Tensor call_dropout_mask(const Tensor& seed, c10::SymIntArrayRef sizes, double d
 
 // Each head of K or V as often as makes `heads`.
 Tensor repeat_heads(const Tensor& x, const c10::SymInt& heads);
-
-inline Tensor or_undefined(const OptionalTensor& x) { return x.value_or(Tensor()); }
 
 }  // namespace sgemm

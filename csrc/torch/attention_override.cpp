@@ -14,8 +14,6 @@
 #include "torch/attention_call.h"
 #include "torch/attention_checkpoints.h"
 #include "torch/attention_tracing.h"
-#include "torch/forms.h"
-#include "torch/hooks.h"
 #include "torch/switch.h"
 
 namespace sgemm {
@@ -78,7 +76,7 @@ Outcome try_ours(const AttentionArguments& arguments, Tensor& result) {
   if (!arguments.are_dense() || any_has(arguments, kTransforms)) return Outcome::kNotPlain;
   const auto tensors = arguments.tensors();
   for (const Tensor& x : tensors) {
-    if (has_names(x, 0)) return Outcome::kUnusual;
+    if (has_names(x)) return Outcome::kUnusual;
   }
   std::optional<AttentionCall> call;
   try {
@@ -152,9 +150,8 @@ void override_attention() {
     void process(const c10::Warning&) override {}
   } silence;
   const c10::WarningUtils::WarningHandlerGuard no_warning_of_an_override(&silence);
-  auto* library = new torch::Library(torch::Library::IMPL, "aten",
-                                     DispatchKey::CompositeImplicitAutograd, __FILE__, __LINE__);
-  library->impl("scaled_dot_product_attention", TORCH_FN(composite));
+  torch::Library& library = lasting_aten_library(DispatchKey::CompositeImplicitAutograd);
+  library.impl("scaled_dot_product_attention", TORCH_FN(composite));
   begin_following_checkpoints();
 }
 

@@ -19,12 +19,10 @@ struct Factor {
   bool is_column_major;
 
   Factor(const Tensor& x, const Tensor& result)
-      : rank(x.dim()),
-        is_column_major(TORCH_GUARD_OR_FALSE(x.sym_stride(-2).sym_eq(1)) &&
-                        TORCH_GUARD_OR_TRUE(x.sym_stride(-1).sym_ne(1))) {
+      : rank(x.dim()), is_column_major(lies_by_columns(x)) {
     for (int64_t dim = -result.dim(); dim < -2; ++dim) {
-      if (dim < -rank || (TORCH_GUARD_OR_FALSE(x.sym_size(dim).sym_eq(1)) &&
-                          TORCH_GUARD_OR_TRUE(result.sym_size(dim).sym_ne(1)))) {
+      if (dim < -rank ||
+          (known_equal(x.sym_size(dim), 1) && !known_equal(result.sym_size(dim), 1))) {
         shared_dims.push_back(dim);
       }
     }
@@ -113,16 +111,10 @@ struct AddRule {
   void collect(autograd::CompiledNodeArgs&) const {}
 };
 
-template <class Op, class... Arguments>
-Tensor below_autograd(const Op& op, c10::DispatchKeySet keys, const Arguments&... arguments) {
-  const at::AutoDispatchBelowADInplaceOrView guard;
-  return op.redispatch(keys & c10::after_autograd_keyset, arguments...);
-}
-
 Tensor gemm_autograd(c10::DispatchKeySet keys, const Tensor& a, const Tensor& b,
-                     const std::optional<Tensor>& addend, const Scalar& alpha, const Scalar& beta,
+                     const OptionalTensor& addend, const Scalar& alpha, const Scalar& beta,
                      std::string_view kernel) {
-  const Tensor c = addend.value_or(Tensor());
+  const Tensor c = or_undefined(addend);
   Tensor d = below_autograd(gemm_op(), keys, a, b, addend, alpha, beta, kernel);
   if (autograd::compute_requires_grad(a, b, c)) {
     const auto node = make_node(

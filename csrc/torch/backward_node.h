@@ -129,6 +129,11 @@ inline at::Tensor primal(const at::Tensor& x) {
   return tangent(x).defined() ? x._fw_primal(/*level=*/0) : x;
 }
 
+// An undefined tangent is zero.
+inline at::Tensor add_tangents(const at::Tensor& x, const at::Tensor& y) {
+  return !x.defined() ? y : !y.defined() ? x : x.add(y);
+}
+
 inline void set_tangent(const at::Tensor& x, const at::Tensor& value) {
   x._set_fw_grad(value, /*level=*/0, /*is_inplace_op=*/false);
 }

@@ -12,7 +12,6 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/view_as_real.h>
 
-#include "torch/lowering.h"
 #include "torch/panels.h"
 #include "torch/scratch.h"
 

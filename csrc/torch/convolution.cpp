@@ -125,20 +125,19 @@ bool Layer::is_float32() const {
 }
 
 bool Layer::is_empty() const {
-  return TORCH_GUARD_OR_FALSE(input.sym_numel().sym_eq(0)) ||
-         TORCH_GUARD_OR_FALSE(weight.sym_numel().sym_eq(0));
+  return known_equal(input.sym_numel(), 0) || known_equal(weight.sym_numel(), 0);
 }
 
 std::optional<Convolution> Layer::forward() const {
   const int64_t axes = weight.dim() - 2;
   if (axes < 1 || axes > conv::kAxes || input.dim() != weight.dim()) return {};
-  for (const Tensor& x : {input, weight, bias.value_or(Tensor())}) {
+  for (const Tensor& x : {input, weight, or_undefined(bias)}) {
     if (!x.defined()) continue;
     if (x.device() != input.device() || x.layout() != at::kStrided || x.is_nested()) return {};
   }
   if (is_empty()) return {};
   Convolution c{{transposed ? input : Tensor(), transposed ? Tensor() : input, weight},
-                bias.value_or(Tensor()),
+                or_undefined(bias),
                 {},
                 {for_each_axis(stride, axes, 1), for_each_axis(padding, axes, 0),
                  for_each_axis(dilation, axes, 1), groups.guard_int(__FILE__, __LINE__)}};

@@ -1,16 +1,14 @@
 // A convolution, or one of its gradients, on tensors.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <array>
 
 #include "conv/convolution.h"
 #include "torch/outcomes.h"
+#include "torch/tensors.h"
 
 namespace sgemm {
 
-using at::Tensor;
 using conv::Result;
 
 // Each list has an entry for each axis.
@@ -56,7 +54,7 @@ struct Convolution {
 // The arguments of aten's convolution.
 struct Layer {
   const Tensor &input, &weight;
-  const std::optional<Tensor>& bias;
+  const OptionalTensor& bias;
   c10::SymIntArrayRef stride, padding, dilation;
   bool transposed;
   c10::SymIntArrayRef output_padding;

@@ -7,7 +7,7 @@
 
 namespace sgemm {
 
-// Through the dispatcher: with `keys`, from below autograd.
+// Through the dispatcher. With an autograd kernel's `keys`, it goes on from below that.
 Tensor call_convolution_sum(const Convolution& c, std::optional<c10::DispatchKeySet> keys = {});
 
 struct ConvolutionRule {
@@ -44,7 +44,7 @@ inline Tensor tangent_of(const Convolution& c) {
     for (size_t j = 0; j < c.tensors.size(); ++j) {
       term.tensors[j] = j == i ? tangent(c.tensors[j]) : primal(c.tensors[j]);
     }
-    sum = sum.defined() ? sum.add(call_convolution_sum(term)) : call_convolution_sum(term);
+    sum = add_tangents(sum, call_convolution_sum(term));
   }
   if (!tangent(c.bias).defined()) return sum;
   const Tensor term = along_channels(tangent(c.bias), c.sizes.size()).expand_symint(c.sizes);
@@ -53,7 +53,7 @@ inline Tensor tangent_of(const Convolution& c) {
 
 inline Tensor with_derivatives(c10::DispatchKeySet keys, const Convolution& c) {
   const auto& [output, input, weight] = c.tensors;
-  Tensor d = call_convolution_sum(c, keys & c10::after_autograd_keyset);
+  Tensor d = call_convolution_sum(c, keys);
   if (autograd::compute_requires_grad(output, input, weight, c.bias)) {
     const auto node = make_node(ConvolutionRule{c.geometry}, output, input, weight, c.bias);
     node->save(c.tensors);

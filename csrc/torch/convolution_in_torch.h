@@ -98,7 +98,7 @@ class Sums {
   Tensor compute() const {
     const Tensor &output = c_[Result::kOutput], &input = c_[Result::kInput],
                  &weight = c_[Result::kWeight];
-    const auto bias = c_.bias.defined() ? std::optional(c_.bias) : std::nullopt;
+    const OptionalTensor bias = if_defined(c_.bias);
     if (!output.defined()) {
       return without_tf32(
           {input, weight, bias, stride_, padding_, dilation_, false, zeros(), groups_});

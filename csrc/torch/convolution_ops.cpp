@@ -21,7 +21,6 @@ using c10::DispatchKey;
 using c10::DispatchKeySet;
 using c10::SymInt;
 using c10::SymIntArrayRef;
-using OptionalTensor = std::optional<Tensor>;
 
 std::atomic<bool> is_forced{false};
 
@@ -46,9 +45,8 @@ Tensor sum_kernel(DispatchKeySet keys, const OptionalTensor& output, const Optio
                   const OptionalTensor& weight, const OptionalTensor& bias, SymIntArrayRef sizes,
                   IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation, int64_t groups,
                   bool channels_last) {
-  const auto tensor = [](const OptionalTensor& x) { return x.value_or(Tensor()); };
-  return kernel(keys, {{tensor(output), tensor(input), tensor(weight)},
-                       tensor(bias),
+  return kernel(keys, {{or_undefined(output), or_undefined(input), or_undefined(weight)},
+                       or_undefined(bias),
                        c10::SymDimVector(sizes),
                        {at::DimVector(stride), at::DimVector(padding), at::DimVector(dilation),
                         groups, channels_last}});
@@ -222,10 +220,9 @@ TORCH_LIBRARY_FRAGMENT(sgemm, library) {
 
 // Like the products' overrides, they sit below autograd.
 void override_convolutions() {
-  auto* library = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::BackendSelect,
-                                     __FILE__, __LINE__);
-  library->impl("_convolution", TORCH_FN(forward_override));
-  library->impl("convolution_backward", TORCH_FN(backward_override));
+  torch::Library& library = lasting_aten_library(DispatchKey::BackendSelect);
+  library.impl("_convolution", TORCH_FN(forward_override));
+  library.impl("convolution_backward", TORCH_FN(backward_override));
 }
 
 void force_convolutions(bool on) { is_forced = on; }

@@ -18,12 +18,7 @@ constexpr Form kForms[] = {{"linear", Shapes::kLinear},   {"matmul", Shapes::kAn
                            {"bmm", Shapes::kTwoBatches},  {"baddbmm", Shapes::kTwoBatches},
                            {"mv", Shapes::kMatrixVector}, {"addmv", Shapes::kMatrixVector}};
 
-bool is_one(const c10::SymInt& size) { return TORCH_GUARD_OR_FALSE(size.sym_eq(1)); }
-
-// Between sizes that depend on data, this becomes a check at run time.
-bool expect_equal(const c10::SymInt& x, const c10::SymInt& y) {
-  return x.sym_eq(y).expect_true(__FILE__, __LINE__);
-}
+bool is_one(const c10::SymInt& size) { return known_equal(size, 1); }
 
 // What the form takes, if these are not it; otherwise null.
 const char* wanted_ranks(Shapes shapes, int64_t a, int64_t b) {

@@ -27,13 +27,6 @@ Choice parse_kernel(const Form& form, std::string_view kernel);
 // Dense, and float32 or complex64.
 void check_operand(std::string_view op, const Tensor& x);
 
-// Only torch's kernels carry the names of dimensions along, in the versions that have them.
-template <class T>
-auto has_names(const T& x, int) -> decltype(x.has_names()) {
-  return x.has_names();
-}
-inline bool has_names(const Tensor&, long) { return false; }
-
 // The same dtype and device.
 void check_alike(std::string_view op, const Tensor& x, const Tensor& y);
 

@@ -90,13 +90,10 @@ void GroupedProduct::check() const {
     TORCH_CHECK(holds, kGroupedGot, "shapes ", a.sym_sizes(), " and ", b.sym_sizes(),
                 ", but takes ", what);
   };
-  const auto equal = [](const c10::SymInt& x, const c10::SymInt& y) {
-    return x.sym_eq(y).expect_true(__FILE__, __LINE__);
-  };
   require(std::min(a.dim(), b.dim()) >= 2 && std::max(a.dim(), b.dim()) <= 3, "2-D or 3-D tensors");
-  require(equal(a.sym_size(-1), b.sym_size(-2)), "equal inner sizes");
+  require(expect_equal(a.sym_size(-1), b.sym_size(-2)), "equal inner sizes");
   if (a.dim() == 3 && b.dim() == 3) {
-    require(equal(a.sym_size(0), b.sym_size(0)), "equal batch sizes");
+    require(expect_equal(a.sym_size(0), b.sym_size(0)), "equal batch sizes");
     return require(!offs.defined(), "no offs with two 3-D tensors");
   }
   require(offs.defined(), "a 2-D tensor only with offs");
@@ -105,7 +102,7 @@ void GroupedProduct::check() const {
   TORCH_CHECK(offs.dim() == 1, kGroupedGot, "offs of shape ", offs.sym_sizes(),
               ", but takes a 1-D tensor");
   for (const Tensor* x : {&a, &b}) {
-    TORCH_CHECK(x->dim() == 2 || equal(x->sym_size(0), offs.sym_size(0)), kGroupedGot,
+    TORCH_CHECK(x->dim() == 2 || expect_equal(x->sym_size(0), offs.sym_size(0)), kGroupedGot,
                 offs.sym_size(0), " offsets for ", x->sym_size(0),
                 " matrices, but takes one for each");
   }

@@ -5,7 +5,6 @@
 
 #include "torch/backward_node.h"
 #include "torch/grouped.h"
-#include "torch/hooks.h"
 #include "torch/ops.h"
 #include "torch/switch.h"
 
@@ -14,10 +13,9 @@ namespace {
 
 using autograd::variable_list;
 using c10::DispatchKey;
-using OptionalTensor = std::optional<Tensor>;
 
 GroupedProduct checked(const Tensor& a, const Tensor& b, const OptionalTensor& offs) {
-  GroupedProduct product{a, b, offs.value_or(Tensor())};
+  GroupedProduct product{a, b, or_undefined(offs)};
   product.check();
   return product;
 }
@@ -35,11 +33,6 @@ const auto& grouped_op() {
   return op;
 }
 
-bool is_column_major(const Tensor& x) {
-  return TORCH_GUARD_OR_FALSE(x.sym_stride(-2).sym_eq(1)) &&
-         TORCH_GUARD_OR_TRUE(x.sym_stride(-1).sym_ne(1));
-}
-
 // In every form, a gradient is another of the forms with the same offsets.
 struct GroupedRule {
   static constexpr const char* kName = "SgemmGroupedBackward";
@@ -49,7 +42,7 @@ struct GroupedRule {
   variable_list operator()(const variable_list& of_result, const variable_list& saved,
                            Wanted wanted) const {
     const Tensor &grad = of_result[0], &a = saved[0], &b = saved[1];
-    const auto offs = saved[2].defined() ? OptionalTensor(saved[2]) : std::nullopt;
+    const OptionalTensor offs = if_defined(saved[2]);
     // A gradient has its factor's layout, so that accumulating it needs no copy.
     const auto product = [&](const Tensor& x, const Tensor& y, bool column_major) {
       return column_major ? grouped_op().call(y.mT(), x.mT(), offs).mT()
@@ -67,22 +60,18 @@ struct GroupedRule {
 
 Tensor grouped_autograd(c10::DispatchKeySet keys, const Tensor& a, const Tensor& b,
                         const OptionalTensor& offs) {
-  Tensor d = [&] {
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    return grouped_op().redispatch(keys & c10::after_autograd_keyset, a, b, offs);
-  }();
+  Tensor d = below_autograd(grouped_op(), keys, a, b, offs);
   if (autograd::compute_requires_grad(a, b)) {
-    const auto node = make_node(GroupedRule{is_column_major(a), is_column_major(b)}, a, b);
+    const auto node = make_node(GroupedRule{lies_by_columns(a), lies_by_columns(b)}, a, b);
     node->save({node->should_compute_output(1) ? a : Tensor(),
-                node->should_compute_output(0) ? b : Tensor(), offs.value_or(Tensor())});
+                node->should_compute_output(0) ? b : Tensor(), or_undefined(offs)});
     autograd::set_history(d, node);
   }
 
   Tensor sum;
   if (const Tensor da = tangent(a); da.defined()) sum = grouped_op().call(da, primal(b), offs);
   if (const Tensor db = tangent(b); db.defined()) {
-    const Tensor term = grouped_op().call(primal(a), db, offs);
-    sum = sum.defined() ? sum.add(term) : term;
+    sum = add_tangents(sum, grouped_op().call(primal(a), db, offs));
   }
   if (sum.defined()) set_tangent(d, sum);
   return d;
@@ -107,7 +96,7 @@ Tensor override_kernel(c10::DispatchKeySet keys, const Tensor& a, const Tensor& 
                        std::optional<at::ScalarType> out_dtype) {
   keys = past_overrides(keys);
   if (const std::optional<Choice> choice = Switch::choice_for(keys)) {
-    const GroupedProduct product{a, b, offs.value_or(Tensor())};
+    const GroupedProduct product{a, b, or_undefined(offs)};
     const bool asks_for_more = bias || (out_dtype && *out_dtype != a.scalar_type());
     const Outcome outcome = choice->policy != Policy::kAuto ? Outcome::kGroupsNeedAuto
                             : asks_for_more                 ? Outcome::kUnusual
@@ -134,9 +123,8 @@ TORCH_LIBRARY_FRAGMENT(sgemm, library) {
 }
 
 void override_grouped() {
-  auto* library = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::BackendSelect,
-                                     __FILE__, __LINE__);
-  library->impl("_grouped_mm", TORCH_FN(override_kernel));
+  torch::Library& library = lasting_aten_library(DispatchKey::BackendSelect);
+  library.impl("_grouped_mm", TORCH_FN(override_kernel));
 }
 
 }  // namespace sgemm

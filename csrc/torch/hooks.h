@@ -41,11 +41,6 @@ std::vector<std::pair<uintptr_t, size_t>> intercepted_storages();
 // products in place of CUDA's, for tests that intercept the Problems.
 void override_aten(std::optional<Choice> choice, bool on_cpu);
 
-// It calls each of these once, to register the overrides of those ops.
-void override_attention();
-void override_convolutions();
-void override_grouped();
-
 // For tests: our kernels take convolutions however small or depthwise, on every thread.
 void force_convolutions(bool on);
 

@@ -5,6 +5,7 @@
 #include "core/reshape.h"
 #include "torch/gpu.h"
 #include "torch/hooks.h"
+#include "torch/scoped.h"
 
 namespace sgemm {
 namespace {
@@ -147,10 +148,7 @@ void note_storages(at::ArrayRef<Tensor> tensors) {
 int64_t problems_launched() { return launched; }
 
 void intercept_problems(const Interception& inner, const std::function<void()>& work) {
-  struct Restore {
-    const Interception* outer;
-    ~Restore() { interception = outer; }
-  } restore{std::exchange(interception, &inner)};
+  const auto restore = set_for_scope(interception, &inner);
   work();
 }
 

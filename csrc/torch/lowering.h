@@ -5,11 +5,6 @@
 
 namespace sgemm {
 
-// `dim` counts from the end. A dimension that broadcasts has stride 0.
-inline int64_t stride_of(const Tensor& x, int64_t dim) {
-  return !x.defined() || dim < -x.dim() || x.size(dim) == 1 ? 0 : x.stride(dim);
-}
-
 // A batch dimension, with its stride in each tensor.
 struct Axis {
   int64_t size, a, b, c, d;

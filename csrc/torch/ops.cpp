@@ -13,20 +13,19 @@ namespace sgemm {
 namespace {
 
 using c10::DispatchKey;
-using OptionalTensor = std::optional<Tensor>;
 
 constexpr Form kGemm{"_gemm", Shapes::kMatrices};
 
 Tensor gemm_kernel(const Tensor& a, const Tensor& b, const OptionalTensor& c, const Scalar& alpha,
                    const Scalar& beta, std::string_view kernel) {
-  return Call(kGemm, {a, b, c.value_or(Tensor()), alpha, beta}).run(parse_kernel(kGemm, kernel));
+  return Call(kGemm, {a, b, or_undefined(c), alpha, beta}).run(parse_kernel(kGemm, kernel));
 }
 
 void product_into_kernel(const Tensor& out, std::string_view op, const Tensor& a, const Tensor& b,
                          const OptionalTensor& c, const Scalar& alpha, const Scalar& beta,
                          std::string_view kernel) {
   const Form& form = find_form(op);
-  const Product operands{a, b, c.value_or(Tensor()), alpha, beta};
+  const Product operands{a, b, or_undefined(c), alpha, beta};
   for (const Tensor* x : {&out, &a, &b, &operands.c}) {
     const bool is_tracked = x->defined() && ((at::GradMode::is_enabled() && x->requires_grad()) ||
                                              x->_fw_grad(/*level=*/0).defined());
@@ -57,7 +56,7 @@ Tensor torch_counterpart(const Form& form, const Product& p) {
     case Shapes::kMatrixVector:
       return adds ? p.c.addmv(p.a, p.b, p.beta, p.alpha) : p.a.mv(p.b);
     case Shapes::kLinear:
-      return at::linear(p.a, p.b, adds ? OptionalTensor(p.c) : std::nullopt);
+      return at::linear(p.a, p.b, if_defined(p.c));
     default:
       return p.a.matmul(p.b);
   }
@@ -69,9 +68,7 @@ Tensor product_under_autocast(const Form& form, Product operands, std::string_vi
   if (!operands.a.is_complex() && !autocasts_to_float32(operands.a))
     return torch_counterpart(form, operands);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  for (Tensor* x : {&operands.a, &operands.b, &operands.c}) {
-    if (x->defined() && c10::isReducedFloatingType(x->scalar_type())) *x = x->to(at::kFloat);
-  }
+  for (Tensor* x : {&operands.a, &operands.b, &operands.c}) *x = widened(*x);
   return decompose(form, std::move(operands), kernel);
 }
 
@@ -122,15 +119,15 @@ TORCH_LIBRARY(sgemm, library) {
   keep_lazy_bits(library, "_gemm");
   keep_lazy_bits(library, "_product_into");
 
-  define_composite(
-      library, "_product",
-      "(str op, Tensor a, Tensor b, Tensor? c, Scalar alpha, Scalar beta, str kernel)",
-      [](Route route) {
-        return [=](std::string_view op, const Tensor& a, const Tensor& b, const OptionalTensor& c,
-                   const Scalar& alpha, const Scalar& beta, std::string_view kernel) {
-          return route(find_form(op), {a, b, c.value_or(Tensor()), alpha, beta}, kernel);
-        };
-      });
+  define_composite(library, "_product",
+                   "(str op, Tensor a, Tensor b, Tensor? c, Scalar alpha, Scalar beta, str kernel)",
+                   [](Route route) {
+                     return [=](std::string_view op, const Tensor& a, const Tensor& b,
+                                const OptionalTensor& c, const Scalar& alpha, const Scalar& beta,
+                                std::string_view kernel) {
+                       return route(find_form(op), {a, b, or_undefined(c), alpha, beta}, kernel);
+                     };
+                   });
   define_matmul(library, "matmul", "auto");
   for (const Kernel& kernel : kernel_table()) define_matmul(library, kernel.name, kernel.name);
 }

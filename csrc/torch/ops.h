@@ -24,33 +24,38 @@ inline bool autocasts_to_float32(const Tensor& x) {
   return at::autocast::get_autocast_dtype(x.device().type()) == at::kFloat;
 }
 
+// What autocast to float32 makes of a tensor.
+inline Tensor widened(const Tensor& x) {
+  return x.defined() && c10::isReducedFloatingType(x.scalar_type()) ? x.to(at::kFloat) : x;
+}
+
 template <class Signature>
 c10::TypedOperatorHandle<Signature> find_op(const char* name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
 }
 
-inline std::optional<Tensor> if_defined(const Tensor& x) {
-  return x.defined() ? std::optional(x) : std::nullopt;
+// For an op's autograd kernel, which was given these keys: the op without its derivatives.
+template <class Op, class... Arguments>
+auto below_autograd(const Op& op, c10::DispatchKeySet keys, const Arguments&... values) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  return op.redispatch(keys & c10::after_autograd_keyset, values...);
 }
 
-// With `keys`, it goes on from below autograd.
+// Without such keys, it is a call from the top.
 template <class Op, class... Arguments>
 auto dispatch(const Op& op, std::optional<c10::DispatchKeySet> keys, const Arguments&... values) {
-  if (!keys) return op.call(values...);
-  const at::AutoDispatchBelowADInplaceOrView guard;
-  return op.redispatch(*keys, values...);
+  return keys ? below_autograd(op, *keys, values...) : op.call(values...);
 }
 
 inline const auto& gemm_op() {
   static const auto op =
-      find_op<Tensor(const Tensor&, const Tensor&, const std::optional<Tensor>&, const Scalar&,
+      find_op<Tensor(const Tensor&, const Tensor&, const OptionalTensor&, const Scalar&,
                      const Scalar&, std::string_view)>("sgemm::_gemm");
   return op;
 }
 
 inline Tensor gemm(const Product& p, std::string_view kernel) {
-  const auto c = p.c.defined() ? std::optional(p.c) : std::nullopt;
-  return gemm_op().call(p.a, p.b, c, p.alpha, p.beta, kernel);
+  return gemm_op().call(p.a, p.b, if_defined(p.c), p.alpha, p.beta, kernel);
 }
 
 inline const auto& transpose_op() {

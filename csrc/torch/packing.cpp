@@ -31,16 +31,6 @@ ForOperands<const Tensor*> operands_of(const Product& p, const Tensor& d) {
   return {&p.a, &p.b, &p.c, &d};
 }
 
-bool has_one_batch_stride(const Tensor& x, const Tensor& d) {
-  std::optional<int64_t> next;
-  for (int64_t dim = -3; dim >= -d.dim(); --dim) {
-    if (d.size(dim) == 1) continue;
-    if (next && stride_of(x, dim) != *next) return false;
-    next = stride_of(x, dim) * d.size(dim);
-  }
-  return true;
-}
-
 // The least stride, other than 0, of the dimensions from `first` to `last`; 0 if there is none.
 int64_t least_stride(const Tensor& x, int64_t first, int64_t last) {
   int64_t least = 0;
@@ -88,7 +78,7 @@ Copies copies_that_pay(const Product& p, const Tensor& d, const Launches& launch
   if (launches.count() > 1) {
     double saved = (launches.count() - 1) * kLaunchCost;
     for (size_t i = 0; i < operands.size(); ++i) {
-      if (has_one_batch_stride(*operands[i], d)) continue;
+      if (batch_stride_of(*operands[i], d.sizes()).has_value()) continue;
       copies.sizes[i] = packed_sizes(*operands[i], d, /*spans_batch=*/true);
       saved -= kCopySetupCost + bytes_of(copies.sizes[i]);
     }

@@ -7,7 +7,6 @@
 
 #include "torch/complex.h"
 #include "torch/hooks.h"
-#include "torch/lowering.h"
 #include "torch/overlap.h"
 #include "torch/packing.h"
 
@@ -34,13 +33,6 @@ Tensor multiply_in_aten(const Product& p, at::IntArrayRef sizes) {
 void run_our_kernels(const Product& product, const Tensor& d, Choice choice) {
   if (d.numel() == 0) return;
   d.is_complex() ? multiply_complex(product, d, choice) : multiply_real(product, d, choice);
-}
-
-bool is_same_view(const Tensor& c, const Tensor& d) {
-  for (int64_t dim = -d.dim(); dim < 0; ++dim) {
-    if (stride_of(c, dim) != stride_of(d, dim)) return false;
-  }
-  return c.const_data_ptr() == d.const_data_ptr();
 }
 
 }  // namespace

@@ -1,14 +1,12 @@
 // D = activation(alpha A B + beta C), on tensors.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include "plan/planner.h"
+#include "torch/tensors.h"
 
 namespace sgemm {
 
 using at::Scalar;
-using at::Tensor;
 
 // A and B are matrices whose batch dimensions broadcast; C, if defined, broadcasts to the result.
 struct Product {

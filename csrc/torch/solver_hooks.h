@@ -1,12 +1,9 @@
-// What the pybind11 module and enable() need from the solvers, without torch's headers.
+// What the pybind11 module needs from the solvers, without torch's headers.
 #pragma once
 
 #include "plan/solvers.h"
 
 namespace sgemm {
-
-// Registers the solvers' overrides, unless that is done.
-void override_solvers();
 
 // Runs `work`. Whatever enable() says, this thread's calls of torch's solvers go to ours where
 // those win, and are not counted.

@@ -6,22 +6,10 @@
 #include <ATen/ops/empty.h>
 
 #include "plan/solvers.h"
-#include "torch/lowering.h"
 #include "torch/overlap.h"
+#include "torch/tensors.h"
 
 namespace sgemm::linalg {
-
-// None unless one stride steps through all the matrices.
-inline std::optional<int64_t> batch_stride_of(const Tensor& x) {
-  int64_t stride = 0, matrices = 1;
-  for (int64_t dim = x.dim() - 3; dim >= 0; --dim) {
-    if (x.size(dim) == 1) continue;
-    if (matrices == 1) stride = x.stride(dim);
-    if (x.stride(dim) != matrices * stride) return std::nullopt;
-    matrices *= x.size(dim);
-  }
-  return stride;
-}
 
 inline int64_t count_matrices(const Tensor& x) { return x.numel() / (x.size(-2) * x.size(-1)); }
 
@@ -29,21 +17,17 @@ inline int64_t count_matrices(const Tensor& x) { return x.numel() / (x.size(-2) 
 // batch dimension. The two tensors have the same batch sizes.
 inline void for_each_run(const Tensor& input, const Tensor& output,
                          c10::function_ref<void(int64_t, Input, Output)> visit) {
-  const std::optional<int64_t> in = batch_stride_of(input), out = batch_stride_of(output);
+  const at::IntArrayRef sizes = output.sizes();
+  const auto in = batch_stride_of(input, sizes), out = batch_stride_of(output, sizes);
   if (in && out) {
     return visit(count_matrices(output),
                  {input.const_data_ptr<float>(), input.stride(-2), input.stride(-1), *in},
                  {output.mutable_data_ptr<float>(), output.stride(-2), output.stride(-1), *out});
   }
-  const at::IntArrayRef sizes = output.sizes();
   const int64_t shortest = std::min_element(sizes.begin(), sizes.end() - 2) - sizes.begin();
   for (int64_t index = 0; index < sizes[shortest]; ++index) {
     for_each_run(input.select(shortest, index), output.select(shortest, index), visit);
   }
-}
-
-inline bool is_same_view(const Tensor& x, const Tensor& y) {
-  return x.const_data_ptr() == y.const_data_ptr() && x.strides() == y.strides();
 }
 
 inline void copy_part(const Tensor& from, const Tensor& to, Part part, const Steps& steps) {
@@ -78,7 +62,7 @@ inline Tensor transposed_if(bool condition, const Tensor& x) { return condition 
 // `info` is contiguous, with an entry for each matrix.
 inline Tensor cholesky(const Tensor& a, bool upper, const Tensor& out, const Tensor& info,
                        const Steps& steps) {
-  if (out.defined() && out.numel() > 0 && !batch_stride_of(out)) {
+  if (out.defined() && out.numel() > 0 && !batch_stride_of(out, out.sizes())) {
     return out.copy_(cholesky(a, upper, {}, info, steps));  // its runs are not in info's order
   }
   return with_result(a, {}, out, [&](const Tensor& x) {

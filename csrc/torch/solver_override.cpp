@@ -6,7 +6,6 @@
 #include <ATen/ops/cholesky_inverse_ops.h>
 #include <ATen/ops/linalg_cholesky_ex_ops.h>
 #include <ATen/ops/linalg_solve_triangular_ops.h>
-#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <atomic>
@@ -14,6 +13,7 @@
 
 #include "torch/gpu.h"
 #include "torch/outcomes.h"
+#include "torch/scoped.h"
 #include "torch/solver_hooks.h"
 #include "torch/solver_lowering.h"
 #include "torch/switch.h"
@@ -28,12 +28,6 @@ using linalg::Steps;
 std::atomic<int64_t> forced_leaf_order{0};
 thread_local bool is_by_name = false;
 thread_local const Steps* intercepted_steps = nullptr;
-
-template <class T>
-auto set_for_scope(T& variable, T value) {
-  return c10::make_scope_exit(
-      [&variable, old = std::exchange(variable, value)] { variable = old; });
-}
 
 Steps gpu_steps([[maybe_unused]] c10::Device device) {
 #ifdef SGEMM_WITHOUT_CUDA
@@ -98,10 +92,11 @@ Tensor broadcast(const Tensor& x, const SolverCall& call) {
   return x.expand(sizes);
 }
 
-int64_t shortest_run(const SolverCall& call, at::IntArrayRef batch_sizes) {
+// The fewest matrices that for_each_run() may visit at once. `sizes` are the result's.
+int64_t shortest_run(const SolverCall& call, at::IntArrayRef sizes) {
+  const at::IntArrayRef batch_sizes = sizes.slice(0, sizes.size() - 2);
   for (const Tensor* x : {&call.a, &call.b, &call.out}) {
-    if (batch_sizes.size() > 1 && x->defined() && x->numel() > 0 &&
-        !linalg::batch_stride_of(broadcast(*x, call))) {
+    if (x->defined() && x->numel() > 0 && !batch_stride_of(*x, sizes)) {
       return *std::max_element(batch_sizes.begin(), batch_sizes.end());
     }
   }
@@ -133,7 +128,7 @@ Outcome judge(const SolverCall& call) {
   const int64_t columns = call.b.size(call.left ? -1 : -2);
   const auto [least, most] = std::minmax({batch, a.size(-1), columns});
   if (least == 0 || most > INT32_MAX) return Outcome::kEmptyOrHuge;
-  const linalg::Sizes whole{batch, a.size(-1), columns, shortest_run(call, batch_sizes)};
+  const linalg::Sizes whole{batch, a.size(-1), columns, shortest_run(call, sizes)};
   return forced_leaf_order || beats_torch(whole) ? Outcome::kTaken : Outcome::kSmall;
 }
 
@@ -229,15 +224,14 @@ Tensor& invert_out(DispatchKeySet keys, const Tensor& a, bool upper, Tensor& out
 void override_solvers() {
   static std::once_flag registered;
   std::call_once(registered, [] {
-    auto* library = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::BackendSelect,
-                                       __FILE__, __LINE__);
-    library->impl("linalg_cholesky_ex", TORCH_FN(cholesky));
-    library->impl("linalg_cholesky_ex.L", TORCH_FN(cholesky_out));
-    library->impl("linalg_solve_triangular", TORCH_FN(solve));
-    library->impl("linalg_solve_triangular.out", TORCH_FN(solve_out));
-    library->impl("_cholesky_solve_helper", TORCH_FN(solve_factored));
-    library->impl("cholesky_inverse", TORCH_FN(invert));
-    library->impl("cholesky_inverse.out", TORCH_FN(invert_out));
+    torch::Library& library = lasting_aten_library(DispatchKey::BackendSelect);
+    library.impl("linalg_cholesky_ex", TORCH_FN(cholesky));
+    library.impl("linalg_cholesky_ex.L", TORCH_FN(cholesky_out));
+    library.impl("linalg_solve_triangular", TORCH_FN(solve));
+    library.impl("linalg_solve_triangular.out", TORCH_FN(solve_out));
+    library.impl("_cholesky_solve_helper", TORCH_FN(solve_factored));
+    library.impl("cholesky_inverse", TORCH_FN(invert));
+    library.impl("cholesky_inverse.out", TORCH_FN(invert_out));
   });
 }
 

@@ -1,7 +1,8 @@
-// The switch that enable() sets, and that every override reads.
+// What enable()'s overrides share: the switch that they read, and their place in the dispatcher.
 #pragma once
 
 #include <c10/core/DispatchKeySet.h>
+#include <torch/library.h>
 
 #include <atomic>
 #include <optional>
@@ -49,6 +50,18 @@ class Switch {
 
   static inline std::atomic<Setting> setting_{Setting{}};
 };
+
+// Overrides stay, and pass everything on, once switched off: the dispatcher would free a removed
+// kernel under any thread that is still running it.
+inline torch::Library& lasting_aten_library(c10::DispatchKey key) {
+  return *new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+}
+
+// The first enable() calls each of these, to register the overrides of those ops.
+void override_attention();
+void override_convolutions();
+void override_grouped();
+void override_solvers();  // unless a call by name has come first
 
 // The keys that reach torch's own kernel.
 inline c10::DispatchKeySet past_overrides(c10::DispatchKeySet keys) {
