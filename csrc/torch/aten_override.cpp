@@ -87,11 +87,11 @@ Outcome judge(const Call& call, Choice choice) {
   if (!a.is_complex()) return Outcome::kTaken;
   if (choice.policy == Policy::kAuto && device &&
       !complex_beats_torch(call.product(), call.entries(), *device)) {
-    return Outcome::kSlower;
+    return Outcome::kSlowComplex;
   }
   const bool is_full =
       torch_may_stand_in(choice) && !may_have_room(kSmallestComplexPanel, a.device());
-  return is_full ? Outcome::kNoMemory : Outcome::kTaken;
+  return is_full ? Outcome::kNoRoomForCopies : Outcome::kTaken;
 }
 
 // Leaves the result in `result`, which is undefined if it is to be a new tensor.
@@ -109,7 +109,7 @@ Outcome run(const Call& call, Choice choice, Tensor& result) {
     const bool addend_is_lost =
         result.defined() && c.defined() && result.is_alias_of(c) && problems_launched() != launched;
     if (addend_is_lost || !torch_may_stand_in(choice)) throw;
-    return Outcome::kNoMemory;
+    return Outcome::kNoRoomForCopies;
   }
 }
 

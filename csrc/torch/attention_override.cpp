@@ -118,7 +118,7 @@ Tensor take(const AttentionArguments& arguments) {
   const std::optional<Choice> choice = Switch::choice();
   const bool is_auto = choice && choice->policy == Policy::kAuto;
   Tensor result;
-  Outcome outcome = Outcome::kOtherKernel;
+  Outcome outcome = Outcome::kNeedsAuto;
   bool is_counted = choice.has_value();
   if (is_traced_or_of_a_subclass(arguments)) {
     const TracedCall traced = judge_traced_call(arguments.tensors());

@@ -86,7 +86,7 @@ class Routing {
     const std::optional<Choice> choice = Switch::choice_for(keys_);
     if (!choice) return;
     const bool is_auto = choice->policy == Policy::kAuto;
-    outcome_ = is_auto ? judge_layer(layer, allows_tf32) : Outcome::kOtherKernel;
+    outcome_ = is_auto ? judge_layer(layer, allows_tf32) : Outcome::kNeedsAuto;
   }
 
   // Those that reach torch's kernel.

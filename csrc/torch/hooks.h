@@ -34,11 +34,11 @@ void intercept_problems(const Interception& interception, const std::function<vo
 const Interception* current_interception();
 
 // For a handler: the first address and the bytes of the storage behind A, B, C and D, or behind
-// attention's tensors. Some may be copies that the caller never sees.
+// another op's tensors. Some may be copies that the caller never sees.
 std::vector<std::pair<uintptr_t, size_t>> intercepted_storages();
 
-// Routes aten's products to `choice`, or with none gives them back. `on_cpu` takes the CPU's
-// products in place of CUDA's, for tests that intercept the Problems.
+// Routes aten's ops to `choice`, or with none gives them back. `on_cpu` takes the CPU's calls in
+// place of CUDA's, for tests that intercept the Problems.
 void override_aten(std::optional<Choice> choice, bool on_cpu);
 
 // For tests: our kernels take convolutions however small or depthwise, on every thread.

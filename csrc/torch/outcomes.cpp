@@ -17,23 +17,24 @@ struct Tally {
 
 namespace {
 
+// In the order of Outcome.
 constexpr const char* kReasons[] = {
     "",
-    "the dtype is not float32 or complex64",
+    "the arguments are invalid, or have named dimensions",
     "TF32 is allowed",
     "this build has no code for the GPU",
-    "torch is faster on a complex product that is small or bound by memory",
-    "there is no memory for copies of the operands",
-    "the arguments are invalid, or have named dimensions",
     "only kernel='auto' takes this op",
-    "sdpa_kernel() asks for another backend",
-    "a tensor is nested, of a subclass, or inside torch.func",
     "the dtype is not float32",
     "the kernels need a Hopper GPU, and a build for it",
-    "a head size is over 256",
     "a size is 0, or 2^31 or more",
     "torch is faster at these sizes",
     "there is no memory for the workspace",
+    "the dtype is not float32 or complex64",
+    "torch is faster on a complex product that is small or bound by memory",
+    "there is no memory for copies of the operands",
+    "sdpa_kernel() asks for another backend",
+    "a tensor is nested, of a subclass, or inside torch.func",
+    "a head size is over 256",
     "a checkpoint first computed it without enable()",
     "only kernel='auto' takes all groups at once",
     "the GPU has no tensor cores that beat float32 FMA",

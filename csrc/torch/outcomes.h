@@ -10,22 +10,24 @@ namespace sgemm {
 // A call is taken, or left to torch for one of these reasons.
 enum class Outcome {
   kTaken,
-  kDtype,
+  // Of several ops.
+  kUnusual,
   kTf32,
   kNoCode,
-  kSlower,
-  kNoMemory,
-  kUnusual,
-  // Attention's own.
-  kOtherKernel,
-  kOtherBackend,
-  kNotPlain,
+  kNeedsAuto,
   kNotFloat32,
   kNoWgmma,
-  kHeadSize,
   kEmptyOrHuge,
   kSmall,
   kNoWorkspace,
+  // Products' own.
+  kDtype,
+  kSlowComplex,
+  kNoRoomForCopies,
+  // Attention's own.
+  kOtherBackend,
+  kNotPlain,
+  kHeadSize,
   kRecomputed,
   // Grouped products' own.
   kGroupsNeedAuto,

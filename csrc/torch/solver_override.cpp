@@ -143,7 +143,7 @@ bool takes(const SolverCall& call, DispatchKeySet& keys) {
   }
   const std::optional<Choice> choice = Switch::choice_for(keys);
   if (!choice) return false;
-  const Outcome outcome = choice->policy == Policy::kAuto ? judge(call) : Outcome::kOtherKernel;
+  const Outcome outcome = choice->policy == Policy::kAuto ? judge(call) : Outcome::kNeedsAuto;
   count(*tallies[static_cast<int>(call.solver)], outcome);
   return outcome == Outcome::kTaken;
 }
