@@ -1,15 +1,14 @@
 // A convolution, or one of its gradients, on tensors.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <array>
 
 #include "conv/convolution.h"
+#include "torch/outcomes.h"
+#include "torch/tensors.h"
 
 namespace sgemm {
 
-using at::Tensor;
 using conv::Result;
 
 // Each list has an entry for each axis.
@@ -45,9 +44,8 @@ struct Convolution {
 
   bool is_depthwise() const;
 
-  // These two need has_convolution_kernels(), and no empty tensor.
-  bool beats_torch() const;
-  Tensor run() const;  // undefined if there is no room for the workspace
+  // Sets `result`, or says why not. It needs has_convolution_kernels(), and no empty tensor.
+  Outcome try_ours(bool must_beat_torch, Tensor& result) const;
 
   // In true float32, whatever the TF32 flags say.
   Tensor run_in_torch() const;
@@ -56,7 +54,7 @@ struct Convolution {
 // The arguments of aten's convolution.
 struct Layer {
   const Tensor &input, &weight;
-  const std::optional<Tensor>& bias;
+  const OptionalTensor& bias;
   c10::SymIntArrayRef stride, padding, dilation;
   bool transposed;
   c10::SymIntArrayRef output_padding;

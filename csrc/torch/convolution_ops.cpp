@@ -21,7 +21,6 @@ using c10::DispatchKey;
 using c10::DispatchKeySet;
 using c10::SymInt;
 using c10::SymIntArrayRef;
-using OptionalTensor = std::optional<Tensor>;
 
 std::atomic<bool> is_forced{false};
 
@@ -34,7 +33,8 @@ Tensor compute(DispatchKeySet, const Convolution& c) {
   }
   const bool is_ours =
       has_convolution_kernels(c.first_operand().device()) && (!c.is_depthwise() || is_forced);
-  const Tensor result = is_ours ? c.run() : Tensor();
+  Tensor result;
+  if (is_ours) c.try_ours(/*must_beat_torch=*/false, result);
   return result.defined() ? result : c.run_in_torch();
 }
 
@@ -45,9 +45,8 @@ Tensor sum_kernel(DispatchKeySet keys, const OptionalTensor& output, const Optio
                   const OptionalTensor& weight, const OptionalTensor& bias, SymIntArrayRef sizes,
                   IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation, int64_t groups,
                   bool channels_last) {
-  const auto tensor = [](const OptionalTensor& x) { return x.value_or(Tensor()); };
-  return kernel(keys, {{tensor(output), tensor(input), tensor(weight)},
-                       tensor(bias),
+  return kernel(keys, {{or_undefined(output), or_undefined(input), or_undefined(weight)},
+                       or_undefined(bias),
                        c10::SymDimVector(sizes),
                        {at::DimVector(stride), at::DimVector(padding), at::DimVector(dilation),
                         groups, channels_last}});
@@ -87,7 +86,7 @@ class Routing {
     const std::optional<Choice> choice = Switch::choice_for(keys_);
     if (!choice) return;
     const bool is_auto = choice->policy == Policy::kAuto;
-    outcome_ = is_auto ? judge_layer(layer, allows_tf32) : Outcome::kOtherKernel;
+    outcome_ = is_auto ? judge_layer(layer, allows_tf32) : Outcome::kNeedsAuto;
   }
 
   // Those that reach torch's kernel.
@@ -99,7 +98,8 @@ class Routing {
     Tensor result;
     Outcome outcome = *outcome_;
     if (outcome == Outcome::kTaken) {
-      outcome = try_ours(operand ? forward_->gradient_of(*operand, grad_) : *forward_, result);
+      const Convolution sum = operand ? forward_->gradient_of(*operand, grad_) : *forward_;
+      outcome = sum.try_ours(/*must_beat_torch=*/!is_forced, result);
     }
     count(tally, outcome);
     return result;
@@ -122,16 +122,8 @@ class Routing {
         forward_ && (!grad_.defined() || (grad_.options().type_equal(layer.input.options()) &&
                                           grad_.device() == layer.input.device() &&
                                           grad_.sym_sizes() == SymIntArrayRef(forward_->sizes)));
-    return is_valid ? Outcome::kTaken : Outcome::kUnusual;  // torch refuses it in its own words
-  }
-
-  static Outcome try_ours(const Convolution& c, Tensor& result) {
-    if (!is_forced) {
-      if (c.is_depthwise()) return Outcome::kDepthwise;
-      if (!c.beats_torch()) return Outcome::kThinOrSmall;
-    }
-    result = c.run();
-    return result.defined() ? Outcome::kTaken : Outcome::kNoWorkspace;
+    if (!is_valid) return Outcome::kUnusual;  // torch refuses it in its own words
+    return forward_->is_depthwise() && !is_forced ? Outcome::kDepthwise : Outcome::kTaken;
   }
 
   DispatchKeySet keys_;
@@ -228,10 +220,9 @@ TORCH_LIBRARY_FRAGMENT(sgemm, library) {
 
 // Like the products' overrides, they sit below autograd.
 void override_convolutions() {
-  auto* library = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::BackendSelect,
-                                     __FILE__, __LINE__);
-  library->impl("_convolution", TORCH_FN(forward_override));
-  library->impl("convolution_backward", TORCH_FN(backward_override));
+  torch::Library& library = lasting_aten_library(DispatchKey::BackendSelect);
+  library.impl("_convolution", TORCH_FN(forward_override));
+  library.impl("convolution_backward", TORCH_FN(backward_override));
 }
 
 void force_convolutions(bool on) { is_forced = on; }
