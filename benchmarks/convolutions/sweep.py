@@ -13,11 +13,11 @@ from torch.nn import functional
 import torch_sgemm
 from torch_sgemm._bench.display import Table
 from torch_sgemm._bench.gpu import Gpu
-from torch_sgemm._convolution_contract import Inputs, Outputs
+from torch_sgemm._convolution_contract import Contract, Inputs, Outputs
 from torch_sgemm._convolution_shapes import LAYOUTS, SIZE_COLUMNS, ConvolutionShape
 
 from ..parts import csv_rows
-from ..timing import LEAST_SPEEDUP, print_speedups, time_checked
+from ..timing import LEAST_SPEEDUP, SECONDS, agree, print_speedups
 
 SUMS = ("result", "dInput", "dWeight")
 LEAST_FLOPS, MOST_FLOPS = 5e8, 3e11  # of all three; around where our kernels begin to win
@@ -85,10 +85,15 @@ def one_sum(inputs: Inputs, name: str, module: ModuleType) -> Callable[[], Outpu
 
 def measure(card: Gpu, shape: ConvolutionShape) -> Iterator[Times]:
     inputs = shape.case.inputs(card.device)
+    contract = Contract(inputs)
     for name in SUMS:
         theirs = one_sum(inputs, name, functional)
         calls = [theirs, torch_sgemm.enable()(theirs), one_sum(inputs, name, torch_sgemm)]
-        timings = time_checked(card, f"{shape.label}, {shape.layout}, {name}", calls)
+        timings = torchs, enabled, by_name = card.time(calls, SECONDS)
+        # cuDNN is no reference: with a 5 x 5 filter, its gradient can be off by a thousandth.
+        is_either = agree(enabled.result, by_name.result) or agree(enabled.result, torchs.result)
+        if contract.failures(by_name.result) or not is_either:
+            raise SystemExit(f"{shape.label}, {shape.layout}, {name}: the result is wrong")
         yield Times(shape, name, *(round(timing.seconds * 1e6, 2) for timing in timings))
 
 
