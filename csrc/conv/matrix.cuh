@@ -103,9 +103,11 @@ struct Matrix {
   }
 
   // Null if the entry is absent.
-  __device__ __forceinline__ float* entry(unsigned group, unsigned point, unsigned channel) const {
-    const Place a = points.place(point), b = channels.place(channel);
+  __device__ __forceinline__ float* entry(unsigned group, const Place& a, const Place& b) const {
     return bounds.hold(a, b) ? of_group(group) + (a.offset + b.offset) : nullptr;
+  }
+  __device__ __forceinline__ float* entry(unsigned group, unsigned point, unsigned channel) const {
+    return entry(group, points.place(point), channels.place(channel));
   }
 };
 

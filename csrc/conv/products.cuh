@@ -5,7 +5,9 @@
 //   row(), col()         the Line of each row and column of a tile;
 //   results(), bounds()  where the lines' places point, and which entries exist;
 //   has_plain_rows()     whether only its column decides if an entry of the first rows() exists;
-//   factor_a(), _b()     a term's two floats, for the repair; null where one is absent.
+//   tensor_a(), _b()     the operands themselves, for the repair. A factor's place in one is that
+//   of
+//                        its row or column in that step, plus that of its term in that run of B.
 #pragma once
 
 #include "conv/geometry.cuh"
@@ -103,21 +105,30 @@ struct Correlation {
   __device__ __forceinline__ unsigned rows() const { return target.channels.count; }
   __device__ __forceinline__ bool has_plain_rows() const { return target.has_plain_channels; }
 
+  __device__ __forceinline__ const Matrix& tensor_a() const { return weight; }
+  __device__ __forceinline__ const Matrix& tensor_b() const { return source; }
+
+  __device__ __forceinline__ Place row_in_a(const TileCorner& at, int row, unsigned step) const {
+    return in_weight(at.row + row, !is_transposed, shift_count.divide(step));
+  }
+  __device__ __forceinline__ Place term_in_a(const TileCorner&, unsigned term) const {
+    const auto [shift, channel] = term_at(term);
+    return in_weight(channel, is_transposed, shift);
+  }
+  __device__ __forceinline__ Place col_in_b(const TileCorner& at, int col, unsigned step) const {
+    const unsigned slot = at.col / kSegments + col % kPoints + slots_to(shift_count.divide(step));
+    return source.points.place(segments.point(col / kPoints, slot));
+  }
+  __device__ __forceinline__ Place term_in_b(const TileCorner&, unsigned term, int) const {
+    return source.channels.place(term_at(term).channel);
+  }
+
+  // Null if it is absent.
   __device__ __forceinline__ const float* weight_at(unsigned group, unsigned row,
                                                     unsigned term) const {
     const auto [shift, channel] = term_at(term);
     return weight.entry(group, (is_transposed ? channel : row) * shifts.count + shift,
                         is_transposed ? row : channel);
-  }
-  __device__ __forceinline__ const float* factor_a(const TileCorner& at, int row,
-                                                   unsigned term) const {
-    return weight_at(at.matrix, at.row + row, term);
-  }
-  __device__ __forceinline__ const float* factor_b(const TileCorner& at, int col,
-                                                   unsigned term) const {
-    const auto [shift, channel] = term_at(term);
-    const unsigned slot = at.col / kSegments + col % kPoints + slots_to(shift);
-    return source.entry(at.matrix, segments.point(col / kPoints, slot), channel);
   }
 
  private:
@@ -163,6 +174,12 @@ struct Correlation {
   __device__ __forceinline__ unsigned slots_to(unsigned shift) const {
     const unsigned offset = shifts.place(shift).offset;
     return is_transposed ? reach - offset : offset;
+  }
+
+  __device__ __forceinline__ Place in_weight(unsigned channel, bool is_of_output,
+                                             unsigned shift) const {
+    return is_of_output ? weight.points.place(channel * shifts.count + shift)
+                        : weight.channels.place(channel);
   }
 
   struct Term {
@@ -233,14 +250,21 @@ struct WeightSums {
   static __device__ __forceinline__ bool stores_along_rows() { return false; }
   static __device__ __forceinline__ bool has_plain_rows() { return true; }
 
-  __device__ __forceinline__ const float* factor_a(const TileCorner& at, int row,
-                                                   unsigned term) const {
-    return output.entry(at.matrix, point_of(at, term), at.row + row);
+  __device__ __forceinline__ const Matrix& tensor_a() const { return output; }
+  __device__ __forceinline__ const Matrix& tensor_b() const { return input; }
+
+  __device__ __forceinline__ Place row_in_a(const TileCorner& at, int row, unsigned) const {
+    return output.channels.place(at.row + row);
   }
-  __device__ __forceinline__ const float* factor_b(const TileCorner& at, int col,
-                                                   unsigned term) const {
-    const auto [shift, channel] = column_at(at.col + col);
-    return input.entry(at.matrix, point_of(at, term) + shifts.place(shift).offset, channel);
+  __device__ __forceinline__ Place term_in_a(const TileCorner& at, unsigned term) const {
+    return output.points.place(point_of(at, term));
+  }
+  __device__ __forceinline__ Place col_in_b(const TileCorner& at, int col, unsigned) const {
+    return input.channels.place(column_at(at.col + col).channel);
+  }
+  __device__ __forceinline__ Place term_in_b(const TileCorner& at, unsigned term, int run) const {
+    const unsigned shift = column_at(at.col + run * kRun).shift;
+    return input.points.place(point_of(at, term) + shifts.place(shift).offset);
   }
 
   struct Column {
@@ -319,12 +343,6 @@ struct TileLines {
 };
 
 // A sum takes five to eight short kernels, so each starts while the one before it ends.
-inline Grid early_grid(int64_t blocks, int threads, size_t shared_bytes = 0) {
-  Grid grid{blocks, dim3(threads), shared_bytes};
-  grid.starts_early = true;
-  return grid;
-}
-
 void launch_split(const Correlation& product, const Context& context);
 void launch_split(const WeightSums& product, const Context& context);
 

@@ -10,10 +10,11 @@ namespace sgemm::conv {
 namespace {
 
 constexpr int kSide = 16, kThreads = kSide * kSide;
-constexpr int kMostSingles = 64;
+constexpr int kMostSingles = 16;  // more take longer than the whole tile
 
 struct Storage {
   TileLines lines;
+  Place in_tensors[2][kTile];  // of the rows and of the columns, in one step
   alignas(16) float a[kSide][kTile + 4], b[kSide][kTile + 4];  // for each of kSide terms
   unsigned singles[kMostSingles], count;
   float of_warps[kThreads / 32];
@@ -57,7 +58,11 @@ class TileRepair {
       const int row = shared_.singles[i] / kTile, col = shared_.singles[i] % kTile;
       float sum = 0;
       for (unsigned term = threadIdx.x; term < terms_; term += kThreads) {
-        const float *a = product_.factor_a(at_, row, term), *b = product_.factor_b(at_, col, term);
+        const unsigned step = term / kStepK, run = col / (kTile / Product::kRunsOfB);
+        const float* a = product_.tensor_a().entry(at_.matrix, product_.row_in_a(at_, row, step),
+                                                   product_.term_in_a(at_, term));
+        const float* b = product_.tensor_b().entry(at_.matrix, product_.col_in_b(at_, col, step),
+                                                   product_.term_in_b(at_, term, run));
         if (a && b) sum = fmaf(*a, *b, sum);
       }
       sum = sum_over_warp(sum);
@@ -71,56 +76,135 @@ class TileRepair {
     }
   }
 
-  // A thread owns four runs of 4 x 4 results.
+  // A thread owns runs of 4 x 4 results, half a tile apart. It multiplies a batch of kSide terms
+  // while it waits for the next.
+  template <int kRows>
   __device__ __forceinline__ void run_whole() {
-    const int down = threadIdx.x / kSide, across = threadIdx.x % kSide;
-    float sums[kOwn][kOwn] = {};
-    for (unsigned first = 0; first < terms_; first += kSide) {
-      const bool has_special = __syncthreads_or(fetch(first + across, across, down * kOwn));
+    float sums[kRows / kSide][kOwn];
+    // The tile's places without a result start as NaN, so that they do not keep the loop going.
+    uint64_t exists = 0;
 #pragma unroll 1
-      for (int term = 0; term < kSide; ++term) {
-        float a[kOwn], b[kOwn];
-        read_runs<kTile / 2>(a, &shared_.a[term][4 * down]);
-        read_runs<kTile / 2>(b, &shared_.b[term][4 * across]);
-        has_special ? add_present_products(sums, a, b) : add_outer_product(sums, a, b);
+    for (int i = 0; i < kRows / kSide * kOwn; ++i)
+      exists |= uint64_t{result_at(own_row(i), own_col(i)) != nullptr} << i;
+    for_each_own(sums, [&](float& sum, int i) { sum = exists >> i & 1 ? 0 : NAN; });
+    Factors<kRows / kSide> of_a;
+    Factors<kOwn> of_b;
+    bool has_special = false;
+    for (unsigned next = 0;; next += kSide) {
+      if (next % kStepK == 0) place_lines(next / kStepK);
+      has_special = __syncthreads_or(has_special);
+      if (next < terms_) fetch(next + own_term(), of_a, of_b);
+      bool has_number = true;
+      if (has_special) {
+        add_batch<1>(sums, [](auto&... all) { add_present_products(all...); });
+        has_number = false;
+        for_each_own(sums, [&](float sum, int) { has_number |= sum == sum; });
+      } else if (next > 0) {
+        add_batch<4>(sums, [](auto&... all) { add_outer_product(all...); });
       }
-      __syncthreads();
+      if (!__syncthreads_or(has_number) || next == terms_) break;  // NaN is final
+      has_special = of_a.stage(shared_.a[own_term()]) | of_b.stage(shared_.b[own_term()]);
     }
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      const unsigned row = i / 4 * (kTile / 2) + 4 * down + i % 4;
-      if (row >= product_.tile_rows) continue;
-#pragma unroll
-      for (int j = 0; j < kOwn; ++j)
-        store(row, j / 4 * (kTile / 2) + 4 * across + j % 4, sums[i][j]);
-    }
+    for_each_own(sums, [&](float sum, int i) { store(own_row(i), own_col(i), sum); });
   }
 
  private:
   static constexpr int kOwn = kTile / kSide;
   static constexpr unsigned kAbsent = 0x80000000;  // -0, since a zero that is there becomes +0
 
-  // One term's factors for kOwn rows and columns. Returns whether any is Inf or NaN.
-  __device__ __forceinline__ bool fetch(unsigned term, int place, int first) {
-    bool has_special = false;
-    const auto value_of = [&](const float* factor) {
-      const float x = factor ? *factor + 0.f : __uint_as_float(kAbsent);
-      has_special |= !(fabsf(x) < INFINITY);
-      return x;
-    };
-#pragma unroll
-    for (int i = first; i < first + kOwn; ++i) {
-      shared_.a[place][i] = value_of(product_.factor_a(at_, i, term));
-      shared_.b[place][i] = value_of(product_.factor_b(at_, i, term));
-    }
-    return has_special;
+  // Of the thread's sum with that index.
+  static __device__ __forceinline__ int own_row(int i) {
+    return threadIdx.x / kSide * 4 + i / kOwn % 4 + i / kOwn / 4 * (kTile / 2);
+  }
+  static __device__ __forceinline__ int own_col(int i) {
+    return threadIdx.x % kSide * 4 + i % 4 + i % kOwn / 4 * (kTile / 2);
   }
 
-  static __device__ __forceinline__ void add_present_products(float (&sums)[kOwn][kOwn],
-                                                              const float (&a)[kOwn],
+  // Calls visit(sum, its index).
+  template <int kCount, class Visit>
+  static __device__ __forceinline__ void for_each_own(float (&sums)[kCount][kOwn], Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kCount * kOwn; ++i) visit(sums[i / kOwn][i % kOwn], i);
+  }
+
+  template <int kUnrolled, int kCount, class Add>
+  __device__ __forceinline__ void add_batch(float (&sums)[kCount][kOwn], Add add) const {
+#pragma unroll kUnrolled
+    for (int term = 0; term < kSide; ++term) {
+      float a[kCount], b[kOwn];
+      read_runs<kTile / 2>(a, &shared_.a[term][own_row(0)]);
+      read_runs<kTile / 2>(b, &shared_.b[term][own_col(0)]);
+      add(sums, a, b);
+    }
+  }
+
+  // A warp fetches 8 terms of 4 lines, which suits a tensor that lies either way.
+  static __device__ __forceinline__ int own_term() {
+    return threadIdx.x % 8 + threadIdx.x / 32 % 2 * 8;
+  }
+  static __device__ __forceinline__ int own_line(int index) {
+    return threadIdx.x / 8 % 4 + threadIdx.x / 64 * 4 + index * kSide;
+  }
+
+  // One term's factors for this thread's rows or columns.
+  template <int kCount>
+  struct Factors {
+    float values[kCount];
+    unsigned present;  // a bit for each
+
+    // Those from `first` to `end`.
+    __device__ __forceinline__ void read(const Matrix& from, unsigned group, const Place* lines,
+                                         const Place& term, int first, int end) {
+      const float* data = from.of_group(group) + term.offset;
+      if (first == 0) present = 0;
+#pragma unroll
+      for (int i = first; i < end; ++i) {
+        const Place line = lines[own_line(i)];
+        const bool is_present = from.bounds.hold(line, term);
+        const float* address = data + line.offset;
+        values[i] = is_present ? *address : 0;
+        present |= unsigned{is_present} << i;
+      }
+    }
+
+    // Returns whether any is Inf or NaN.
+    __device__ __forceinline__ bool stage(float* to) const {
+      bool has_special = false;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        to[own_line(i)] = present >> i & 1 ? values[i] + 0.f : __uint_as_float(kAbsent);
+        has_special |= !(fabsf(values[i]) < INFINITY);
+      }
+      return has_special;
+    }
+  };
+
+  __device__ __forceinline__ void place_lines(unsigned step) {
+    const int line = threadIdx.x % kTile;
+    shared_.in_tensors[threadIdx.x / kTile][line] = threadIdx.x < kTile
+                                                        ? product_.row_in_a(at_, line, step)
+                                                        : product_.col_in_b(at_, line, step);
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void fetch(unsigned term, Factors<kCount>& of_a,
+                                        Factors<kOwn>& of_b) const {
+    const auto& [rows, cols] = shared_.in_tensors;
+    of_a.read(product_.tensor_a(), at_.matrix, rows, product_.term_in_a(at_, term), 0, kCount);
+    constexpr int kInRun = kOwn / Product::kRunsOfB;
+#pragma unroll
+    for (int run = 0; run < Product::kRunsOfB; ++run) {
+      of_b.read(product_.tensor_b(), at_.matrix, cols, product_.term_in_b(at_, term, run),
+                run * kInRun, (run + 1) * kInRun);
+    }
+  }
+
+  template <int kCount>
+  static __device__ __forceinline__ void add_present_products(float (&sums)[kCount][kOwn],
+                                                              const float (&a)[kCount],
                                                               const float (&b)[kOwn]) {
 #pragma unroll
-    for (int i = 0; i < kOwn * kOwn; ++i) {
+    for (int i = 0; i < kCount * kOwn; ++i) {
       const float x = a[i / kOwn], y = b[i % kOwn];
       float& sum = sums[i / kOwn][i % kOwn];
       if (__float_as_uint(x) != kAbsent && __float_as_uint(y) != kAbsent) sum = fmaf(x, y, sum);
@@ -147,7 +231,7 @@ class TileRepair {
 
 // Blocks that find no failure, as nearly all do, read one count for each of their tiles at once.
 template <class Product>
-__global__ void __launch_bounds__(kThreads) repair(const __grid_constant__ Product product) {
+__global__ void __launch_bounds__(kThreads, 1) repair(const __grid_constant__ Product product) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   let_next_kernel_start();
   wait_for_previous_kernel();
@@ -162,7 +246,13 @@ __global__ void __launch_bounds__(kThreads) repair(const __grid_constant__ Produ
     const unsigned failures = tiles.failures[tile];
     if (failures == 0) continue;
     TileRepair<Product> repair(dynamic_shared<Storage>(), product, tile);
-    failures <= kMostSingles ? repair.run_singly() : repair.run_whole();
+    if (failures <= kMostSingles) {
+      repair.run_singly();
+    } else if (product.tile_rows < kTile) {
+      repair.template run_whole<kTile / 2>();
+    } else {
+      repair.template run_whole<kTile>();
+    }
   }
 #endif
 }
@@ -171,8 +261,8 @@ __global__ void __launch_bounds__(kThreads) repair(const __grid_constant__ Produ
 
 template <class Product>
 void launch_repair(const Product& product, const Context& context) {
-  const int blocks = at_most(product.tiles.tiles(), 2 * context.device.sm_count);
-  launch(repair<Product>, early_grid(blocks, kThreads, sizeof(Storage)), context, product);
+  const int blocks = at_most(product.tiles.tiles(), context.device.sm_count);
+  launch(repair<Product>, starting_early({blocks, kThreads, sizeof(Storage)}), context, product);
 }
 
 template void launch_repair(const Correlation&, const Context&);

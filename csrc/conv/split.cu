@@ -144,16 +144,17 @@ __global__ void __launch_bounds__(kThreads) clear(uint4* memory, int64_t count) 
 
 void launch_clear(size_t bytes, const Context& context) {
   const int64_t count = bytes / sizeof(uint4);
-  launch(clear, early_grid(ceil_div(count, kThreads), kThreads), context,
+  launch(clear, starting_early({ceil_div(count, kThreads), kThreads}), context,
          static_cast<uint4*>(context.workspace), count);
 }
 
 void launch_by_channel(const Job& job, int64_t groups, unsigned padded_channels,
                        const Context& context) {
   const Runs runs(job.from, WeightSums::kSegments);
-  launch(survey_channels, early_grid(runs.blocks.count(groups), kThreads), context, job, runs);
+  launch(survey_channels, starting_early({runs.blocks.count(groups), kThreads}), context, job,
+         runs);
   const Blocks patches(padded_channels, job.segments.slots, WeightSums::kSegments);
-  launch(split<Sum::kOverPoints>, early_grid(patches.count(groups), kThreads), context, job,
+  launch(split<Sum::kOverPoints>, starting_early({patches.count(groups), kThreads}), context, job,
          patches);
 }
 
@@ -164,11 +165,11 @@ void launch_split(const Correlation& x, const Context& context) {
   const Job job{x.source, x.segments, x.points, x.of_images, x.of_slots, x.tiles.tallies + 1};
   const Runs runs(x.source, x.kSegments);
   const int64_t rows = int64_t{x.groups} * x.padded_rows;
-  launch(survey_images, early_grid(rows + runs.blocks.count(x.groups), kThreads), context, job,
-         runs, x);
+  launch(survey_images, starting_early({rows + runs.blocks.count(x.groups), kThreads}), context,
+         job, runs, x);
   const Blocks patches(x.blocks * kChannels, x.segments.slots, x.kSegments);
-  launch(split<Sum::kOverChannels>, early_grid(patches.count(x.groups), kThreads), context, job,
-         patches);
+  launch(split<Sum::kOverChannels>, starting_early({patches.count(x.groups), kThreads}), context,
+         job, patches);
 }
 
 void launch_split(const WeightSums& x, const Context& context) {

@@ -29,7 +29,8 @@ __global__ void __launch_bounds__(kThreads)
 
 void launch_sum_slices(const WeightSums& product, bool adds, const Context& context) {
   const int64_t entries = int64_t{product.groups} * product.rows() * product.cols;
-  launch(sum_slices, early_grid(ceil_div(entries, kThreads), kThreads), context, product, adds);
+  launch(sum_slices, starting_early({ceil_div(entries, kThreads), kThreads}), context, product,
+         adds);
 }
 
 }  // namespace sgemm::conv

@@ -1,5 +1,6 @@
 """The convolution kernels' own source in the emulator."""
 
+import itertools
 import math
 import random
 
@@ -104,6 +105,25 @@ def test_a_nan_leaves_the_other_images_exact(kernels):
     exact = Contract(inputs).exact("result")
     inputs.input.view(torch.int32)[0, 0, 0, 0] = 0x7FFFFFFF  # the NaN that a GPU makes
     assert torch.equal(kernels.run(inputs)["result"][1].double(), exact[1])
+
+
+@each("spared", list(itertools.product(range(2), range(7))), ids=str)
+def test_the_repair_goes_on_while_one_result_is_a_number(kernels, spared):
+    """It ends early on a tile of NaN. Here the first terms make NaN of all results but one."""
+    inputs = Case(2, 70, 9, (8,), filter=2, padding=0).inputs()
+    image, pixel = spared
+    inputs.input[:, 0] = inputs.weight[1:, 0] = math.nan
+    inputs.input[image, 0, pixel : pixel + 2] = 1
+    check_all([(spared, inputs)], kernels.run, Contract)
+
+
+@each("count", range(1, 19))
+def test_the_repair_of_each_count_of_results(kernels, count):
+    """Up to 16 in a tile are repaired one by one."""
+    inputs = Case(1, 35, 20, (3,), padding=0).inputs()
+    inputs.input[0, 0, 0] = 2.0**40
+    inputs.weight[:count, 0, 0] = 0
+    check_all([(count, inputs)], kernels.run, Contract)
 
 
 def test_the_layout_changes_no_bit(kernels):
