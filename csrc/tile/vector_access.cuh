@@ -27,7 +27,7 @@ __device__ __forceinline__ void read_runs(float (&values)[kCount], const float* 
 }
 
 // Whether D, and C if it is read, are made of whole aligned runs of four.
-__device__ __forceinline__ bool takes_vector_stores(const Problem& p) {
+SGEMM_HOST_DEVICE bool takes_vector_stores(const Problem& p) {
   return p.d.has_rows_of_fours(p.n) && (p.beta == 0 || p.c.has_aligned_rows());
 }
 

@@ -66,6 +66,13 @@ def test_repaired_results(machine, kernel, family, addend):
     check_activated(machine, kernel, [case.but(activation=x) for x in ("gelu", "relu")], choose)
 
 
+def test_slices_that_are_added_four_at_a_time(machine):
+    case = Case(16 * machine.sm_count, 68, 260, c="same_rows", alpha=0.125, beta=1)
+    choose = in_turn(lambda plans: [p for p in plans if p.k_slices > 1 and not p.transposed])
+    cases = [case.but(activation=x) for x in ("gelu", "relu")]
+    check_activated(machine, "ieee", cases, choose)
+
+
 @pytest.mark.parametrize("kernel", ["fp16x3"])
 def test_only_the_last_panel_of_k_is_activated(machine, kernel):
     """One step of K takes 32 KB of workspace, so K is cut in four."""
