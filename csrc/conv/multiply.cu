@@ -1,7 +1,8 @@
-// fp16x3's mainloop between a convolution's loader and its epilogue. As in a product, each SM keeps
-// one block of eight multipliers, three certifiers and a loader.
+// fp16x3's mainloop between a convolution's loader and its epilogue. The warps have the same roles
+// as in a product.
 #include "conv/store.cuh"
 #include "gemm/fp16x3/mainloop.cuh"
+#include "gemm/fp16x3/roles.cuh"
 #include "ptx/named_barrier.cuh"
 #include "ptx/registers.cuh"
 #include "tile/stage_ring.cuh"
@@ -9,7 +10,7 @@
 namespace sgemm::conv {
 namespace {
 
-constexpr int kCertifiers = 3, kMultipliers = 8, kThreads = 32 * (1 + kCertifiers + kMultipliers);
+using fp16x3::is_last_tile, fp16x3::kCertifiers, fp16x3::kMultipliers, fp16x3::kThreads;
 
 template <int kRows>
 struct Storage {
@@ -74,11 +75,6 @@ struct UniformShrinkage {
   }
 };
 
-__device__ __forceinline__ bool is_last(const Tiles& tiles, unsigned tile) {
-  return tile + gridDim.x >= tiles.tiles();
-}
-
-// No products hide the storing of a block's last tile, so the multipliers help with it.
 template <int kRows>
 __device__ __forceinline__ Share share_last_tile(Storage<kRows>& shared, int index) {
   shared.last_tile_full.arrive();
@@ -106,7 +102,7 @@ __device__ __forceinline__ void run_multiplier(Storage<kRows>& shared, const Pro
     fp16x3::for_each_result([&](int i, int j) {
       own[&staged.at(j / 2 * 8, Product::col_of(8 * i + j % 2)) - staged.sums[0]] = total[i][j];
     });
-    if (is_last(product.tiles, tile)) break;
+    if (is_last_tile(product.tiles, tile)) break;
     shared.tile_full.arrive();
   }
   staged.store(product, tile, share_last_tile(shared, kCertifiers + warp));
@@ -120,14 +116,14 @@ __device__ __forceinline__ void run_certifier(Storage<kRows>& shared, const Prod
     shared.staged.lines.fill(product, product.tiles.corner(tile), 32 * warp + threadIdx.x % 32,
                              kTeam);
     Share share{warp, kCertifiers};
-    if (is_last(product.tiles, tile)) {
+    if (is_last_tile(product.tiles, tile)) {
       share = share_last_tile(shared, warp);
     } else {
       barrier_sync(kBarrier, kTeam);
       shared.tile_full.wait(parity);
     }
     shared.staged.store(product, tile, share);
-    if (is_last(product.tiles, tile)) return;
+    if (is_last_tile(product.tiles, tile)) return;
     shared.tile_free.arrive();
     __syncwarp();
     barrier_sync(kBarrier, kTeam);  // before the next tile's lines replace these
@@ -152,16 +148,16 @@ __global__ void __launch_bounds__(kThreads, 1) multiply(const __grid_constant__ 
   let_next_kernel_start();
   wait_for_previous_kernel();
 
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const int warp = uniform(threadIdx.x / 32);
   if (warp >= kMultipliers) {
-    shrink_registers_to<72>();
+    shrink_registers_to<fp16x3::kOtherRegisters>();
     if (warp < kMultipliers + kCertifiers) {
       run_certifier(shared, product, warp - kMultipliers);
     } else {
       run_loader(shared, product);
     }
   } else {
-    grow_registers_to<216>();
+    grow_registers_to<fp16x3::kMultiplierRegisters>();
     if (warp < kBusy) run_multiplier(shared, product, warp);
   }
 #endif
@@ -169,9 +165,8 @@ __global__ void __launch_bounds__(kThreads, 1) multiply(const __grid_constant__ 
 
 template <int kRows, class Product>
 void launch_tiles(const Product& product, const Context& context) {
-  const int blocks = at_most(product.tiles.tiles(), context.device.sm_count);
-  launch(multiply<kRows, Product>, early_grid(blocks, kThreads, sizeof(Storage<kRows>)), context,
-         product);
+  const Grid grid = fp16x3::resident_grid(product.tiles.tiles(), sizeof(Storage<kRows>), context);
+  launch(multiply<kRows, Product>, grid, context, product);
 }
 
 }  // namespace

@@ -10,8 +10,8 @@ struct Device {
   std::string name;
   int index = 0;
   int capability = 0;  // 90 for compute capability 9.0
-  int code_capability =
-      0;                   // what the code that this GPU loads was compiled for; 0 if there is none
+  // What the code that this GPU loads was compiled for; 0 if there is none.
+  int code_capability = 0;
   bool has_wgmma = false;  // that code is sm_90a
   int sm_count = 0;
   size_t shared_per_block = 0;  // bytes, with the opt-in

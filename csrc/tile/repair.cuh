@@ -7,6 +7,7 @@
 #pragma once
 
 #include "tile/epilogue.cuh"
+#include "tile/lanes.cuh"
 #include "tile/pipelined_tile.cuh"
 #include "tile/warp_sum.cuh"
 
@@ -72,8 +73,7 @@ class Repair {
     for (int i = 0; i < kLaneWords; ++i) {
       count += __popc(words[i] = word_at(32 * i + threadIdx.x % 32));
     }
-    // The last shuffle tells the compiler that the warp agrees.
-    count = __shfl_sync(~0u, sum_over_warp(count), 0);
+    count = uniform(sum_over_warp(count));
     // Beyond this the whole patch costs less. A single wastes most of what it reads across K.
     const bool reads_along_k = patch.a.col_stride == 1 || patch.b.row_stride == 1;
     if (count > kWarps * (kWords > 1 && reads_along_k ? 2 : 1)) {
@@ -125,10 +125,10 @@ class Repair {
   }
 
   Storage& shared_;
-  // It goes on from patch to patch, so that the warps share alike. Without the shuffle, the
+  // It goes on from patch to patch, so that the warps share alike. Without uniform(), the
   // compiler fears divergence in the whole kernel, and moves wgmma's descriptors out of uniform
   // registers.
-  unsigned turn_ = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  unsigned turn_ = uniform(threadIdx.x / 32);
 };
 
 }  // namespace sgemm

@@ -90,5 +90,6 @@ def test_more_tiles_than_run_at_once(machine, run, typical, tile):
             case.but(n=count * tile[1] + 1, batch=1),
             case.but(m=9 * tile[0] + 1, n=3 * tile[1] - 1, batch=1),
             case.but(batch=count * tile[3] + 1),
+            case.but(batch=count * tile[3] // 4 + 1, k=min(typical.k, 200), c="same_rows", beta=1),
         ]
     )

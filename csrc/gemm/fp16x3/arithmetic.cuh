@@ -67,6 +67,13 @@ __device__ __forceinline__ bool is_certified(float scaled, const Scale& row, con
   return (fabsf(scaled) >= row.floor + col.floor) & (row.first * col.first < kMayOverflow);
 }
 
+// Only for is_certified(): what passes against this passes against both. As integers, floors sort
+// as they should, with NaN on top.
+__device__ __forceinline__ Scale stricter(const Scale& x, const Scale& y) {
+  return {fmaxf(x.first, y.first), 0,
+          __int_as_float(max(__float_as_int(x.floor), __float_as_int(y.floor)))};
+}
+
 __device__ __forceinline__ float unscaled(float scaled, const Scale& row, const Scale& col) {
   return scaled * (row.first * col.first) * (row.second * col.second);
 }

@@ -1,24 +1,20 @@
-// What a block of fp16x3's second pass does, whichever way A reaches it. Each SM keeps one block,
-// whose warps have three jobs:
-//   eight multipliers  run wgmma, 16 rows each, and stage the finished tile in shared memory;
-//   three certifiers   check and store that tile while the multipliers start on the next;
-//   one loader         streams operands into rings of stages by TMA.
-// At the end, all of them recompute whatever was not certified.
+// What a block of fp16x3's second pass does, whichever way A reaches it. Its warps take their roles
+// (roles.cuh), and at the end all of them recompute whatever was not certified.
 #pragma once
 
 #include "gemm/fp16x3/certify.cuh"
 #include "gemm/fp16x3/mainloop.cuh"
 #include "gemm/fp16x3/repair.cuh"
+#include "gemm/fp16x3/roles.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/grid_dependency.cuh"
 #include "ptx/named_barrier.cuh"
 #include "ptx/registers.cuh"
-#include "runtime/launch.cuh"
+#include "tile/lanes.cuh"
 
 namespace sgemm::fp16x3 {
 
-constexpr int kCertifiers = 3, kMultipliers = 8, kThreads = 32 * (1 + kCertifiers + kMultipliers);
-static_assert(kTile == 16 * kMultipliers && kThreads == kRepairGroups * Warpgroup::kThreads);
+static_assert(kThreads == kRepairGroups * Warpgroup::kThreads);
 
 constexpr unsigned kBand = 16;
 constexpr int kMultipliersWait = 1, kOthersWait = 2, kFirstFreeBarrier = 3;
@@ -35,18 +31,7 @@ struct Handover {
   }
 };
 
-inline Grid resident_grid(int64_t tiles, size_t shared_bytes, const Context& context) {
-  Grid grid{at_most(tiles, context.device.sm_count), dim3(kThreads), shared_bytes};
-  grid.starts_early = true;
-  return grid;
-}
-
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-
-template <class Schedule>
-__device__ __forceinline__ bool goes_to_certifiers(const Schedule& schedule, unsigned tile) {
-  return tile + gridDim.x < schedule.tiles();  // nothing would hide the last tile
-}
 
 // The estimates for a warp's results. Its lanes share the columns.
 struct TileShrinkage {
@@ -72,16 +57,15 @@ struct TileShrinkage {
 template <class Multiply, class Certify, class Load>
 __device__ __forceinline__ bool run_jobs(const Handover& handover, Multiply multiply,
                                          Certify certify, Load load) {
-  constexpr int kEvenShare = 168, kMultiplierRegisters = 216;
   const auto needs_repair = [&](int own_barrier, int other_barrier) {
     meet_other_branch(own_barrier, other_barrier, kThreads);
     return __any_sync(~0u, handover.staged.any_failed);
   };
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const int warp = uniform(threadIdx.x / 32);
   // The compiler lays these out in reverse, and a block with one tile needs no certifier. Its code
   // is then all within the first 40 KB or so, which the GPU fetches ahead.
   if (warp >= kMultipliers) {
-    shrink_registers_to<3 * kEvenShare - 2 * kMultiplierRegisters>();
+    shrink_registers_to<kOtherRegisters>();
     if (warp < kMultipliers + kCertifiers) {
       certify(warp - kMultipliers);
     } else if (threadIdx.x % 32 == 0) {
@@ -89,12 +73,12 @@ __device__ __forceinline__ bool run_jobs(const Handover& handover, Multiply mult
     }
     __syncwarp();
     if (!needs_repair(kOthersWait, kMultipliersWait)) return false;
-    grow_registers_to<kEvenShare>();
+    grow_registers_to<kEvenRegisters>();
   } else {
     grow_registers_to<kMultiplierRegisters>();
     multiply(warp);
     if (!needs_repair(kMultipliersWait, kOthersWait)) return false;
-    shrink_registers_to<kEvenShare>();
+    shrink_registers_to<kEvenRegisters>();
   }
   return true;
 }

@@ -37,18 +37,20 @@ class Certifier {
         record_(work.record) {
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) col_scales_[j] = work.b.scales[lane() + 32 * j];
-    for (int row = first_group * kGroupRows + lane(); row < end_group * kGroupRows; row += 32) {
-      staged.row_scales[row] = work.a.scales[row];
+    // A range has at most 64 rows. Both loads come first, so that they wait together.
+    const int first = first_group * kGroupRows, end = end_group * kGroupRows;
+    const int upper = first + lane(), lower = min(upper + 32, end - 1);
+    if (upper < end) {
+      const Scale scales[] = {work.a.scales[upper], work.a.scales[lower]};
+      staged.row_scales[upper] = scales[0];
+      if (upper + 32 < end) staged.row_scales[lower] = scales[1];
     }
     __syncwarp();
   }
 
   __device__ __forceinline__ void store() {
-    int group = first_group_;
-    if (p_.n >= kTile && p_.d.col_stride == 1 && (p_.beta == 0 || p_.c.col_stride == 1)) {
-      const int end = at_most(p_.m / kGroupRows, end_group_);
-      while (group < end && store_whole_group(group)) ++group;
-    }
+    const bool has_rows = p_.d.col_stride == 1 && (p_.beta == 0 || p_.c.col_stride == 1);
+    int group = has_rows ? store_whole_groups() : first_group_;
     int failures = 0;  // lane g keeps those of group g
     for (; group < end_group_ && group * kGroupRows < p_.m; ++group) {
       const unsigned word = store_entries(group);
@@ -75,37 +77,60 @@ class Certifier {
     return (&staged_.at(i, lane()))[group * kGroupRows * kTile + 32 * j];
   }
 
-  // The common case, in half the instructions. If any result fails, it stores none and says so.
-  __device__ __forceinline__ bool store_whole_group(int group) {
-    const int first_row = group * kGroupRows;
-    float results[kGroupRows][kColumns] = {};
-    if (p_.beta != 0) {
-      const float* from = &p_.c(first_row, 0) + lane();
+  // The common case, in far fewer instructions. Returns the first group that it did not store,
+  // which is ragged or has a result that may fail.
+  __device__ __forceinline__ int store_whole_groups() {
+    const int end = at_most(p_.m / kGroupRows, end_group_), cols = at_most(p_.n, kTile) - lane();
+    const bool adds_bias = p_.beta != 0 && p_.c.row_stride == 0;
+    float bias[kColumns] = {};
+    Scale strictest = col_scales_[0];
 #pragma unroll
-      for (int i = 0; i < kGroupRows; ++i, from += p_.c.row_stride) {
-#pragma unroll
-        for (int j = 0; j < kColumns; ++j) results[i][j] = from[32 * j];
-      }
+    for (int j = 0; j < kColumns; ++j) {
+      strictest = stricter(strictest, col_scales_[j]);
+      if (adds_bias && 32 * j < cols) bias[j] = p_.c.data[lane() + 32 * j];
     }
-    bool passed = true;
+    int group = first_group_;
+#pragma unroll 1
+    for (; group < end; ++group) {
+      const int first_row = group * kGroupRows;
+      float results[kGroupRows][kColumns];
 #pragma unroll
-    for (int i = 0; i < kGroupRows; ++i) {
-      const Scale row = staged_.row_scales[first_row + i];
+      for (int i = 0; i < kGroupRows * kColumns; ++i)
+        results[i / kColumns][i % kColumns] = bias[i % kColumns];
+      if (p_.beta != 0 && !adds_bias) {
+        for_each_in_rows(p_.c, first_row, cols,
+                         [&](int i, int j, const float& x) { results[i][j] = x; });
+      }
+      bool passed = true;
+#pragma unroll
+      for (int i = 0; i < kGroupRows; ++i) {
+        const Scale row = staged_.row_scales[first_row + i];
+#pragma unroll
+        for (int j = 0; j < kColumns; ++j) {
+          const float scaled = staged_at(group, i, j);
+          passed &= is_certified(scaled, row, strictest);
+          results[i][j] = finish<Functor>(p_, unscaled(scaled, row, col_scales_[j]), results[i][j]);
+        }
+      }
+      if (!__all_sync(~0u, passed)) break;
+      for_each_in_rows(p_.d, first_row, cols, [&](int i, int j, float& x) { x = results[i][j]; });
+    }
+    return group;
+  }
+
+  // Calls visit(row in the group, index among the lane's columns, entry) for a view with contiguous
+  // rows, of which `cols` are left from the lane's first on.
+  template <class T, class Visit>
+  static __device__ __forceinline__ void for_each_in_rows(View<T> view, int first_row, int cols,
+                                                          Visit visit) {
+    T* row = &view(first_row, 0) + lane();
+#pragma unroll
+    for (int i = 0; i < kGroupRows; ++i, row += view.row_stride) {
 #pragma unroll
       for (int j = 0; j < kColumns; ++j) {
-        const float scaled = staged_at(group, i, j);
-        passed &= is_certified(scaled, row, col_scales_[j]);
-        results[i][j] = finish<Functor>(p_, unscaled(scaled, row, col_scales_[j]), results[i][j]);
+        if (32 * j < cols) visit(i, j, row[32 * j]);
       }
     }
-    if (!__all_sync(~0u, passed)) return false;
-    float* to = &p_.d(first_row, 0) + lane();
-#pragma unroll
-    for (int i = 0; i < kGroupRows; ++i, to += p_.d.row_stride) {
-#pragma unroll
-      for (int j = 0; j < kColumns; ++j) to[32 * j] = results[i][j];
-    }
-    return true;
   }
 
   // Calls visit(row in the group, index among the lane's columns, address, whether it is inside D).

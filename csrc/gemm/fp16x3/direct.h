@@ -21,23 +21,6 @@ inline bool takes_directly(const Problem& p) {
          lines.batch_stride < kLongestStride;
 }
 
-inline Problem without_a(Problem p) {
-  p.m = 0, p.a = p.b.transposed();
-  return p;
-}
-
-// A has no slabs. Its scales are written with each tile.
-inline Workspace lay_out_direct(const Problem& p, Slices slices, Arena arena,
-                                std::optional<Arena> prepared_b) {
-  const int64_t parts_of_a = (p.a.batch_stride ? p.batch : 1) * slices.count;
-  Workspace w;
-  lay_out_failures(p.batch * slices.count * ceil_div(p.m, kTile) * ceil_div(p.n, kTile), arena, w);
-  w.a = lay_out_operand(parts_of_a, p.m, 0, arena);
-  const Workspace rest = lay_out_workspace(without_a(p), slices, arena, prepared_b);
-  w.b = rest.b, w.steps = rest.steps, w.bytes = rest.bytes;
-  return w;
-}
-
 Pass launch_multiply_direct;
 
 }  // namespace sgemm::fp16x3

@@ -5,21 +5,18 @@
 namespace sgemm {
 
 void launch_fp16x3(const Problem& p, const Context& context) {
+  using namespace fp16x3;
   const auto prepared_b =
       context.prepared_b ? std::optional(Arena{context.prepared_b}) : std::nullopt;
-  if (prepared_b) fp16x3::launch_check_prepared(p, context);
-  if (context.tile == fp16x3::kDirectTile) {
-    const fp16x3::Workspace workspace =
-        fp16x3::lay_out_direct(p, context.slices, {context.workspace}, prepared_b);
-    fp16x3::Workspace only_b = workspace;
-    only_b.a = {};
-    if (!prepared_b) fp16x3::launch_split(fp16x3::without_a(p), only_b, context);
-    return fp16x3::launch_multiply_direct(p, workspace, context);
-  }
-  const fp16x3::Workspace workspace = fp16x3::lay_out_workspace(
-      p, context.slices, {context.workspace}, prepared_b, !prepared_b && p.is_gram());
-  fp16x3::launch_split(p, workspace, context);
-  fp16x3::launch_multiply(p, workspace, context);
+  const bool is_direct = context.tile == kDirectTile;
+  const Slabs slabs = is_direct                    ? Slabs::kOfB
+                      : p.is_gram() && !prepared_b ? Slabs::kOfA
+                                                   : Slabs::kOfBoth;
+  const Workspace workspace =
+      lay_out_workspace(p, context.slices, {context.workspace}, prepared_b, slabs);
+  if (prepared_b) launch_check_prepared(p, context);
+  launch_split(p, workspace, context);
+  (is_direct ? launch_multiply_direct : launch_multiply)(p, workspace, context);
 }
 
 void launch_fp16x3_groups(const GroupPanel& panel, const Context& context) {

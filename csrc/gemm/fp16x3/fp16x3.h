@@ -47,7 +47,7 @@ struct alignas(16) Scale {
 
 // A, or B transposed. Rows are padded with zeros to whole tiles, and K to whole chunks.
 struct SplitOperand {
-  Slab* slabs;     // parts x tiles x steps
+  Slab* slabs;     // parts x tiles x steps, or null
   Scale* scales;   // parts x tiles x kTile
   unsigned parts;  // fewer than the problem's if the batch shares this operand
   unsigned tiles;
@@ -84,8 +84,9 @@ SGEMM_HOST_DEVICE int count_steps(int64_t k) { return round_up(k, kChunkK) / kSt
 inline SplitOperand lay_out_operand(int64_t parts, int64_t rows, int64_t steps_of_all_parts,
                                     Arena& arena) {
   const int64_t tiles = ceil_div(rows, kTile);
-  return {arena.take<Slab>(tiles * steps_of_all_parts), arena.take<Scale>(parts * tiles * kTile),
-          static_cast<unsigned>(parts), static_cast<unsigned>(tiles)};
+  return {steps_of_all_parts > 0 ? arena.take<Slab>(tiles * steps_of_all_parts) : nullptr,
+          arena.take<Scale>(parts * tiles * kTile), static_cast<unsigned>(parts),
+          static_cast<unsigned>(tiles)};
 }
 
 inline void lay_out_failures(int64_t tiles, Arena& arena, Workspace& w) {
@@ -94,18 +95,23 @@ inline void lay_out_failures(int64_t tiles, Arena& arena, Workspace& w) {
   w.masks = arena.take<FailureMask>(w.groups);
 }
 
-// B lies in `prepared_b` if that is given. Otherwise it is A, or lies in `arena` with the rest.
+// Which operands have slabs of their own. The direct variant has only scales for A, which it writes
+// with each tile. Where B is A's transposed view, A's slabs serve both.
+enum class Slabs { kOfBoth, kOfA, kOfB };
+
+// B lies in `prepared_b` if that is given, and otherwise in `arena` with the rest.
 inline Workspace lay_out_workspace(const Problem& p, Slices slices, Arena arena,
-                                   std::optional<Arena> prepared_b = {}, bool b_is_a = false) {
+                                   std::optional<Arena> prepared_b = {},
+                                   Slabs slabs = Slabs::kOfBoth) {
   Workspace w;
   w.steps = count_steps(slices.length);
   lay_out_failures(p.batch * slices.count * ceil_div(p.m, kTile) * ceil_div(p.n, kTile), arena, w);
-  const auto operand = [&](Input x, int64_t rows, Arena& place) {
+  const auto operand = [&](Input x, int64_t rows, int steps, Arena& place) {
     const int64_t parts = (x.batch_stride ? p.batch : 1) * slices.count;
-    return lay_out_operand(parts, rows, parts * w.steps, place);
+    return lay_out_operand(parts, rows, parts * steps, place);
   };
-  w.a = operand(p.a, p.m, arena);
-  w.b = b_is_a ? w.a : operand(p.b, p.n, prepared_b ? *prepared_b : arena);
+  w.a = operand(p.a, p.m, slabs == Slabs::kOfB ? 0 : w.steps, arena);
+  w.b = slabs == Slabs::kOfA ? w.a : operand(p.b, p.n, w.steps, prepared_b ? *prepared_b : arena);
   w.bytes = arena.bytes;
   return w;
 }

@@ -4,6 +4,7 @@
 
 #include "gemm/fp16x3/fp16x3.h"
 #include "ptx/wgmma.cuh"
+#include "tile/lanes.cuh"
 
 namespace sgemm::fp16x3 {
 
@@ -55,9 +56,7 @@ __device__ __forceinline__ void multiply_tile(Storage& shared, Cursor& cursor, i
   static_assert(kChunkK == 2 * kStepK);
   const Operand a(&shared.stages[0].a_high.at(first_row, 0)), b(&shared.stages[0].b_low);
   const auto next_stage = [&] {
-    // The shuffle tells the compiler that the warp agrees, so descriptors stay in uniform
-    // registers.
-    const unsigned offset = __shfl_sync(~0u, cursor.stage, 0) * sizeof(Stage);
+    const unsigned offset = uniform(cursor.stage) * sizeof(Stage);
     shared.ring.wait_until_full(cursor);
     cursor.advance();
     return StageProducts{a.after(offset), b.after(offset)};

@@ -1,4 +1,4 @@
-// fp16x3's second pass, where both operands come as slabs. block.cuh has the warps' jobs.
+// fp16x3's second pass, where both operands come as slabs. roles.cuh has the warps' roles.
 #include "gemm/fp16x3/block.cuh"
 #include "tile/stage_ring.cuh"
 
@@ -40,11 +40,19 @@ __device__ __forceinline__ void run_loader(Storage& shared, const Problem& p, co
   }
 }
 
+// With so little K, three certifiers take longer to store a tile than the multipliers need to
+// compute it and store it themselves.
+template <class Schedule>
+__device__ __forceinline__ bool has_certifiers(const Workspace& w) {
+  return Schedule::kMirrors || w.steps > count_steps(192);
+}
+
 template <class Functor, class Schedule>
 __device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p,
                                                const Workspace& w, const Schedule& schedule,
                                                int warp) {
   const int lane = threadIdx.x % 32;
+  const bool hands_over = has_certifiers<Schedule>(w);
   Ring::Cursor cursor;
   for (unsigned tile = blockIdx.x, parity = 0; tile < schedule.tiles();
        tile += gridDim.x, parity ^= 1) {
@@ -55,7 +63,7 @@ __device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p
     for (int i = 0; i < 2; ++i)
       shrinkage.rows[i] = work.a.scales[16 * warp + lane / 4 + 8 * i].shrinkage;
     multiply_tile(shared, cursor, work.steps, warp / 4 * 64, shrinkage, total);
-    shared.handover.free.wait(parity ^ 1);
+    hands_over ? shared.handover.free.wait(parity ^ 1) : __syncwarp();
 #pragma unroll
     for (int i = 0; i < kTile / 8; ++i) {
       float* upper =
@@ -64,9 +72,9 @@ __device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p
       *reinterpret_cast<float2*>(upper + 8 * kTile) = {total[i][2], total[i][3]};
     }
     __syncwarp();
-    const bool is_last = !goes_to_certifiers(schedule, tile);
-    if (!is_last || Schedule::kMirrors) shared.handover.full.arrive();
-    if (is_last) {
+    const bool stores = !hands_over || is_last_tile(schedule, tile);
+    if (!stores || Schedule::kMirrors) shared.handover.full.arrive();
+    if (stores) {
       const int first = kGroups / kMultipliers * warp, end = first + kGroups / kMultipliers;
       Certifier<Functor>(schedule.work(p, w, tile), w, shared.handover.staged, first, end).store();
       if (Schedule::kMirrors) shared.handover.full.wait(parity);
@@ -78,9 +86,10 @@ __device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p
 template <class Functor, class Schedule>
 __device__ __forceinline__ void run_certifier(Storage& shared, const Problem& p, const Workspace& w,
                                               const Schedule& schedule, int warp) {
+  if (!has_certifiers<Schedule>(w)) return;
   const int groups = schedule.tile_rows() / kGroupRows;
   const int first = groups * warp / kCertifiers, end = groups * (warp + 1) / kCertifiers;
-  for (unsigned tile = blockIdx.x, parity = 0; goes_to_certifiers(schedule, tile);
+  for (unsigned tile = blockIdx.x, parity = 0; !is_last_tile(schedule, tile);
        tile += gridDim.x, parity ^= 1) {
     Certifier<Functor> certifier(schedule.work(p, w, tile), w, shared.handover.staged, first, end);
     shared.handover.full.wait(parity);

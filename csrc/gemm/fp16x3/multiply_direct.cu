@@ -1,4 +1,4 @@
-// The second pass of fp16x3's direct variant; see direct.h, and block.cuh for the warps' jobs.
+// The second pass of fp16x3's direct variant; see direct.h, and roles.cuh for the warps' roles.
 //
 // The two warpgroups of multipliers take turns: one splits a chunk of its rows while the other has
 // the tensor cores.
@@ -135,10 +135,7 @@ __device__ __forceinline__ void multiply_chunks(Storage& shared, Cursors& at, in
     high_halves(raw, high);
     pin_registers(high), pin_registers(cross);
 
-    // The shuffle tells the compiler that the warp agrees, so descriptors stay in uniform
-    // registers.
-    const Operand b =
-        first_b.after(__shfl_sync(~0u, at.split.stage, 0) * sizeof(shared.stages.split[0]));
+    const Operand b = first_b.after(uniform(at.split.stage) * sizeof(shared.stages.split[0]));
     const auto of_b = [&](int instruction, bool is_low, int first_col = 0) {
       return b.after(instruction / 2 * sizeof(Slab) + first_col * (sizeof(Slab::Plane) / kTile))
           .pair(instruction % 2 * 2 + is_low * kNextPlane);
@@ -241,7 +238,7 @@ __device__ __forceinline__ void run_multiplier(Storage& shared, const Direct& di
     shared.handover.free.wait(parity ^ 1);
     stage_tile(total, direct.is_b, shared.handover.staged);
     shared.handover.full.arrive();
-    if (goes_to_certifiers(schedule, tile)) continue;
+    if (!is_last_tile(schedule, tile)) continue;
     if (group == 0) wait_for_turn(group);  // so that no barrier is left half passed
     shared.handover.full.wait(parity);
     certify(work, w, shared.handover.staged, warp, kMultipliers);
@@ -253,7 +250,7 @@ __device__ __forceinline__ void run_multiplier(Storage& shared, const Direct& di
 __device__ __forceinline__ void run_certifier(Handover& handover, const Problem& p,
                                               const Workspace& w, const Schedule& schedule,
                                               int warp) {
-  for (unsigned tile = blockIdx.x, parity = 0; goes_to_certifiers(schedule, tile);
+  for (unsigned tile = blockIdx.x, parity = 0; !is_last_tile(schedule, tile);
        tile += gridDim.x, parity ^= 1) {
     handover.full.wait(parity);
     wait_for_previous_kernel();

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "gemm/fp16x3/arithmetic.cuh"
+#include "tile/lanes.cuh"
 
 namespace sgemm::fp16x3 {
 
@@ -57,8 +58,7 @@ class RunningRow {
   // Leaves room for twice the largest entry, so that this is seldom needed. Returns the new scale
   // over the old one, or 0 if that is no normal number. The whole warp calls it.
   __device__ __forceinline__ float make_room(float largest) {
-#pragma unroll
-    for (const int lanes : {1, 2}) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, lanes));
+    largest = most_of_four_lanes(largest);
     const int wanted = 2 * kBias + 13 - biased_exponent(largest);
     const int fall = overflows(largest) ? biased_exponent(scale_) - wanted : 0;
     scale_ = __int_as_float(__float_as_int(scale_) - (fall << 23));

@@ -287,7 +287,7 @@ void launch_strips(const Problem& p, const Workspace& w, int usual_steps, const 
   };
   // Clusters cost time, so narrow the strip first: down to one 32-byte sector across the rows,
   // or further where both operands lie along K.
-  const bool along_k = p.a.col_stride == 1 && p.b.row_stride == 1;
+  const bool along_k = (!w.a.slabs || p.a.col_stride == 1) && p.b.row_stride == 1;
   int strip_rows = kMostStripRows;
   while (strip_rows > (along_k ? 4 : 8) && blocks_to_hold(strip_rows) > 1) strip_rows /= 2;
   int cluster_blocks = 1;
@@ -295,7 +295,7 @@ void launch_strips(const Problem& p, const Workspace& w, int usual_steps, const 
     cluster_blocks *= 2;
 
   const auto strips = [&](const SplitOperand& x) {
-    return x.parts * x.tiles * (kTile / strip_rows);
+    return x.slabs ? x.parts * x.tiles * (kTile / strip_rows) : 0;
   };
   const Arguments arguments{{{p.a, p.m, w.a}, {p.b.transposed(), p.n, w.b}},
                             p.k,
@@ -310,6 +310,7 @@ void launch_strips(const Problem& p, const Workspace& w, int usual_steps, const 
                             panel.list};
   const bool splits_b = !context.prepared_b && w.b.slabs != w.a.slabs;
   const int64_t blocks = int64_t{strips(w.a) + (splits_b ? strips(w.b) : 0)} * cluster_blocks;
+  if (blocks == 0) return;
   launch(split<kIsGrouped>, {blocks, dim3(threads), sizeof(Storage), cluster_blocks}, context,
          arguments);
 }

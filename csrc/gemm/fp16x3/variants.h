@@ -28,9 +28,10 @@ inline std::vector<Variant> fp16x3_variants() {
 
 inline size_t fp16x3_workspace_bytes(const Problem& p, Tile tile, Slices slices,
                                      bool b_is_prepared) {
+  using namespace fp16x3;
   const auto prepared_b = b_is_prepared ? std::optional(Arena{}) : std::nullopt;
-  return tile == fp16x3::kDirectTile ? fp16x3::lay_out_direct(p, slices, {}, prepared_b).bytes
-                                     : fp16x3::lay_out_workspace(p, slices, {}, prepared_b).bytes;
+  const Slabs slabs = tile == kDirectTile ? Slabs::kOfB : Slabs::kOfBoth;
+  return lay_out_workspace(p, slices, {}, prepared_b, slabs).bytes;
 }
 
 }  // namespace sgemm

@@ -6,6 +6,7 @@
 
 #include "gemm/tf32x3/products.cuh"
 #include "tile/epilogue.cuh"
+#include "tile/lanes.cuh"
 #include "tile/shrinkage.cuh"
 
 namespace sgemm::tf32x3 {
@@ -16,6 +17,12 @@ struct Results {
   float at[kGroups][4];
 
   static __device__ __forceinline__ int first_col() { return threadIdx.x % 4 * 4; }
+
+  // In the thread's upper or lower row, and in that run of 16 columns.
+  __device__ __forceinline__ float4 four(int half, int run) const {
+    const float *left = at[2 * run] + 2 * half, *right = at[2 * run + 1] + 2 * half;
+    return make_float4(left[0], left[1], right[0], right[1]);
+  }
 
   // Calls visit(result, row, col), with row and col counted from the thread's first.
   template <class Visit>
@@ -79,9 +86,46 @@ __device__ __forceinline__ bool log_failures(Results<S::kN / 8>& results, Failur
   return true;
 }
 
-// The repair overwrites what failed. If D is C, it must still find the addend there.
-template <class Functor, int kGroups>
-__device__ __forceinline__ void store_tile(const Problem& p, Results<kGroups>& results) {
+// A warp's room for turning its results round, so that it can store 32 neighbours at a time.
+using StoreRoom = float[8][32 + 4];
+
+// For rows that are not aligned. Stored from where it lies, each float would touch its own sector.
+template <int kGroups>
+__device__ __forceinline__ void store_lines(const Problem& p, const Results<kGroups>& results,
+                                            StoreRoom* rooms) {
+  const int lane = threadIdx.x % 32, top = uniform(first_row()), cols = uniform<int>(p.n);
+  const int all_rows = uniform<int>(p.m - top);
+  StoreRoom& room = rooms[top / 16];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int rows = all_rows - 8 * half;
+    float* const first = &p.d(top + 8 * half, 0) + lane;
+#pragma unroll
+    for (int col = 0; col < 8 * kGroups; col += 32) {
+      if (rows <= 0 || col >= cols) continue;
+#pragma unroll
+      for (int run = 0; run < 2; ++run)
+        four_at(room[lane / 4][16 * run + lane % 4 * 4]) = results.four(half, col / 16 + run);
+      __syncwarp();
+      float line[8];
+#pragma unroll
+      for (int row = 0; row < 8; ++row) line[row] = room[row][lane];
+      __syncwarp();
+      float* to = first;
+#pragma unroll
+      for (int row = 0; row < 8; ++row, to += p.d.row_stride) {
+        if (row < rows && col + lane < cols) to[col] = line[row];
+      }
+    }
+  }
+}
+
+// The repair overwrites what failed. If D is C, it must still find the addend there. `spent` is the
+// last step's B, which the loaders have split, and do not refill until the next tile begins.
+template <class Functor, class S>
+__device__ __forceinline__ void store_tile(const Problem& p, Results<S::kN / 8>& results,
+                                           RawTile<S::kN>& spent) {
+  constexpr bool kHasRoom = sizeof(spent) >= S::kM / 16 * sizeof(StoreRoom);
   const int rows = p.m - first_row(), cols = p.n - results.first_col();
   const Input c = p.c.from(0, first_row(), results.first_col());
   const Output d = p.d.from(0, first_row(), results.first_col());
@@ -102,11 +146,12 @@ __device__ __forceinline__ void store_tile(const Problem& p, Results<kGroups>& r
       if (8 * half >= rows) break;
       float4* fours = reinterpret_cast<float4*>(&d(8 * half, 0));
 #pragma unroll
-      for (int i = 0; i < kGroups; i += 2) {
-        const float *left = results.at[i] + 2 * half, *right = results.at[i + 1] + 2 * half;
-        if (8 * i < cols) fours[2 * i] = make_float4(left[0], left[1], right[0], right[1]);
+      for (int run = 0; run < S::kN / 16; ++run) {
+        if (16 * run < cols) fours[4 * run] = results.four(half, run);
       }
     }
+  } else if (kHasRoom && p.d.col_stride == 1) {
+    if constexpr (kHasRoom) store_lines(p, results, reinterpret_cast<StoreRoom*>(spent.values));
   } else {
     results.for_each_in(d, [&](float x, int i, int j, float* to) {
       if (i < rows && j < cols) *to = x;

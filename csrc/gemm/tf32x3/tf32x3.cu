@@ -94,9 +94,7 @@ __device__ __forceinline__ bool run_multipliers(Storage<S>& shared,
     RowCensus census;
     const auto multiply_steps = [&](auto along_k) {
       for (int64_t k_left = p.k; k_left > 0; k_left -= kStepK) {
-        // The shuffle tells the compiler that the warp agrees, so descriptors stay in uniform
-        // registers.
-        const auto& b = shared.operands.split_b[__shfl_sync(~0u, buffer, 0)];
+        const auto& b = shared.operands.split_b[uniform(buffer)];
         barrier_sync(kReady + group, kReadyThreads);
         barrier_arrive(kTaken, S::kThreads);
         Fragments a;
@@ -114,7 +112,7 @@ __device__ __forceinline__ bool run_multipliers(Storage<S>& shared,
     restore(total, of_rows, shared.of_columns[odd]);
     odd ^= 1;
     any_failed |= log_failures(total, shared.failures, round.slot());
-    store_tile<Functor>(p, total);
+    store_tile<Functor, S>(p, total, shared.operands.b[(stage > 0 ? stage : S::kStages) - 1]);
   }
   return any_failed;
 }
@@ -127,7 +125,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
   constexpr bool kTradesRegisters = S::kM == S::kN;
   constexpr int kEvenShare = 65536 / (S::kThreads * S::kResident) / 8 * 8;
   let_next_kernel_start();
-  const bool is_loader = __shfl_sync(~0u, threadIdx.x, 0) < kLoaders;
+  const bool is_loader = uniform(threadIdx.x) < kLoaders;
   for (Round<S> round(blockIdx.x);; round = Round<S>(round.tile())) {
     bool any_failed = false;
     // The compiler lays these out in reverse, so the code that has to run first comes first.
