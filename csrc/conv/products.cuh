@@ -5,9 +5,8 @@
 //   row(), col()         the Line of each row and column of a tile;
 //   results(), bounds()  where the lines' places point, and which entries exist;
 //   has_plain_rows()     whether only its column decides if an entry of the first rows() exists;
-//   tensor_a(), _b()     the operands themselves, for the repair. A factor's place in one is that
-//   of
-//                        its row or column in that step, plus that of its term in that run of B.
+//   tensor_a(), _b()     the operands themselves, in which the repair finds a factor at the sum of
+//                        two places: row_in_a() or col_in_b(), and term_in_a() or term_in_b().
 #pragma once
 
 #include "conv/geometry.cuh"
@@ -342,7 +341,7 @@ struct TileLines {
   }
 };
 
-// A sum takes five to eight short kernels, so each starts while the one before it ends.
+// A sum takes five to eight short kernels, so each of them is launched starting_early().
 void launch_split(const Correlation& product, const Context& context);
 void launch_split(const WeightSums& product, const Context& context);
 

@@ -20,6 +20,10 @@ struct Barrier {
                  "r"(arrivals)
                  : "memory");
   }
+  // Before init() is called again.
+  __device__ __forceinline__ void invalidate() {
+    asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
   __device__ __forceinline__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }

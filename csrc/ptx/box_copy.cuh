@@ -5,7 +5,14 @@
 
 namespace sgemm {
 
-// `map` is a kernel's __grid_constant__ parameter, and `to` is aligned to 1,024 bytes.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool kHasBoxCopies = true;
+#else
+constexpr bool kHasBoxCopies = false;
+#endif
+
+// `map` is a kernel's __grid_constant__ parameter, and `to` is aligned to 128 bytes, or to 1,024 if
+// the box is swizzled.
 __device__ __forceinline__ void copy_box(void* to, const void* map, int matrix, int row, int col,
                                          Barrier& done) {
   asm volatile(
@@ -13,6 +20,11 @@ __device__ __forceinline__ void copy_box(void* to, const void* map, int matrix, 
       " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to)),
       "l"(map), "r"(col), "r"(row), "r"(matrix), "r"(shared_address(&done))
       : "memory");
+}
+
+// Must stand between ordinary writes to shared memory and a bulk copy to the same place.
+__device__ __forceinline__ void fence_shared_for_bulk_copies() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 }  // namespace sgemm

@@ -184,19 +184,24 @@ const Device& device_facts(int index, void* stream) {
   return *facts;
 }
 
-TensorMap tensor_map(Input matrices, int64_t batch, int64_t rows, int64_t cols, int box_rows) {
+TensorMap tensor_map(Input matrices, int64_t batch, int64_t rows, int64_t cols, Box box) {
   static const auto encode =
       driver_function<TensorMap*, int, unsigned, const void*, const int64_t*, const int64_t*,
                       const int*, const int*, int, int, int, int>("cuTensorMapEncodeTiled");
   // The values of the driver's enums.
-  constexpr int kFloat32 = 7, kNoInterleave = 0, kSwizzle128 = 3, kFetch256 = 3, kZeroFill = 0;
+  constexpr int kFloat32 = 7, kNoInterleave = 0, kPlain = 0, kSwizzle128 = 3, kZeroFill = 0;
+  constexpr int kFetch128 = 2, kFetch256 = 3;
+  // Swizzled boxes are read in neighbouring pairs, so L2 fetches for both at once.
+  const int swizzle = box.is_swizzled ? kSwizzle128 : kPlain;
+  const int fetch = box.is_swizzled ? kFetch256 : kFetch128;
+  if (matrices.batch_stride == 0) batch = 1;
   const int64_t sizes[] = {cols, rows, batch};
   const int64_t strides[] = {4 * matrices.row_stride,
                              4 * (batch > 1 ? matrices.batch_stride : matrices.row_stride)};
-  const int box[] = {kBoxCols, box_rows, 1}, steps[] = {1, 1, 1};
+  const int sides[] = {box.cols, box.rows, 1}, steps[] = {1, 1, 1};
   TensorMap map;
-  if (const int error = encode(&map, kFloat32, 3, matrices.data, sizes, strides, box, steps,
-                               kNoInterleave, kSwizzle128, kFetch256, kZeroFill)) {
+  if (const int error = encode(&map, kFloat32, 3, matrices.data, sizes, strides, sides, steps,
+                               kNoInterleave, swizzle, fetch, kZeroFill)) {
     throw std::runtime_error("CUDA driver error " + std::to_string(error) +
                              " while describing an operand for bulk copies");
   }

@@ -2,6 +2,8 @@
 // box of them, with zeros beyond their edges. sm_90.
 #pragma once
 
+#include <algorithm>
+
 #include "core/problem.h"
 
 namespace sgemm {
@@ -10,11 +12,23 @@ struct alignas(64) TensorMap {
   uint64_t opaque[16];
 };
 
-// A line of a box is 128 bytes. In shared memory, its runs of four floats change places: run i of
-// line j lies at i ^ j % 8.
-constexpr int kBoxCols = 32;
+// A box is at most 256 each way, and its rows are whole runs of four floats.
+struct Box {
+  int rows, cols;
+  // For rows of 32 floats: in shared memory, run i of row j then lies at i ^ j % 8.
+  bool is_swizzled = false;
+};
 
-// `matrices` has aligned rows that do not overlap. A box has `box_rows` lines.
-TensorMap tensor_map(Input matrices, int64_t batch, int64_t rows, int64_t cols, int box_rows);
+// Whether the matrices, or else their transposes, have aligned rows that do not overlap.
+inline bool is_mappable(Input matrices, int64_t rows, int64_t cols) {
+  constexpr int64_t kLongestSide = 1 << 30, kLongestStride = int64_t{1} << 37;
+  if (!matrices.is_row_major()) matrices = matrices.transposed(), std::swap(rows, cols);
+  return matrices.has_aligned_rows() && matrices.row_stride >= cols &&
+         std::max(rows, cols) <= kLongestSide &&
+         std::max(matrices.row_stride, matrices.batch_stride) < kLongestStride;
+}
+
+// `matrices` are mappable and row-major. With a batch stride of 0, the map has just one.
+TensorMap tensor_map(Input matrices, int64_t batch, int64_t rows, int64_t cols, Box box);
 
 }  // namespace sgemm

@@ -68,8 +68,8 @@ def run_variant(gpu, kernel, tile):
     count = sum(run_product(gpu, kernel, case, tile) for case in cases)
     if KERNELS[kernel].uses_tensor_cores:  # one block meets failures in tile after tile
         case = Case(11 * tile[0], 40, 20, c="dense", beta=1, family="infinities")
-        # The second has rows that are not aligned, and enough K for fp16x3's certifiers.
-        for each in (case, case.but(m=3 * tile[0], n=41, k=200)):
+        # The second has unaligned results, operands fit for boxes, and enough K for certifiers.
+        for each in (case, case.but(m=3 * tile[0], n=41, k=196, b="aligned")):
             count += run_product(gpu, kernel, each, tile, facts=with_one_sm(gpu.facts))
     return count + run_product(gpu, kernel, typical, tile, sliced=True)
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gemm/fp16x3/fp16x3.h"
+#include "runtime/tensor_map.h"
 
 namespace sgemm::fp16x3 {
 
@@ -11,14 +12,9 @@ constexpr Tile kDirectTile{kTile, kTile, kStepK};
 constexpr int64_t kLongestDirectK = (1 << 18) - kChunkK;
 
 // A and B are not treated alike, so a square result, which may have to be symmetric, is left to the
-// other variants. The rest is what bulk copies ask of A.
+// other variants.
 inline bool takes_directly(const Problem& p) {
-  const bool along_k = p.a.is_row_major();
-  const Input lines = along_k ? p.a : p.a.transposed();
-  constexpr int64_t kLongestStride = int64_t{1} << 37;
-  return p.m != p.n && p.k <= kLongestDirectK && lines.has_aligned_rows() &&
-         lines.row_stride >= (along_k ? p.k : p.m) && lines.row_stride < kLongestStride &&
-         lines.batch_stride < kLongestStride;
+  return p.m != p.n && p.k <= kLongestDirectK && is_mappable(p.a, p.m, p.k);
 }
 
 Pass launch_multiply_direct;

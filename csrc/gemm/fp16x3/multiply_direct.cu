@@ -13,7 +13,7 @@
 namespace sgemm::fp16x3 {
 namespace {
 
-constexpr int kWarpgroups = kMultipliers / 4, kBoxRows = 64;
+constexpr int kWarpgroups = kMultipliers / 4, kBoxRows = 64, kBoxCols = 32;
 constexpr int kRawStages = 2, kSplitStages = 3;
 using RawRing = StageRing<kRawStages>;
 using SplitRing = StageRing<kSplitStages>;
@@ -287,9 +287,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 void launch_multiply_direct(const Problem& p, const Workspace& workspace, const Context& context) {
   const bool along_k = p.a.is_row_major(), is_batched = p.a.batch_stride != 0;
-  const int64_t batch = is_batched ? p.batch : 1;
-  const Direct direct{along_k ? tensor_map(p.a, batch, p.m, p.k, kBoxRows)
-                              : tensor_map(p.a.transposed(), batch, p.k, p.m, kBoxRows),
+  const Box box{kBoxRows, kBoxCols, /*is_swizzled=*/true};
+  const Direct direct{along_k ? tensor_map(p.a, p.batch, p.m, p.k, box)
+                              : tensor_map(p.a.transposed(), p.batch, p.k, p.m, box),
                       !p.d.is_row_major(), along_k, is_batched,
                       DenseRow(context.slices.length, kRunningSummation)};
   const Problem stored = direct.is_b ? p.transposed() : p;

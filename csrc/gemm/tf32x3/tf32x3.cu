@@ -44,23 +44,24 @@ __device__ __forceinline__ DenseRow dense_row_of(const Arguments<S, Scheduler>& 
   return args.dense_row;
 }
 
-template <class S, class Scheduler>
+template <class S, class Scheduler, class Copiers>
 __device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments<S, Scheduler>& args,
-                                            Round<S>& round) {
-  Loader<S, Scheduler> loader(args, round);
+                                            Round<S>& round, Copiers copiers) {
+  Loader<S> loader(round, args.scheduler.tiles());
   unsigned counted_tile = round.tile();
   ColumnCensus<S::kN> census;
   ColumnPieces<S::kN> pieces(args.b.along_k);
   // A stage of A is read a step later than one of B, so two stages are in use.
   CopyRing<S::kStages, S::kStages - 2> ring;
   for (int buffer = 0, odd = 0;;) {
-    loader.load_next(shared, ring.free_stage());
+    loader.load_next(copiers, shared.failures, ring.free_stage());
     ring.commit();
     if (ring.is_filling()) continue;
 
     const int oldest = ring.wait_for_oldest();
     barrier_sync(kTaken, S::kThreads);
-    if (loader.is_drained()) return;
+    if (loader.is_drained()) return copiers.end();
+    copiers.wait(oldest);
     pieces.read(shared.operands.b[oldest], args.b.along_k);
     pieces.split_into(shared.operands.split_b[buffer]);
     buffer ^= 1;
@@ -75,6 +76,17 @@ __device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments<
     }
     odd ^= 1;
   }
+}
+
+template <class S, class Scheduler>
+__device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments<S, Scheduler>& args,
+                                            Round<S>& round) {
+  if constexpr (kHasBoxCopies && kTakesBoxes<S, Scheduler>) {
+    if (args.boxes.are_used) {
+      return run_loaders(shared, args, round, BoxCopier<S>(args.boxes, args.scheduler, shared));
+    }
+  }
+  run_loaders(shared, args, round, LineCopiers<S, Scheduler>(args, shared));
 }
 
 // Returns whether any of this warp's results failed.
@@ -156,19 +168,19 @@ void launch_tf32x3(const Problem& p, const Context& context) {
   for_each_shape([&](auto shape) {
     using S = decltype(shape);
     if (!(context.tile == Tile{S::kM, S::kN, kStepK})) return;
-    using Scheduler = TileScheduler<8>;
-    const Scheduler scheduler(p, context);
+    const PlainScheduler scheduler(p, context);
     const int blocks = at_most(scheduler.tiles(), context.device.sm_count * S::kResident);
     // Streaming pays where a long-K matrix passes by a few rows, and loses a little elsewhere.
     const bool streams = streams_a(p, context) && p.m > S::kM && p.k >= 8 * kStepK;
     with_functor(p, [&](auto functor) {
-      launch(multiply<S, decltype(functor), Scheduler>,
+      launch(multiply<S, decltype(functor), PlainScheduler>,
              {blocks, dim3(S::kThreads), sizeof(Storage<S>)}, context,
              {p,
               {p.a, p.m, p.k, streams},
               {p.b.transposed(), p.n, p.k, false},
               scheduler,
-              DenseRow(context.slices.length, kSummation)});
+              DenseRow(context.slices.length, kSummation),
+              {p, streams, context.device}});
     });
   });
 }

@@ -25,7 +25,7 @@ template <int kRows>
 struct RawTile {
   static constexpr int kRowPitch = kStepK + 4, kColumnPitch = kRows + 8;
   static constexpr int kAlongK = kRows * kRowPitch, kAlongRows = kStepK * kColumnPitch;
-  alignas(16) float values[kAlongK > kAlongRows ? kAlongK : kAlongRows];
+  alignas(128) float values[kAlongK > kAlongRows ? kAlongK : kAlongRows];
 };
 
 // One step of B as the tensor cores read it: core matrices of 8 columns by a piece of 4 k.
@@ -60,6 +60,7 @@ struct Storage {
   alignas(16) Shrinkage of_columns[2][S::kN];  // for even tiles and odd ones
   Census partial_census[kLoaders];
   FailureLog<S> failures;
+  uint64_t landed[S::kStages];  // a Barrier for each stage, where boxes fill them
 };
 
 template <class Visit>

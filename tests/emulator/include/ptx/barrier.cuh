@@ -10,6 +10,7 @@ struct Barrier {
   uint16_t expected, arrived : 15, parity : 1;
 
   void init(int arrivals) { *this = {0, static_cast<uint16_t>(arrivals)}; }
+  void invalidate() { init(0); }
   void arrive() { arrive_and_expect(0); }
   void arrive_and_expect(unsigned more_bytes) {
     ++arrived;
