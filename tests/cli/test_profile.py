@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from torch_sgemm._cli import nsight, profile
+from torch_sgemm._bench import nsight
+from torch_sgemm._cli import profile
 
 # From ncu under `profile smem --shape 2048x2048x2048` on an H200, less its other columns.
 NCU_OUTPUT = Path(__file__).parent / "data" / "ncu_smem.txt"

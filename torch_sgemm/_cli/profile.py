@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 from .. import _plans, matmul
 from .._accuracy import contract_error
-from .._bench import gpu
+from .._bench import gpu, nsight
 from .._bench.display import Table
-from . import nsight
-from .nsight import Counters
+from .._bench.nsight import Counters
 
 _BUSY = 60  # per cent of a unit's peak, from which it counts as the bottleneck
 _LAUNCH_BOUND_SECONDS = 12e-6

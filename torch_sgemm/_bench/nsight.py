@@ -25,6 +25,7 @@ METRICS = {
     "l2": "lts__throughput" + _PERCENT,
     "l1": "l1tex__throughput" + _PERCENT,
     "occupancy": "sm__warps_active.avg.pct_of_peak_sustained_active",
+    "registers": "launch__registers_per_thread",
     "load_sectors": "l1tex__t_sectors_pipe_lsu_mem_global_op_ld.sum",
     "load_requests": "l1tex__t_requests_pipe_lsu_mem_global_op_ld.sum",
     "store_sectors": "l1tex__t_sectors_pipe_lsu_mem_global_op_st.sum",
@@ -53,8 +54,8 @@ class Counters:
         return self[part] / self[whole] if self[whole] else math.nan
 
 
-def read_counters(kernel: str, shape: Shape) -> list[Counters]:
-    """The counters of each launch of one product, in order."""
+def read_counters(kernels: str, shape: Shape) -> list[Counters]:
+    """The counters of each launch of one product, in order. Commas separate several kernels."""
     if not (ncu := shutil.which("ncu")):
         raise UnavailableError("Nsight Compute (ncu) is not on the PATH")
     options = {
@@ -64,7 +65,7 @@ def read_counters(kernel: str, shape: Shape) -> list[Counters]:
         "--print-units": "base",
         "--metrics": ",".join(METRICS.values()),
     }
-    program = [sys.executable, "-m", __name__, kernel, f"{shape.sizes}:{shape.layout}"]
+    program = [sys.executable, "-m", __name__, kernels, f"{shape.sizes}:{shape.layout}"]
     done = subprocess.run(
         [ncu, "--csv", *(word for option in options.items() for word in option), *program],
         env=os.environ | {"LC_ALL": "C.UTF-8"},  # ncu formats numbers by the locale
@@ -102,14 +103,15 @@ def parse_csv(text: str) -> list[Counters]:
     ]
 
 
-def _run_product(kernel: str, shape: str) -> None:
+def _run_products(kernels: str, shape: str) -> None:
     a, b = parse_shape(shape).operands(torch.device("cuda"))
-    matmul(a, b, kernel=kernel)
-    torch.cuda.synchronize()
-    with torch.cuda.profiler.profile():
+    for kernel in kernels.split(","):
         matmul(a, b, kernel=kernel)
         torch.cuda.synchronize()
+        with torch.cuda.profiler.profile():
+            matmul(a, b, kernel=kernel)
+            torch.cuda.synchronize()
 
 
 if __name__ == "__main__":
-    _run_product(*sys.argv[1:])
+    _run_products(*sys.argv[1:])
