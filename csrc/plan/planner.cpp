@@ -39,7 +39,7 @@ void for_each_slicing(const Problem& p, const Variant& variant, const Device& de
 // On a narrow win tensor cores are not worth it, because results that they cannot give are computed
 // twice. Under K = 64 that costs the most, and they are also a little less accurate than FMA.
 constexpr double kMargin = 1.2, kMarginForShortK = 1.5;
-// Under K = 96 the certifiers set the pace of three float16 products, and failures slow them most.
+// Under K = 96 storing sets the pace of three float16 products, and failures slow that most.
 constexpr double kMarginForShortFloat16 = 2;
 constexpr double kSecondsWithoutMargin = 20e-6;  // too short for a repair to matter much
 
