@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from torch_sgemm import _convolution_shapes, is_enabled
-from torch_sgemm._bench import convolutions
+from torch_sgemm._bench import convolutions, gpu
 from torch_sgemm._convolution_shapes import ConvolutionShape, parse_convolution_shapes, suite
 
 pytestmark = pytest.mark.usefixtures("plain_cpu_convolutions")
@@ -124,7 +124,7 @@ def test_bad_options(command, invented_gpu, options, message):
 
 @pytest.mark.gpu
 def test_on_the_gpu(command):
-    if not convolutions.Gpu(0).runs_convolutions:
+    if not gpu.Gpu(0).runs_convolutions:
         pytest.skip("the convolution kernels need a Hopper GPU")
     run = command("bench --convolutions 8x64x128:28x28:3 --seconds 0.01")
     assert run.status == 0, run.out
