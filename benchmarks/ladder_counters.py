@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import torch
 
+from torch_sgemm._bench import gpu
 from torch_sgemm._bench.display import Table
 from torch_sgemm._bench.nsight import Counters, UnavailableError, read_counters
 from torch_sgemm._shapes import Shape
 
-RUNGS = ["naive", "coalesced", "smem", "tile1d", "tile2d", "vectorized", "warptile", "pipelined"]
 COLUMNS: dict[str, Callable[[Counters], str]] = {
     "sectors a request": lambda c: f"{c.ratio('load_sectors', 'load_requests'):.1f}",
     "load requests": lambda c: f"{c['load_requests'] / 1e6:,.0f} M",
@@ -25,13 +25,14 @@ COLUMNS: dict[str, Callable[[Counters], str]] = {
 def main() -> str | None:
     if not torch.cuda.is_available():
         return "This benchmark needs a CUDA GPU."
+    rungs = gpu.current().choose_kernels(["ladder"])
     try:
-        launches = read_counters(",".join(RUNGS), Shape(4096, 4096, 4096))
+        launches = read_counters(",".join(rungs), Shape(4096, 4096, 4096))
     except UnavailableError as error:
         return str(error)
     print(torch.cuda.get_device_name())
     table = Table(["rung", *COLUMNS])
-    for rung, counters in zip(RUNGS, launches, strict=True):
+    for rung, counters in zip(rungs, launches, strict=True):
         table.add(rung, *(cell(counters) for cell in COLUMNS.values()))
     table.print()
     return None

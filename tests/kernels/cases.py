@@ -108,6 +108,15 @@ def each_kind(plans):
     return list(kinds.values())
 
 
+def untransposed(tile, k_slices=1):
+    wanted = tile, False, k_slices
+    return lambda plans: [p for p in plans if (p.tile, p.transposed, p.k_slices) == wanted]
+
+
+def sliced_and_untransposed(plans):
+    return [plan for plan in plans if plan.k_slices > 1 and not plan.transposed]
+
+
 def fewest_and_most_slices(plans):
     return [pick(plans, key=lambda plan: plan.k_slices) for pick in (min, max)]
 

@@ -7,7 +7,7 @@ import itertools
 
 import pytest
 import torch
-from cases import IN_PLACE, Case, Product, each_kind, first_plan, in_turn
+from cases import IN_PLACE, Case, Product, each_kind, first_plan, in_turn, sliced_and_untransposed
 from machines import each_kernel, each_variant
 from op_routes import ACTIVATIONS
 from variants import MAJORS, typical_case, with_tile
@@ -68,7 +68,7 @@ def test_repaired_results(machine, kernel, family, addend):
 
 def test_slices_that_are_added_four_at_a_time(machine):
     case = Case(16 * machine.sm_count, 68, 260, c="same_rows", alpha=0.125, beta=1)
-    choose = in_turn(lambda plans: [p for p in plans if p.k_slices > 1 and not p.transposed])
+    choose = in_turn(sliced_and_untransposed)
     cases = [case.but(activation=x) for x in ("gelu", "relu")]
     check_activated(machine, "ieee", cases, choose)
 

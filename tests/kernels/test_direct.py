@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from cases import Case, Product
+from cases import Case, Product, untransposed
 from layouts import laid_out
 from machines import DIRECT_TILE
 
@@ -19,8 +19,7 @@ def directly(machine, a, b, layout="aligned", tile=DIRECT_TILE):
     """a @ b, with K whole."""
     a, b = laid_out(a.to(machine.device)[None], layout), b.to(machine.device)[None]
     d = a.new_empty(1, a.shape[1], b.shape[2])
-    plans = machine.plans("fp16x3", a, b, d)
-    next(p for p in plans if (p.tile, p.transposed, p.k_slices) == (tile, False, 1)).run()
+    untransposed(tile)(machine.plans("fp16x3", a, b, d))[0].run()
     return d[0].cpu()
 
 

@@ -1,7 +1,7 @@
 """Results that tensor cores cannot give are recomputed once each, wherever they lie."""
 
 import pytest
-from cases import IN_PLACE, Case, Product, same_bits
+from cases import IN_PLACE, Case, Product, same_bits, untransposed
 from machines import KERNELS, tiles_of
 
 from torch_sgemm._accuracy import Reference
@@ -28,9 +28,7 @@ def make_fail(product, rows, cols):
 
 
 def run(product, kernel, tile):
-    plans = product.plans(kernel)
-    plan = next(p for p in plans if (p.tile, p.transposed, p.k_slices) == (tile, False, 1))
-    return product.run(plan)
+    return product.run(untransposed(tile)(product.plans(kernel))[0])
 
 
 @pytest.mark.parametrize("count", [1, 4, 5, 8, 9])

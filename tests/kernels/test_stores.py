@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from cases import IN_PLACE, Case, check, in_turn
+from cases import IN_PLACE, Case, check, in_turn, sliced_and_untransposed, untransposed
 from machines import tiles_of
 
 ADDENDS = [None, "same_rows", "dense", IN_PLACE]
@@ -12,12 +12,6 @@ ADDENDS = [None, "same_rows", "dense", IN_PLACE]
 def with_addends(cases):
     for case, c in zip(cases, itertools.cycle(ADDENDS)):
         yield case.but(c=c, beta=-1.5 if c else 0)
-
-
-def unsliced(tile):
-    return lambda plans: [
-        p for p in plans if (p.tile, p.transposed, p.k_slices) == (tile, False, 1)
-    ]
 
 
 @pytest.mark.parametrize(
@@ -31,7 +25,7 @@ def test_ragged_rows_that_are_not_aligned(machine, kernel, tile):
     if machine.device == "cpu":  # each count of rows and of columns, but not each pair
         sizes = zip(itertools.cycle(range(1, 20)), range(1, tile[1] + 2))
     cases = (Case(m, n, 5, a="aligned", d="odd_stride") for m, n in sizes)
-    check(machine, kernel, with_addends(cases), unsliced(tile))
+    check(machine, kernel, with_addends(cases), untransposed(tile))
 
 
 def test_slices_are_added_four_at_a_time(machine):
@@ -41,5 +35,5 @@ def test_slices_are_added_four_at_a_time(machine):
         Case(1024 * machine.sm_count // (batch * n) + 3, n, 300, batch, d=d, alpha=0.75)
         for batch, n, d in sizes
     ]
-    choose = in_turn(lambda plans: [p for p in plans if p.k_slices > 1 and not p.transposed])
+    choose = in_turn(sliced_and_untransposed)
     assert len(check(machine, "ieee", with_addends(cases), choose)) == len(cases)
