@@ -48,6 +48,12 @@ __device__ __forceinline__ void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+// Must stand between ordinary writes to shared memory, and a wgmma that reads them or a bulk copy
+// that overwrites them.
+__device__ __forceinline__ void publish_shared_writes() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 // Addresses and size are multiples of 16 bytes.
 __device__ __forceinline__ void bulk_copy(void* to, const void* from, unsigned bytes,
                                           Barrier& done) {

@@ -22,9 +22,4 @@ __device__ __forceinline__ void copy_box(void* to, const void* map, int matrix, 
       : "memory");
 }
 
-// Must stand between ordinary writes to shared memory and a bulk copy to the same place.
-__device__ __forceinline__ void fence_shared_for_bulk_copies() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
 }  // namespace sgemm

@@ -70,11 +70,6 @@ __device__ __forceinline__ void forget_registers(float (&values)[kGroups][4]) {
   }
 }
 
-// Must stand between ordinary writes to shared memory and the products that read them.
-__device__ __forceinline__ void fence_shared_for_wgmma() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
 // clang-format off
 #define SGEMM_D1(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
 #define SGEMM_D2(i) SGEMM_D1(i), SGEMM_D1(i + 1)

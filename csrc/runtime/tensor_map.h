@@ -31,4 +31,12 @@ inline bool is_mappable(Input matrices, int64_t rows, int64_t cols) {
 // `matrices` are mappable and row-major. With a batch stride of 0, the map has just one.
 TensorMap tensor_map(Input matrices, int64_t batch, int64_t rows, int64_t cols, Box box);
 
+// For any that are mappable. If they are not row-major, the map is that of their transposes.
+inline TensorMap tensor_map_as_stored(Input matrices, int64_t batch, int64_t rows, int64_t cols,
+                                      Box box, Box box_of_transposes) {
+  return matrices.is_row_major()
+             ? tensor_map(matrices, batch, rows, cols, box)
+             : tensor_map(matrices.transposed(), batch, cols, rows, box_of_transposes);
+}
+
 }  // namespace sgemm

@@ -1,4 +1,4 @@
-// Values that the lanes of a warp agree on. The whole warp calls each function.
+// Values that the lanes of a warp agree on or choose between. The whole warp calls each function.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -18,6 +18,12 @@ template <class T>
 __device__ __forceinline__ T most_of_four_lanes(T value) {
   value = max(value, __shfl_xor_sync(~0u, value, 1));
   return max(value, __shfl_xor_sync(~0u, value, 2));
+}
+
+// Lets lanes choose differently. Unlike `?:` on the originals, it keeps both in registers.
+template <class T>
+__device__ __forceinline__ T either(bool first, T x, T y) {
+  return first ? x : y;
 }
 
 }  // namespace sgemm

@@ -35,6 +35,13 @@ __device__ __forceinline__ Census from_other_lane(const Census& census, int lane
           fetch(census.end)};
 }
 
+// Four neighbouring lanes have each seen a part of two rows. Even lanes own one row, and odd ones
+// the other. Returns the census of the lane's own.
+__device__ __forceinline__ Census census_of_four_lanes(const Census& own, const Census& other) {
+  const Census of_two = merged(own, from_other_lane(other, 1));
+  return merged(of_two, from_other_lane(of_two, 2));
+}
+
 // How a kernel sums. A chunk is the four instructions between two rounded additions.
 struct Summation {
   int instruction_k;

@@ -1,4 +1,4 @@
-// Tensor cores truncate as they add, so a result shrinks: by 1.5 u for most data, by 3 u for
+// Tensor cores truncate as they add, so a result shrinks: by 1.5 u for most data, by more for
 // positive data, and not at all where every sum is exact. Products and convolutions take a census
 // of their operands, estimate the loss from it, and add that back. docs/accuracy.md derives the
 // estimate; shrinkage.cuh computes it.

@@ -158,18 +158,13 @@ class RunningSplit {
     const bool odd = threadIdx.x % 2;
     const RunningRow first = rows_[0], second = rows_[1];
     const RunningRow own = either(odd, second, first), other = either(odd, first, second);
-    Census census = merged(own.census(), from_other_lane(other.census(), 1));
-    census = merged(census, from_other_lane(census, 2));
+    const Census census = census_of_four_lanes(own.census(), other.census());
     unsigned tiny = own.tiny_count() + __shfl_xor_sync(~0u, other.tiny_count(), 1);
     tiny += __shfl_xor_sync(~0u, tiny, 2);
     return scale_of(census.end > 0 ? own.largest() : 0, tiny, census, kRunningSummation, dense);
   }
 
  private:
-  static __device__ __forceinline__ RunningRow either(bool first, RunningRow x, RunningRow y) {
-    return first ? x : y;
-  }
-
   RunningRow rows_[2];
 };
 

@@ -7,7 +7,7 @@ namespace sgemm {
 
 inline std::vector<Variant> fp16x3_variants() {
   using namespace fp16x3;
-  // Its loads are the split pass's slabs, and its fast stores are whole rows of a tile.
+  // Its loads are the split pass's slabs. Its stores are fastest along rows that fill a tile.
   const CostFamily cost{"fp16x3", [](const Problem& p, const Variant&) {
                           return NarrowAccess{false, false, p.d.col_stride != 1 || p.n < kTile};
                         }};
@@ -30,6 +30,7 @@ inline size_t fp16x3_workspace_bytes(const Problem& p, Tile tile, Slices slices,
                                      bool b_is_prepared) {
   using namespace fp16x3;
   const auto prepared_b = b_is_prepared ? std::optional(Arena{}) : std::nullopt;
+  // Never kOfA: one panel on the diagonal of x @ x.T is a Gram matrix, but the others need both.
   const Slabs slabs = tile == kDirectTile ? Slabs::kOfB : Slabs::kOfBoth;
   return lay_out_workspace(p, slices, {}, prepared_b, slabs).bytes;
 }

@@ -27,11 +27,10 @@ class BoxRoute {
  public:
   BoxRoute() = default;
   BoxRoute(Input rows_by_k, int64_t batch, int64_t rows, int64_t k)
-      : along_k_(rows_by_k.is_row_major()), is_batched_(rows_by_k.batch_stride != 0) {
-    map_ = along_k_
-               ? tensor_map(rows_by_k, batch, rows, k, {kRows, Raw::kRowPitch})
-               : tensor_map(rows_by_k.transposed(), batch, k, rows, {kStepK, Raw::kColumnPitch});
-  }
+      : map_(tensor_map_as_stored(rows_by_k, batch, rows, k, {kRows, Raw::kRowPitch},
+                                  {kStepK, Raw::kColumnPitch})),
+        along_k_(rows_by_k.is_row_major()),
+        is_batched_(rows_by_k.batch_stride != 0) {}
 
   __device__ __forceinline__ unsigned bytes() const {
     return sizeof(float) * (along_k_ ? Raw::kAlongK : Raw::kAlongRows);
@@ -53,7 +52,6 @@ struct Boxes {
   BoxRoute<S::kM> a;
   BoxRoute<S::kN> b;
 
-  Boxes() = default;
   Boxes(const Problem& p, bool streams_a, const Device& device)
       : are_used(device.has_wgmma && !streams_a && is_mappable(p.a, p.m, p.k) &&
                  is_mappable(p.b.transposed(), p.n, p.k)) {
@@ -93,7 +91,7 @@ class BoxCopier {
 
   __device__ __forceinline__ void copy_next(int stage) {
     if (threadIdx.x == 0) {
-      fence_shared_for_bulk_copies();  // the epilogue and the repair write to the stages too
+      publish_shared_writes();  // the epilogue and the repair write to the stages too
       landed(stage).arrive_and_expect(boxes_.a.bytes() + boxes_.b.bytes());
       boxes_.a.copy(shared_.operands.a[stage], matrix_, row_, k_, landed(stage));
       boxes_.b.copy(shared_.operands.b[stage], matrix_, col_, k_, landed(stage));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gemm/tf32x3/products.cuh"
+#include "tile/lanes.cuh"
 #include "tile/shrinkage.cuh"
 #include "tile/team.cuh"
 
@@ -43,19 +44,14 @@ class RowCensus {
   __device__ __forceinline__ void finish(DenseRow dense, Shrinkage (&to)[2]) const {
     const bool odd = threadIdx.x % 2;
     const Census first = rows_[0], second = rows_[1];
-    Census census =
-        merged(either(odd, second, first), from_other_lane(either(odd, first, second), 1));
-    census = merged(census, from_other_lane(census, 2));
+    const Census census =
+        census_of_four_lanes(either(odd, second, first), either(odd, first, second));
     const float share = conclude(census, dense).signed_share;
 #pragma unroll
     for (int row = 0; row < 2; ++row) to[row] = {__shfl_sync(~0u, share, row, 2)};
   }
 
  private:
-  static __device__ __forceinline__ Census either(bool first, Census x, Census y) {
-    return first ? x : y;
-  }
-
   Census rows_[2];
   unsigned eights_ = 0;
 };

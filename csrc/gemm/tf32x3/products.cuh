@@ -7,6 +7,7 @@
 #include "tile/vector_access.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#include "ptx/barrier.cuh"
 #include "ptx/wgmma.cuh"
 #else
 #include "ptx/mma.cuh"
@@ -116,7 +117,7 @@ __device__ __forceinline__ void add_product(const Fragments& a, const SplitTile<
       mixed[piece][j] = (j < 2 ? low : high)[piece / 2][piece % 2 * 2 + j % 2];
   }
   const CoreMatrices<sizeof(float) * SplitTile<kColumns>::offset(8, 0)> b_high(b.high);
-  fence_shared_for_wgmma();  // here, since in a loader it would wait for all copies in flight
+  publish_shared_writes();  // here, since in a loader it would wait for all copies in flight
   pin_registers(high);
   pin_registers(mixed);
   wgmma_fence();

@@ -29,6 +29,7 @@ struct Barrier {
 };
 
 inline void publish_barriers() {}
+inline void publish_shared_writes() {}
 
 inline void bulk_copy(void* to, const void* from, unsigned bytes, Barrier& done) {
   if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | bytes) % 16) {

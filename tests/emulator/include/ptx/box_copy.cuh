@@ -30,6 +30,4 @@ inline void copy_box(void* to, const void* map, int matrix, int row, int col, Ba
   done.account_for(-box.rows * box.cols * static_cast<int>(sizeof(float)));
 }
 
-inline void fence_shared_for_bulk_copies() {}
-
 }  // namespace sgemm

@@ -23,7 +23,6 @@ class CoreMatrices {
 
 inline void wgmma_fence() {}
 inline void wgmma_commit() {}
-inline void fence_shared_for_wgmma() {}
 
 template <int kPending>
 void wgmma_wait() {}
