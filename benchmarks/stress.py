@@ -120,10 +120,14 @@ def survives_random_shapes(count: int) -> bool:
         theirs, *ours = (timing.seconds for timing in time_calls(calls, seconds=0.001))
         if theirs >= SHORTEST_JUDGED:
             ratios[shape.label] = max(ours) / theirs
+    if not ratios:
+        print(f"\nOf {count} random shapes, none is long enough to judge and runs on tensor cores.")
+        return True
     over = {label: ratio for label, ratio in ratios.items() if ratio > MOST_OF_TORCHS_TIME}
     print(
-        f"\nOf {count} random shapes, {len(ratios)} run on tensor cores. Their median is "
-        f"{statistics.median(ratios.values()):.2f} and their worst {max(ratios.values()):.2f}."
+        f"\nOf {count} random shapes, {len(ratios)} are long enough to judge and run on tensor "
+        f"cores. Their median is {statistics.median(ratios.values()):.2f} and their worst "
+        f"{max(ratios.values()):.2f}."
     )
     for label, ratio in over.items():
         print(f"  {label:24}{ratio:8.2f}")
