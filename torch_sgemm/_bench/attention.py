@@ -13,7 +13,7 @@ import torch_sgemm
 
 from .._accuracy import torch_precision
 from .._attention_contract import Attention, Contract
-from .._attention_contract.inputs import repeat_heads
+from .._attention_contract.inputs import Inputs, repeat_heads
 from .._attention_shapes import AttentionShape
 from .measure import Bench, rows_under_contract
 from .results import OUT_OF_MEMORY, PeakRow
@@ -49,13 +49,27 @@ def rows(
             inputs = shapes[-1].inputs(bench.gpu.device)
             contract = Contract(inputs)
     for timed in shapes:
-        needs_baseline = True
-        for name, attention in contenders.items():
-            found = []
-            with contextlib.suppress(torch.OutOfMemoryError):
-                if contract:
-                    run = (inputs if timed.backward else inputs.but(gradient=None)).run
-                    theirs, own = (functools.partial(run, side) for side in (baseline, attention))
-                    both = rows_under_contract(bench, timed, contract, theirs, name, own)
-                    found, needs_baseline = both if needs_baseline else both[1:], False
-            yield from found or [PeakRow(timed, name, OUT_OF_MEMORY)]
+        if not contract:
+            yield from (PeakRow(timed, name, OUT_OF_MEMORY) for name in contenders)
+        else:
+            yield from _rows_of_pass(bench, timed, inputs, contract, contenders)
+
+
+def _rows_of_pass(
+    bench: Bench,
+    shape: AttentionShape,
+    inputs: Inputs,
+    contract: Contract,
+    contenders: Mapping[str, Attention],
+) -> Iterator[PeakRow]:
+    run = (inputs if shape.backward else inputs.but(gradient=None)).run
+    needs_baseline = True
+    for name, attention in contenders.items():
+        theirs, own = (functools.partial(run, side) for side in (baseline, attention))
+        try:
+            both = rows_under_contract(bench, shape, contract, theirs, name, own)
+        except torch.OutOfMemoryError:
+            found = [PeakRow(shape, name, OUT_OF_MEMORY)]
+        else:
+            found, needs_baseline = both if needs_baseline else both[1:], False
+        yield from found
