@@ -12,8 +12,8 @@ from torch import Tensor
 import torch_sgemm
 
 from .._accuracy import torch_precision
-from .._attention_contract import Attention, Contract
-from .._attention_contract.inputs import Inputs, repeat_heads
+from .._attention_contract import Attention, Contract, Inputs
+from .._attention_contract.inputs import repeat_heads
 from .._attention_shapes import AttentionShape
 from .measure import Bench, rows_under_contract
 from .results import OUT_OF_MEMORY, PeakRow
