@@ -20,6 +20,17 @@ __device__ __forceinline__ void read_four(Input token, bool is_aligned, int firs
   }
 }
 
+// For a few channels. One chain of FMAs through a wide head would round each term at the size of
+// the whole logit, and a weight's relative error is its logit's absolute one.
+template <int kCount>
+__device__ __forceinline__ void add_dot_product(float& sum, const float (&a)[kCount],
+                                                const float (&b)[kCount]) {
+  float own = a[0] * b[0];
+#pragma unroll
+  for (int i = 1; i < kCount; ++i) own = fmaf(a[i], b[i], own);
+  sum += own;
+}
+
 // The power of two at or below `largest`, but at least `least`, which is at least 2^-113.
 __device__ __forceinline__ float unit_of(float largest, float least = 0x1p-113f) {
   return __uint_as_float(__float_as_uint(fmaxf(largest, least)) & 0x7f800000);

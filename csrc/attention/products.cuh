@@ -211,12 +211,12 @@ struct Plain {
       const float* rows = own.plain[0][own.plain_slot(scores.first_row())].at;
       const float* cols = passing.plain[0][passing.plain_slot(scores.first_col())].at;
 #pragma unroll 1
-      for (int channel = 0; channel < kSize; channel += 4) {
-        const int offset = channel / 8 * 8 * kTile + channel % 8;
+      for (int offset = 0; offset < kSize * kTile; offset += 8 * kTile) {
         scores.for_each([&](float& sum, int row, int col) {
-          const float4 a = four_at(rows[offset + 8 * 8 * row]),
-                       b = four_at(cols[offset + 8 * passing.plain_slot(col)]);
-          sum = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+          float a[8], b[8];
+          read_runs<4>(a, rows + offset + 8 * 8 * row);
+          read_runs<4>(b, cols + offset + 8 * passing.plain_slot(col));
+          add_dot_product(sum, a, b);
         });
       }
     }

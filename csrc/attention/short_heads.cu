@@ -1,6 +1,7 @@
 // Heads with at most one tile of queries and one of keys. Splitting them would take longer than
 // multiplying them, so a block keeps a whole head in shared memory and works in plain float32.
 // Backward finds the softmax again, and so reads neither forward's nor the result.
+#include "attention/channels.cuh"
 #include "attention/mask.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/exponential.cuh"
@@ -96,6 +97,16 @@ struct Resident {
       }
     }
   }
+
+  // From a channel that is a multiple of 4.
+  template <int kChannels>
+  __device__ __forceinline__ void read(float (&to)[kChannels], int token, unsigned channel) const {
+#pragma unroll
+    for (int i = 0; i < kChannels; i += 4) {
+      const float4 run = four_at(data[(channel + i) / 4 * pitch + 4 * token]);
+      to[i] = run.x, to[i + 1] = run.y, to[i + 2] = run.z, to[i + 3] = run.w;
+    }
+  }
 };
 
 // A thread's logits, weights or their gradients.
@@ -113,19 +124,29 @@ struct Square {
     }
   }
 
-  __device__ __forceinline__ void add_product(const Resident& rows, const Resident& cols) {
-    const float *a = rows.data + 4 * query_of(0), *b = cols.data + 4 * key_of(0);
-#pragma unroll 2
-    for (int channel = 0; channel < rows.size; channel += 4, a += rows.pitch, b += cols.pitch) {
-      float of_rows[4 * kRows], of_cols[4 * kColumns];
-      read_runs<4 * kRows>(of_rows, a);
-      read_runs<4 * kColumnLanes>(of_cols, b);
+  template <int kChannels>
+  __device__ __forceinline__ void add_channels(const Resident& rows, const Resident& cols,
+                                               int first) {
+    float of_rows[kRows][kChannels];
 #pragma unroll
-      for (int i = 0; i < 4 * kRows * kColumns; ++i) {
-        const int col = i / (4 * kRows), term = i / kRows % 4, row = i % kRows;
-        at[row][col] = fmaf(of_rows[4 * row + term], of_cols[4 * col + term], at[row][col]);
-      }
+    for (int row = 0; row < kRows; ++row) rows.read(of_rows[row], query_of(0) + kRows * row, first);
+#pragma unroll
+    for (int col = 0; col < kColumns; ++col) {
+      float of_col[kChannels];
+      cols.read(of_col, key_of(col), first);
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) add_dot_product(at[row][col], of_rows[row], of_col);
     }
+  }
+
+  __device__ __forceinline__ void add_product(const Resident& rows, const Resident& cols) {
+    int channel = 0;
+    if constexpr (kColumns <= 4) {  // with more, eight channels at once would spill registers
+#pragma unroll 1
+      for (; channel + 4 < rows.size; channel += 8) add_channels<8>(rows, cols, channel);
+    }
+#pragma unroll(kColumns <= 4 ? 1 : 2)
+    for (; channel < rows.size; channel += 4) add_channels<4>(rows, cols, channel);
   }
 
   __device__ __forceinline__ void share() {

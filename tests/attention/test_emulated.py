@@ -10,6 +10,7 @@ from emulator.attention import EmulatedAttention
 from emulator.mutants import mutant
 from output_checks import differing
 
+from torch_sgemm._accuracy import UNIT_ROUNDOFF
 from torch_sgemm._attention_contract import FAMILIES, HARD_INPUTS, LAYOUTS, MASKS, Case, Contract
 
 each = pytest.mark.parametrize
@@ -80,6 +81,28 @@ def test_repairs_over_many_tiles_and_grouped_queries(attention, size):
 def test_short_heads(attention, keys):
     sizes = itertools.cycle([(32, 32), (3, 50), (40, 7)])
     check(attention, *(Case(n, keys, *next(sizes), mask="bias") for n in (1, 16, 17, 49, 64)))
+
+
+@each(
+    "case",
+    [
+        Case(16, 16, 224, family="logits_under_minus_100"),
+        Case(8, 33, 224, heads=4, family="logits_under_minus_100"),
+        Case(16, 16, 224, heads=4, key_heads=2, family="offset_in_k_and_units_in_backward"),
+    ],
+    ids=["short", "short with more keys", "plain"],
+)
+def test_large_logits_of_wide_heads_in_plain_float32(attention, case):
+    """One chain of FMAs through all the channels would err by over 400 u."""
+    inputs = case.inputs()
+    errors = Contract(inputs).normwise_errors(inputs.run(attention))
+    assert max(errors.values()) < 320 * UNIT_ROUNDOFF
+
+
+@each("keys", [5, 40])
+def test_short_heads_of_every_size(attention, keys):
+    """Their channels go by eights and by fours."""
+    check(attention, *(Case(9, keys, size, 21 - size, heads=1) for size in range(1, 21)))
 
 
 @each("name", ["dQ", "dK", "dV", "dMask"])
