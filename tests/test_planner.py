@@ -1,5 +1,6 @@
 """The planner is a pure function, so these tests invent their GPUs."""
 
+import itertools
 import math
 import random
 import statistics
@@ -156,6 +157,29 @@ def test_long_k_is_sliced_until_it_fills_the_gpu():
     assert chosen.k_slices * -(-64 // tile_m) * -(-64 // tile_n) >= HOPPER.sm_count - 4
 
 
+@pytest.mark.parametrize(("m", "n", "is_of_rows"), [(3072, 768, True), (768, 3072, False)])
+def test_a_last_wave_that_is_nearly_empty_is_cut_off(m, n, is_of_rows):
+    shape = Shape(m, n, 8192, layout="TN")
+    chosen = plan(shape)
+    assert chosen.cut == (is_of_rows, HOPPER.sm_count // 6 * 128)
+    assert chosen.k_slices == 1 < chosen.rest.k_slices
+    assert chosen.workspace_bytes >= chosen.rest.workspace_bytes
+    assert plan(shape, kernel="fp16x3").rest.kernel.name == "fp16x3"
+    assert not plan(shape, kernel="invariant").rest
+
+
+def test_nothing_is_cut_that_is_square_or_would_have_a_square_part():
+    """The one may have to be symmetric, and the other could be a Gram matrix by chance."""
+    sizes, cuts = range(1280, 1792, 64), 0
+    for m, n in itertools.product(sizes, sizes):
+        if (chosen := plan(Shape(m, n, 8192))).rest:
+            is_of_rows, at = chosen.cut
+            long, short = (m, n) if is_of_rows else (n, m)
+            assert short not in (long, at, long - at), (m, n)
+            cuts += 1
+    assert cuts > 0
+
+
 @pytest.mark.parametrize("device", GPUS)
 def test_invariant_keeps_one_arithmetic_and_order_whatever_m_is(device):
     orders = set()
@@ -177,7 +201,8 @@ def test_no_launch_passes_the_grid_limit():
 def test_the_fit_uses_the_planners_own_formula_and_has_seen_every_variant():
     fitted = fit.read_weights()
     for shape in shapes(20):
-        for candidate in _plans.candidates(problem_of(shape), "auto", HOPPER, 1 << 60):
+        plans = _plans.candidates(problem_of(shape), "auto", HOPPER, 1 << 60)
+        for candidate in _plans.uncut(plans):
             weights = torch.tensor(fitted[fit.variant_key(candidate.variant)])
             predicted = fit.predict(weights, torch.tensor(candidate.amounts)).item()
             if candidate.panel[0] in (1, shape.batch) and shape.flops < 1e12:

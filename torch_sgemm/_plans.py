@@ -54,6 +54,11 @@ def candidates(
     return list(_C.candidates(problem, device or device_facts(), kernel, workspace_cap))
 
 
+def uncut(plans: list[Plan]) -> list[Plan]:
+    """Those that run one variant on the whole product."""
+    return [plan for plan in plans if not plan.rest]
+
+
 def run(problem: Problem, plan: Plan, workspace: Tensor | None = None) -> None:
     """Runs the plan on the current GPU and stream. A workspace needs `plan.workspace_bytes`."""
     if workspace is None:
@@ -72,4 +77,7 @@ def describe(plan: Plan) -> str:
         parts.append("transposed")
     if plan.k_slices > 1:
         parts.append(f"{plan.k_slices} slices of K")
+    if plan.rest:
+        is_of_rows, at = plan.cut
+        parts.append(f"then from {'row' if is_of_rows else 'column'} {at} {describe(plan.rest)}")
     return ", ".join(parts)

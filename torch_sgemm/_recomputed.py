@@ -12,7 +12,7 @@ def recomputed_share(a: Tensor, b: Tensor) -> float:
     result = a.new_empty(len(a), b.shape[1])
     with torch.cuda.device(a.device):
         problem = _plans.problem(a, b, result)
-        plan = _C.plan(problem, _plans.device_facts(), "fp16x3", workspace_cap=2**62)
+        plan = _plans.uncut(_plans.candidates(problem, "fp16x3", workspace_cap=2**62))[0]
         workspace = torch.zeros(plan.workspace_bytes, dtype=torch.uint8, device=a.device)
         _plans.run(problem, plan, workspace)
     counts = workspace[_C.fp16x3_failure_counts(problem, plan)].view(torch.int16)

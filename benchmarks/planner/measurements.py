@@ -58,7 +58,7 @@ def load(file: Path, policy: str) -> list[Product]:
     products = []
     for row in saved["products"]:
         shape, seconds = Shape(**row["shape"]), row["rough"] | row["careful"]
-        plans = _plans.candidates(problem_of(shape), policy, device)
+        plans = _plans.uncut(_plans.candidates(problem_of(shape), policy, device))
         names = [_plans.describe(plan) for plan in plans]
         if rivals := [name for name in row["careful"] if name in names]:
             best = names.index(min(rivals, key=seconds.get))

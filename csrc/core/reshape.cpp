@@ -39,6 +39,12 @@ Problem simplified(Problem p) {
   return p;
 }
 
+std::pair<Problem, Problem> parts_of(const Problem& p, Cut cut) {
+  Problem first = p;
+  (cut.is_of_rows ? first.m : first.n) = cut.at;
+  return {first, cut.is_of_rows ? p.from(0, cut.at, 0) : p.from(0, 0, cut.at)};
+}
+
 Slices slices_of(int64_t k, int wanted) {
   const int64_t length = at_most(round_up(ceil_div(k, wanted), 64), k);
   return {static_cast<int>(ceil_div(k, length)), length};

@@ -1,12 +1,23 @@
 // Rewrites of a problem that leave its result alone. The planner costs them; execute() runs them.
 #pragma once
 
+#include <utility>
+
 #include "core/kernel.h"
 
 namespace sgemm {
 
 // Folds a batch that shares one B into M, and settles the strides that a size of 1 leaves free.
 Problem simplified(Problem problem);
+
+// Before a row of the result, or before a column.
+struct Cut {
+  bool is_of_rows;
+  int64_t at;
+};
+
+// What lies before the cut, and what lies after it.
+std::pair<Problem, Problem> parts_of(const Problem& problem, Cut cut);
 
 // Perhaps fewer slices than wanted, since each is a whole number of 64s.
 Slices slices_of(int64_t k, int wanted);

@@ -39,12 +39,7 @@ void run_panel(const Problem& panel, const Plan& plan, Context context) {
   if (slices.count > 1) launch_sum_slices(panel, partials, slices.count, context);
 }
 
-}  // namespace
-
-void execute(const Problem& problem, const Plan& plan, Context context) {
-  Problem p = simplified(problem);
-  if (p.batch == 0 || p.m == 0 || p.n == 0) return;
-  if (p.k == 0) return launch_sum_slices(p, nullptr, 0, context);
+void run_panels(Problem p, const Plan& plan, Context context) {
   if (plan.transposed) p = p.transposed();
   context.tile = plan.variant->tile;
   if (!plan.uses_prepared_b) context.prepared_b = nullptr;
@@ -59,6 +54,20 @@ void execute(const Problem& problem, const Plan& plan, Context context) {
       }
     }
   }
+}
+
+}  // namespace
+
+void execute(const Problem& problem, const Plan& plan, Context context) {
+  Problem p = simplified(problem);
+  if (p.batch == 0 || p.m == 0 || p.n == 0) return;
+  if (p.k == 0) return launch_sum_slices(p, nullptr, 0, context);
+  if (plan.rest) {
+    const auto [first, rest] = parts_of(p, plan.cut);
+    run_panels(simplified(first), plan, context);
+    return run_panels(simplified(rest), *plan.rest, context);
+  }
+  run_panels(p, plan, context);
 }
 
 void execute_groups(const GroupedProblem& p, const GroupedPlan& plan, Context context) {

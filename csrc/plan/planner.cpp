@@ -51,7 +51,8 @@ double margin_of(Arithmetic arithmetic, int64_t k) {
 
 // What plans are ranked by.
 double handicapped_seconds(const Plan& plan) {
-  const double margin = margin_of(plan.kernel->arithmetic, plan.panel.k);
+  double margin = margin_of(plan.kernel->arithmetic, plan.panel.k);
+  if (plan.rest) margin = std::max(margin, margin_of(plan.rest->kernel->arithmetic, plan.panel.k));
   return plan.seconds + (margin - 1) * std::max(plan.seconds - kSecondsWithoutMargin, 0.0);
 }
 
@@ -78,6 +79,10 @@ bool competes(const Kernel& kernel, const Device& device, Choice choice) {
                                         : kernel.arithmetic == Arithmetic::kFloat32;
 }
 
+bool may_slice(const Kernel& kernel, Choice choice) {
+  return kernel.role == Role::kTuned && choice.policy != Policy::kInvariant;
+}
+
 // Passes every legal plan to visit(), but for some that cannot take less than `seconds_to_beat`.
 struct Search {
   const Request& request;
@@ -93,19 +98,17 @@ struct Search {
     // The kernels for large products come last, and are the likeliest to rule others out.
     for (auto kernel = kernel_table().rbegin(); kernel != kernel_table().rend(); ++kernel) {
       if (!competes(*kernel, device, choice) || !is_usable(*kernel, device)) continue;
-      const bool tuned = kernel->role == Role::kTuned;
-      const bool may_slice = tuned && choice.policy != Policy::kInvariant;
       for (const Variant& variant : kernel->variants) {
         if (variant.shared_bytes > device.shared_per_block) continue;
         const CostModel model(*kernel, variant, device);
-        offer({&*kernel, &variant, false}, p, model, may_slice);
-        if (tuned) offer({&*kernel, &variant, true}, transposed, model, may_slice);
+        offer({&*kernel, &variant, false}, p, model);
+        if (kernel->role == Role::kTuned) offer({&*kernel, &variant, true}, transposed, model);
       }
     }
   }
 
   // `plan` has only its kernel, variant and orientation so far.
-  void offer(Plan plan, const Problem& whole, const CostModel& model, bool may_slice) const {
+  void offer(Plan plan, const Problem& whole, const CostModel& model) const {
     const Variant& variant = *plan.variant;
     if (model.least_seconds(whole) > seconds_to_beat || (variant.takes && !variant.takes(whole)))
       return;
@@ -124,7 +127,7 @@ struct Search {
       plan.seconds = launches * model.seconds(plan.amounts);
       visit(plan);
     };
-    if (may_slice && launches == 1) {
+    if (may_slice(*plan.kernel, request.choice) && launches == 1) {
       for_each_slicing(*panel, variant, device, offer_slices);
     } else {
       offer_slices(1);
@@ -178,6 +181,55 @@ struct Search {
   }
 };
 
+std::optional<Plan> best_uncut_plan(const Request& request, const Device& device) {
+  std::optional<Plan> best;
+  Search search{request, device};
+  search.visit = [&](const Plan& plan) {
+    if (best && !is_better(plan, *best)) return;
+    best = plan;
+    search.seconds_to_beat = handicapped_seconds(plan);
+  };
+  search.run();
+  return best;
+}
+
+// A last wave that leaves most SMs idle takes as long as a full one. Slicing all of K would fill
+// it, but sends every result through memory several times. So the tiles of that wave may become a
+// product of their own. Returns such a plan only if it beats `uncut`.
+std::optional<Plan> plan_with_cut(const Request& request, const Device& device, const Plan& uncut) {
+  constexpr int kMostWaves = 8;
+  constexpr double kLeastGain = 1.05;
+  const Problem p = simplified(request.problem);
+  // A square result may have to be symmetric.
+  if (p.batch != 1 || p.m == p.n || p.k < kDeepEnough || uncut.uses_prepared_b ||
+      !may_slice(*uncut.kernel, request.choice))
+    return std::nullopt;
+  Tile tile = uncut.variant->tile;
+  if (uncut.transposed) std::swap(tile.m, tile.n);
+  const int64_t rows = ceil_div(p.m, tile.m), cols = ceil_div(p.n, tile.n);
+  const int64_t left_over = rows * cols % device.sm_count, in_waves = rows * cols - left_over;
+  if (left_over == 0 || 2 * left_over > device.sm_count || in_waves > kMostWaves * device.sm_count)
+    return std::nullopt;
+
+  std::optional<Plan> best;
+  double seconds_to_beat = handicapped_seconds(uncut) / kLeastGain;
+  for (const Cut cut :
+       {Cut{true, in_waves / cols * tile.m}, Cut{false, in_waves / rows * tile.n}}) {
+    const auto [first, rest] = parts_of(p, cut);
+    // A square part could be a Gram matrix, whose plan would not suit the next call of this shape.
+    if (cut.at == 0 || first.m == first.n || rest.m == rest.n) continue;
+    auto plan = best_uncut_plan({first, request.choice, request.workspace_cap}, device);
+    const auto of_rest = best_uncut_plan({rest, request.choice, request.workspace_cap}, device);
+    if (!plan || !of_rest) continue;
+    plan->seconds += of_rest->seconds;
+    plan->workspace_bytes = std::max(plan->workspace_bytes, of_rest->workspace_bytes);
+    plan->rest = std::make_shared<Plan>(*of_rest), plan->cut = cut;
+    if (handicapped_seconds(*plan) >= seconds_to_beat) continue;
+    seconds_to_beat = handicapped_seconds(*plan), best = plan;
+  }
+  return best;
+}
+
 }  // namespace
 
 bool may_pay(const Kernel& kernel, const Device& device) {
@@ -204,19 +256,15 @@ std::vector<Plan> candidates(const Request& request, const Device& device) {
   std::vector<Plan> plans;
   Search{request, device, [&](const Plan& plan) { plans.push_back(plan); }}.run();
   std::stable_sort(plans.begin(), plans.end(), is_better);
+  if (plans.empty()) return plans;
+  if (const auto cut = plan_with_cut(request, device, plans.front()))
+    plans.insert(plans.begin(), *cut);
   return plans;
 }
 
 Plan plan(const Request& request, const Device& device) {
-  std::optional<Plan> best;
-  Search search{request, device};
-  search.visit = [&](const Plan& plan) {
-    if (best && !is_better(plan, *best)) return;
-    best = plan;
-    search.seconds_to_beat = handicapped_seconds(plan);
-  };
-  search.run();
-  if (best) return *best;
+  if (const auto uncut = best_uncut_plan(request, device))
+    return plan_with_cut(request, device, *uncut).value_or(*uncut);
   const Choice choice = request.choice;
   const Kernel& kernel = choice.kernel ? *choice.kernel : kernel_table().front();
   std::string reason = why_unusable(kernel, device);

@@ -1,10 +1,12 @@
 // Chooses how to run a product. A pure function of sizes, strides, alignment and device facts.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "core/reshape.h"
 #include "plan/cost_model.h"
 
 namespace sgemm {
@@ -49,6 +51,10 @@ struct Plan {
   size_t workspace_bytes;
   Amounts amounts;  // of one panel
   double seconds;   // predicted
+  // If there is a rest, it takes what lies after the cut. The workspace and the seconds then cover
+  // both parts, and the other fields only the first.
+  std::shared_ptr<const Plan> rest;
+  Cut cut;
 };
 
 // Whether its arithmetic is fast enough on this GPU for a policy to consider it.

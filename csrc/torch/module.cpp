@@ -138,7 +138,10 @@ void bind_planner(py::module_& module) {
       .def_readonly("uses_prepared_b", &Plan::uses_prepared_b)
       .def_readonly("workspace_bytes", &Plan::workspace_bytes)
       .def_readonly("amounts", &Plan::amounts)
-      .def_readonly("seconds", &Plan::seconds);
+      .def_readonly("seconds", &Plan::seconds)
+      .def_property_readonly("rest", [](const Plan& plan) { return plan.rest.get(); })
+      .def_property_readonly(
+          "cut", [](const Plan& plan) { return std::pair(plan.cut.is_of_rows, plan.cut.at); });
 
   module.attr("WORKSPACE_CAP") = kWorkspaceCap;
   const auto bind = [&](const char* name, auto* function) {

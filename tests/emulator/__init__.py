@@ -28,6 +28,7 @@ class Plan(NamedTuple):
     transposed: bool
     k_slices: int
     workspace_bytes: int
+    cut: str  # "rows", "columns" or ""
     run: Callable
 
     def __repr__(self):

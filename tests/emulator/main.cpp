@@ -66,7 +66,10 @@ void list_plans(const std::vector<Plan>& plans) {
   for (const Plan& plan : plans) {
     std::printf("('%s', ", plan.kernel->name);
     print_tile(plan.variant->tile);
-    std::printf("%d, %d, %zu), ", plan.transposed, plan.k_slices, plan.workspace_bytes);
+    std::printf("%d, %d, %zu, '%s'), ", plan.transposed, plan.k_slices, plan.workspace_bytes,
+                !plan.rest            ? ""
+                : plan.cut.is_of_rows ? "rows"
+                                      : "columns");
   }
   std::printf("]\n");
 }
@@ -121,7 +124,7 @@ void grouped_product() {
   for (const GroupedPlan& plan : plans) {
     std::printf("('%s', ", plan.kernel->name);
     print_tile(plan.tile);
-    std::printf("%d, 1, %zu), ", plan.transposed, plan.workspace_bytes);
+    std::printf("%d, 1, %zu, ''), ", plan.transposed, plan.workspace_bytes);
   }
   std::printf("]\n");
 }

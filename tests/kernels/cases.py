@@ -104,13 +104,14 @@ def each_kind(plans):
     """One plan for each tile: transposed or not, with K whole or in slices."""
     kinds = {}
     for plan in plans:
-        kinds.setdefault((plan.kernel, plan.tile, plan.transposed, plan.k_slices > 1), plan)
+        if not plan.cut:
+            kinds.setdefault((plan.kernel, plan.tile, plan.transposed, plan.k_slices > 1), plan)
     return list(kinds.values())
 
 
 def untransposed(tile, k_slices=1):
-    wanted = tile, False, k_slices
-    return lambda plans: [p for p in plans if (p.tile, p.transposed, p.k_slices) == wanted]
+    wanted = tile, False, k_slices, ""
+    return lambda plans: [p for p in plans if (p.tile, p.transposed, p.k_slices, p.cut) == wanted]
 
 
 def sliced_and_untransposed(plans):

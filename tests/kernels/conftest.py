@@ -1,4 +1,5 @@
 import pytest
+from emulator import Emulator
 from machines import KERNELS, Gpu
 
 
@@ -20,3 +21,11 @@ def gpu(request):
 @pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 def machine(request):
     return _unless_unusable(request.getfixturevalue(request.param), request)
+
+
+@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def few_sms(request):
+    """Either machine with the emulator's four SMs, so that small products take several waves."""
+    on_gpu = request.param == "gpu"
+    machine = Gpu(Emulator.sm_count) if on_gpu else request.getfixturevalue("emulator")
+    return _unless_unusable(machine, request)

@@ -35,11 +35,21 @@ each_variant = pytest.mark.parametrize(
 )
 
 
+def with_fewer_sms(facts, sm_count):
+    fields = {name: getattr(facts, name) for name in dir(facts) if name[0] != "_"}
+    for rate in ("fma_flops", "bytes_per_second"):
+        fields[rate] *= sm_count / facts.sm_count
+    return _C.Device(**fields | {"sm_count": sm_count})
+
+
 class Gpu:
     device = "cuda"
 
-    def __init__(self):
+    def __init__(self, sm_count=None):
+        """With `sm_count`, plans are made and launched for a GPU that has only so many SMs."""
         self.facts = _plans.device_facts()
+        if sm_count:
+            self.facts = with_fewer_sms(self.facts, sm_count)
         self.sm_count = self.facts.sm_count
 
     def kernels(self):
@@ -72,6 +82,7 @@ class Gpu:
                 plan.transposed,
                 plan.k_slices,
                 plan.workspace_bytes,
+                ("rows" if plan.cut[0] else "columns") if plan.rest else "",
                 functools.partial(self._run, plan, _C.execute, problem),
             )
             for plan in _plans.candidates(problem, kernel, self.facts, workspace_cap)
@@ -86,7 +97,13 @@ class Gpu:
 
         return [
             Plan(
-                x.kernel.name, x.tile, x.transposed, 1, x.workspace_bytes, functools.partial(run, x)
+                x.kernel.name,
+                x.tile,
+                x.transposed,
+                1,
+                x.workspace_bytes,
+                "",
+                functools.partial(run, x),
             )
             for x in _C.group_candidates(problem, by_rows, self.facts, workspace_cap)
         ]

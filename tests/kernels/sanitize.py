@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from cases import Case, Product
 from layouts import GUARD, memory_of
-from machines import KERNELS, Gpu, tile_of
-from sanitized_ops import other_ops, with_one_sm
+from machines import KERNELS, Gpu, tile_of, with_fewer_sms
+from sanitized_ops import other_ops
 from variants import MAJORS, TRANSPOSE_SHAPES, typical_case
 
 import torch_sgemm
@@ -37,7 +37,7 @@ def run_product(gpu, kernel, case, tile=None, sliced=False, facts=None):
     product = Product(gpu, case)
     a, b = to_gpu(product.a), to_gpu(product.b)
     c = to_gpu(product.addend) if case.c else None
-    d = torch.empty(product.d.shape, device="cuda")
+    d = torch.full(product.d.shape, torch.nan).cuda()
     problem = _plans.problem(a, b, d, c, case.alpha, case.beta, case.activation)
     plans = [
         plan
@@ -69,14 +69,18 @@ def run_variant(gpu, kernel, tile):
     if KERNELS[kernel].uses_tensor_cores:  # one block meets failures in tile after tile
         case = Case(11 * tile[0], 40, 20, c="dense", beta=1, family="infinities")
         # The second has unaligned results, operands fit for boxes, and enough K for certifiers.
-        for each in (case, case.but(m=3 * tile[0], n=41, k=196, b="aligned")):
-            count += run_product(gpu, kernel, each, tile, facts=with_one_sm(gpu.facts))
+        ragged = case.but(m=3 * tile[0], n=41, k=196, b="aligned")
+        # In the third, fp16x3's multipliers finish most strips, and bulk copies store them.
+        for each in (case, ragged, ragged.but(n=40, c="same_rows", family="few_dwarfed")):
+            count += run_product(gpu, kernel, each, tile, facts=with_fewer_sms(gpu.facts, 1))
     return count + run_product(gpu, kernel, typical, tile, sliced=True)
 
 
 def exercise(kernels, share, shares):
     """Operands are made and results checked on the CPU, so only our kernels are launched."""
     torch.set_num_threads(1)
+    # A thread of autograd's that is still freeing tensors as Python exits aborts the process.
+    torch.autograd.set_multithreading_enabled(False)
     gpu = Gpu()
     gpu.device = "cpu"
     count = run_product(gpu, "smem", Case(5, 7, 0, c="dense", beta=2))

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 from cases import Case
+from machines import with_fewer_sms
 
 import torch_sgemm
 from torch_sgemm import _convolution_contract as convolution
@@ -15,11 +16,6 @@ from torch_sgemm._extension import _C
 from torch_sgemm._solver_contract import positive_definite
 
 
-def with_one_sm(facts):
-    fields = {name: getattr(facts, name) for name in dir(facts) if name[0] != "_"}
-    return _C.Device(**fields | {"sm_count": 1})
-
-
 def run_grams(gpu):
     """One block, so that its certifiers store mirror images too."""
     for family in ("normal", "many_dwarfed"):
@@ -28,7 +24,7 @@ def run_grams(gpu):
         problem = _plans.problem(x, x.T, d)
         plan = next(p for p in _plans.candidates(problem, "fp16x3") if p.variant.tile[0] == 128)
         workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
-        _C.execute(problem, plan, with_one_sm(gpu.facts), 0, workspace.data_ptr())
+        _C.execute(problem, plan, with_fewer_sms(gpu.facts, 1), 0, workspace.data_ptr())
         assert Reference(a, a.T).worst(d.cpu()) <= 1
 
 

@@ -12,13 +12,16 @@ namespace sgemm::fp16x3 {
 
 // A tile of scaled results in shared memory, on its way from the tensor cores to D.
 struct StagedTile {
-  alignas(16) float values[kTile * kTile];
+  // Each holds every fourth row. The padding puts the four rows that half a warp writes in
+  // different banks.
+  alignas(16) float quarters[kGroupRows][kGroups * kTile + 8];
   Scale row_scales[kTile];
   bool any_failed;  // in any tile of this block so far
 
-  // Swizzled, so that the four rows that half a warp writes fall in different banks.
-  __device__ __forceinline__ float& at(int row, int col) {
-    return values[row * kTile + (col ^ row % 4 * 8)];
+  static constexpr int kEightRows = 8 / kGroupRows * kTile;  // the distance, in floats
+
+  __device__ __forceinline__ float& at(unsigned row, int col) {
+    return quarters[row % kGroupRows][row / kGroupRows * kTile + col];
   }
 };
 
@@ -74,7 +77,7 @@ class Certifier {
       const float4 four = four_at(staged_.at(lane() + 32 * j, group * kGroupRows));
       return i == 0 ? four.x : i == 1 ? four.y : i == 2 ? four.z : four.w;
     }
-    return (&staged_.at(i, lane()))[group * kGroupRows * kTile + 32 * j];
+    return staged_.quarters[i][group * kTile + lane() + 32 * j];
   }
 
   // The common case, in far fewer instructions. Returns the first group that it did not store,

@@ -1,5 +1,8 @@
 // fp16x3's second pass, where both operands come as slabs. roles.cuh has the warps' roles.
+#include <type_traits>
+
 #include "gemm/fp16x3/block.cuh"
+#include "gemm/fp16x3/short_k.cuh"
 #include "tile/stage_ring.cuh"
 
 namespace sgemm::fp16x3 {
@@ -14,6 +17,7 @@ struct Storage {
     TileRepair::Storage repair[kRepairGroups];
   };
   Handover handover;
+  bool is_finished[kMultipliers];  // each one's rows of the staged tile; see short_k.cuh
   Ring ring;
 };
 
@@ -40,11 +44,17 @@ __device__ __forceinline__ void run_loader(Storage& shared, const Problem& p, co
   }
 }
 
-// With so little K, three certifiers take longer to store a tile than the multipliers need to
-// compute it and store it themselves.
-template <class Schedule>
-__device__ __forceinline__ bool has_certifiers(const Workspace& w) {
-  return Schedule::kMirrors || w.steps > count_steps(192);
+// What the three certifier warps do. With little K, they would take longer to certify a tile than
+// the multipliers need to compute it and certify it themselves.
+enum class Help { kCertify, kCopy, kNone };
+
+template <class Functor, class Schedule>
+__device__ __forceinline__ Help help_for(const Problem& p, const Workspace& w) {
+  if constexpr (std::is_same_v<Functor, Identity> &&
+                std::is_same_v<Schedule, PlainSchedule<kBand>>) {
+    if (w.steps <= count_steps(384) && takes_finished_strips(p)) return Help::kCopy;
+  }
+  return Schedule::kMirrors || w.steps > count_steps(192) ? Help::kCertify : Help::kNone;
 }
 
 template <class Functor, class Schedule>
@@ -52,7 +62,7 @@ __device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p
                                                const Workspace& w, const Schedule& schedule,
                                                int warp) {
   const int lane = threadIdx.x % 32;
-  const bool hands_over = has_certifiers<Schedule>(w);
+  const Help help = help_for<Functor, Schedule>(p, w);
   Ring::Cursor cursor;
   for (unsigned tile = blockIdx.x, parity = 0; tile < schedule.tiles();
        tile += gridDim.x, parity ^= 1) {
@@ -63,17 +73,22 @@ __device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p
     for (int i = 0; i < 2; ++i)
       shrinkage.rows[i] = work.a.scales[16 * warp + lane / 4 + 8 * i].shrinkage;
     multiply_tile(shared, cursor, work.steps, warp / 4 * 64, shrinkage, total);
-    hands_over ? shared.handover.free.wait(parity ^ 1) : __syncwarp();
+    const bool is_finished =
+        help == Help::kCopy && finish_strip(schedule.work(p, w, tile), warp, total);
+    help == Help::kNone ? __syncwarp() : shared.handover.free.wait(parity ^ 1);
 #pragma unroll
     for (int i = 0; i < kTile / 8; ++i) {
-      float* upper =
-          &shared.handover.staged.at(16 * warp + lane / 4, i % 4 * 8 + lane % 4 * 2) + i / 4 * 32;
+      float* upper = &shared.handover.staged.at(16 * warp + lane / 4, 8 * i + lane % 4 * 2);
       *reinterpret_cast<float2*>(upper) = {total[i][0], total[i][1]};
-      *reinterpret_cast<float2*>(upper + 8 * kTile) = {total[i][2], total[i][3]};
+      *reinterpret_cast<float2*>(upper + StagedTile::kEightRows) = {total[i][2], total[i][3]};
+    }
+    if (help == Help::kCopy) {
+      if (lane == 0) shared.is_finished[warp] = is_finished;
+      publish_shared_writes();
     }
     __syncwarp();
-    const bool stores = !hands_over || is_last_tile(schedule, tile);
-    if (!stores || Schedule::kMirrors) shared.handover.full.arrive();
+    const bool stores = help == Help::kCertify ? is_last_tile(schedule, tile) : !is_finished;
+    if (!stores || help == Help::kCopy || Schedule::kMirrors) shared.handover.full.arrive();
     if (stores) {
       const int first = kGroups / kMultipliers * warp, end = first + kGroups / kMultipliers;
       Certifier<Functor>(schedule.work(p, w, tile), w, shared.handover.staged, first, end).store();
@@ -83,10 +98,24 @@ __device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p
   }
 }
 
+template <class Schedule>
+__device__ __forceinline__ void run_copier(Storage& shared, const Problem& p, const Workspace& w,
+                                           const Schedule& schedule, int warp) {
+  for (unsigned tile = blockIdx.x, parity = 0; tile < schedule.tiles();
+       tile += gridDim.x, parity ^= 1) {
+    const TileWork work = schedule.work(p, w, tile);
+    shared.handover.full.wait(parity);
+    copy_strips(work, w, schedule.tile_rows(), shared.handover.staged, shared.is_finished, warp);
+    shared.handover.free.arrive();
+  }
+}
+
 template <class Functor, class Schedule>
 __device__ __forceinline__ void run_certifier(Storage& shared, const Problem& p, const Workspace& w,
                                               const Schedule& schedule, int warp) {
-  if (!has_certifiers<Schedule>(w)) return;
+  const Help help = help_for<Functor, Schedule>(p, w);
+  if (help == Help::kCopy) return run_copier(shared, p, w, schedule, warp);
+  if (help == Help::kNone) return;
   const int groups = schedule.tile_rows() / kGroupRows;
   const int first = groups * warp / kCertifiers, end = groups * (warp + 1) / kCertifiers;
   for (unsigned tile = blockIdx.x, parity = 0; !is_last_tile(schedule, tile);

@@ -188,7 +188,8 @@ __device__ __forceinline__ void stage_tile(const Accumulator& total, bool transp
     if (transposes) {
 #pragma unroll
       for (int i = 0; i < kTile / 8; ++i)
-        pair_at(&staged.at(col + j, row) + 8 * i * kTile) = {total[i][j], total[i][j + 2]};
+        pair_at(&staged.at(col + j, row) + i * StagedTile::kEightRows) = {total[i][j],
+                                                                          total[i][j + 2]};
     } else {
 #pragma unroll
       for (int i = 0; i < kTile / 8; ++i) {

@@ -1,0 +1,52 @@
+"""Plans that cut off the last wave of tiles, as a product of its own. Four SMs make them small."""
+
+import itertools
+
+import pytest
+from cases import IN_PLACE, Case, check
+from variants import MAJORS
+
+ADDENDS = [None, "same_rows", "dense", "same_rows.T", IN_PLACE]
+
+
+def cut_plans(plans):
+    return [plan for plan in plans if plan.cut]
+
+
+@pytest.mark.parametrize("kernel", ["auto", "ieee", "tf32x3"])
+def test_rows_and_columns_with_every_layout_and_addend(few_sms, kernel):
+    longs = [513, 515, 516, 529, 575, 576, 577, 639, 640]
+    if few_sms.device == "cpu":
+        longs = [513, 580]
+    sizes = [pair for long in longs for pair in itertools.permutations([long, 100])]
+    layouts = list(itertools.product(MAJORS, ["dense", "odd_stride", "aligned.T"]))
+    if few_sms.device == "cpu":
+        layouts = layouts[::5]
+    cases = [
+        Case(m, n, 1024, 1, "aligned" + a, "aligned" + b, c, d, 0.75, -1.5 if c else 0)
+        for ((m, n), ((a, b), d)), c in zip(
+            itertools.product(sizes, layouts), itertools.cycle(ADDENDS)
+        )
+    ]
+    assert {plan.cut for plan in check(few_sms, kernel, cases, cut_plans)} == {"rows", "columns"}
+
+
+@pytest.mark.parametrize("family", ["many_dwarfed", "infinities"])
+def test_a_batch_that_shares_b_with_repairs_in_both_parts(few_sms, family):
+    case = Case(130, 100, 1024, 4, b="same_matrix", c=IN_PLACE, beta=1, family=family)
+    assert check(few_sms, "auto", [case], cut_plans)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["auto", "fp16x3"])
+def test_the_gradient_of_a_weight_on_the_whole_gpu(gpu, kernel):
+    """Both parts use the one workspace."""
+    if "fp16x3" not in gpu.kernels():
+        pytest.skip("fp16x3 needs another GPU")
+    long = 128 * (gpu.sm_count // 6 + 2)
+    cases = [
+        Case(m, n, 8192, a="dense.T", c=c, beta=1 if c else 0, family=family)
+        for m, n in itertools.permutations([long, 768])
+        for c, family in [(None, "normal"), (IN_PLACE, "many_dwarfed")]
+    ]
+    assert {plan.cut for plan in check(gpu, kernel, cases, cut_plans)} == {"rows", "columns"}
