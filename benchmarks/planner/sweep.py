@@ -24,6 +24,7 @@ KINDS = [
     ((1, 1), (128, 2048), (128, 2048), (64, 2048)),  # medium
     ((1, 1), (4, 400), (4, 400), (4, 600)),  # small
     ((1, 1), (1, 16), (512, 60000), (128, 16384)),  # matrix times vectors
+    ((1, 1), (1, 48), (2048, 40000), (2048, 16384)),  # a few tokens through a large layer
     ((1, 1), (8, 300), (1024, 60000), (256, 16384)),  # skinny
     ((1, 1), (1, 1024), (1, 1024), (4096, 1 << 21)),  # long K
     ((1, 1), (16384, 1 << 22), (1, 200), (1, 200)),  # tall
@@ -76,7 +77,7 @@ def measure(shape: Shape) -> tuple[dict[str, float], dict[str, float]]:
     a, b = shape.operands(torch.device("cuda"))
     result = a @ b
     problem, device = _plans.problem(a, b, result), _plans.device_facts()
-    groups = [plausible(_plans.candidates(problem, policy)) for policy in POLICIES]
+    groups = [plausible(_plans.uncut(_plans.candidates(problem, policy))) for policy in POLICIES]
     plans = [plan for group in groups for plan in group]
     workspace = a.new_empty(max(plan.workspace_bytes for plan in plans), dtype=torch.uint8)
     place = device, torch.cuda.current_stream().cuda_stream, workspace.data_ptr()
