@@ -75,7 +75,8 @@ __device__ __forceinline__ void run_multiplier(Storage& shared, const Problem& p
     multiply_tile(shared, cursor, work.steps, warp / 4 * 64, shrinkage, total);
     const bool is_finished =
         help == Help::kCopy && finish_strip(schedule.work(p, w, tile), warp, total);
-    help == Help::kNone ? __syncwarp() : shared.handover.free.wait(parity ^ 1);
+    if (help != Help::kNone) shared.handover.free.wait(parity ^ 1);
+    __syncwarp();  // this warp may have read the last tile's strip itself
 #pragma unroll
     for (int i = 0; i < kTile / 8; ++i) {
       float* upper = &shared.handover.staged.at(16 * warp + lane / 4, 8 * i + lane % 4 * 2);
