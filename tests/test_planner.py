@@ -33,6 +33,7 @@ def gpu(name, capability, sm_count, shared_kb, tflops, tensor_ratio, terabytes, 
 
 
 HOPPER = gpu("Hopper", 90, 132, 227, 67, 7.4, 3.35)
+HOPPER_WITH_FASTER_MEMORY = gpu("H200", 90, 132, 227, 67, 7.4, 4.8)
 HOPPER_FROM_PTX = gpu("Hopper", 90, 132, 227, 67, 7.4, 3.35, code_capability=80, has_wgmma=False)
 AMPERE = gpu("Ampere", 80, 108, 163, 19.5, 8, 2)
 BLACKWELL = gpu("B200", 100, 148, 227, 74.4, 14, 7.7)
@@ -166,6 +167,14 @@ def test_a_last_wave_that_is_nearly_empty_is_cut_off(m, n, is_of_rows):
     assert chosen.workspace_bytes >= chosen.rest.workspace_bytes
     assert plan(shape, kernel="fp16x3").rest.kernel.name == "fp16x3"
     assert not plan(shape, kernel="invariant").rest
+
+
+@pytest.mark.parametrize("kernel", ["auto", "fp16x3"])
+@pytest.mark.parametrize("device", [HOPPER, HOPPER_WITH_FASTER_MEMORY])
+def test_one_row_of_tiles_too_many_is_cut_off_with_any_memory(device, kernel):
+    """The GPU's test of cuts relies on this."""
+    assert plan(Shape(2944, 768, 8192, layout="TN"), device, kernel).cut == (True, 2816)
+    assert plan(Shape(768, 2944, 8192, layout="TN"), device, kernel).cut == (False, 2816)
 
 
 def test_nothing_is_cut_that_is_square_or_would_have_a_square_part():

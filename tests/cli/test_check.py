@@ -127,10 +127,16 @@ def test_a_cut_file(tmp_path, length):
 @pytest.mark.gpu
 def test_on_the_gpu(command, few_cases):
     assert command("check").lines[-1] == "4 passed, 0 failed, 0 skipped."
-    a = torch.ones(256, 256)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("k", "share"), [(512, "25.0000%"), (256, "0.0000%")])
+def test_the_share_that_is_recomputed(command, k, share):
+    """With a short K, a row with a NaN is stored as the NaN that it should be, without repair."""
+    a = torch.ones(256, k)
     a[:64, 0] = math.nan
-    torch.save([a, torch.ones(256, 256)], "own.pt")
+    torch.save([a, torch.ones(k, 256)], "own.pt")
     run = command("check --tensors own.pt")
     assert run.status == 0
     if "fp16x3" in check.gpu.current().usable_kernels():
-        assert "recomputes 25.0000%" in run.out
+        assert f"recomputes {share}" in run.out

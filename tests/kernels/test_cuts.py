@@ -40,12 +40,13 @@ def test_a_batch_that_shares_b_with_repairs_in_both_parts(few_sms, family):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", ["auto", "fp16x3"])
 def test_the_gradient_of_a_weight_on_the_whole_gpu(gpu, kernel):
-    """Both parts use the one workspace."""
+    """Both parts use the one workspace. An H200 cuts only the shorter of these."""
     if "fp16x3" not in gpu.kernels():
         pytest.skip("fp16x3 needs another GPU")
-    long = 128 * (gpu.sm_count // 6 + 2)
+    longs = [128 * (gpu.sm_count // 6 + more) for more in (1, 2)]
     cases = [
         Case(m, n, 8192, a="dense.T", c=c, beta=1 if c else 0, family=family)
+        for long in longs
         for m, n in itertools.permutations([long, 768])
         for c, family in [(None, "normal"), (IN_PLACE, "many_dwarfed")]
     ]
