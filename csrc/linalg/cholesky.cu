@@ -42,7 +42,7 @@ __device__ __forceinline__ Root root_of(float x) {
 // come before the first pivot that is not positive.
 //
 // From there on, pivots count as infinite. That gives columns of zeros, where NaN would send all
-// the later products to their slow repair.
+// the later products to their slow repair. The factorisation's last step writes the NaN.
 __device__ __forceinline__ int factor_block(Block& columns, bool has_failed) {
   const int lane = lane_index();
   float row[kSide];

@@ -1,5 +1,7 @@
 // Copies a matrix or a triangle between any two layouts. Each warp passes one block through shared
 // memory, so that both sides are coalesced.
+#include <cmath>
+
 #include "linalg/block.cuh"
 #include "linalg/linalg.h"
 #include "runtime/launch.cuh"
@@ -15,11 +17,18 @@ __global__ void __launch_bounds__(kWarps* kSide) copy_part(Copy c) {
   const unsigned matrix = blockIdx.x / down / across;
   const int64_t first_row = (int64_t{blockIdx.x % down} * kWarps + warp_index()) * kSide;
   const int64_t first_col = int64_t{blockIdx.x / down % across} * kSide;
-  if (first_row >= c.rows || (c.part == Part::kLower && first_row < first_col) ||
+  if (first_row >= c.rows) return;
+  const int rows = at_most(c.rows - first_row, kSide), cols = at_most(c.cols - first_col, kSide);
+  if (const int failed = c.info && first_row >= first_col ? c.info[matrix] : 0) {
+    for_each_entry(c.to.from(matrix, first_row, first_col), [&](int row, int col, float* entry) {
+      const bool is_lower = row < rows && col < cols && first_row + row >= first_col + col;
+      if (is_lower && first_col + col + 1 >= failed) *entry = NAN;
+    });
+  }
+  if ((c.part == Part::kLower && first_row < first_col) ||
       (c.part == Part::kAboveDiagonal && first_row > first_col)) {
     return;
   }
-  const int rows = at_most(c.rows - first_row, kSide), cols = at_most(c.cols - first_col, kSide);
   const bool is_whole = c.part == Part::kAll || first_row != first_col;
   const auto is_wanted = [&](int row, int col) {
     return row < rows && col < cols && (is_whole || (row >= col) == (c.part == Part::kLower));

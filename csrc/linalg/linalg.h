@@ -38,6 +38,8 @@ struct Copy {
   Input from;
   Output to;
   Part part;
+  // Null, or a Factoring's. The lower triangle then also gets NaN, from each failed column on.
+  const int* info = nullptr;
 };
 
 // Every size is at least 1, and orders are at most kLeafOrder.

@@ -91,9 +91,10 @@ System transposed(System s) {
 void solve(const System& s, const Steps& steps) { solve_rows(s, {0, s.order}, false, steps); }
 
 void factor(const Factoring& f, const Steps& steps) {
-  const Copy clear{f.batch, f.order, f.order, {}, f.matrix, Part::kAboveDiagonal};
+  Copy clear{f.batch, f.order, f.order, {}, f.matrix, Part::kAboveDiagonal};
   steps.copy(clear);  // updates read there, and it may never have been written
   factor_columns(f, {0, f.order}, steps);
+  clear.info = f.info;
   steps.copy(clear);
 }
 

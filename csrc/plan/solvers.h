@@ -23,7 +23,7 @@ struct Steps {
 
 void solve(const System& system, const Steps& steps);
 
-// It leaves zeros above the diagonal.
+// It leaves zeros above the diagonal, and NaN in the columns from a failed pivot on.
 void factor(const Factoring& factoring, const Steps& steps);
 
 // x <- (T T^T)^-1 x, where T is the system's triangle, which is lower.

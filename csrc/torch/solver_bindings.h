@@ -28,7 +28,8 @@ inline linalg::Steps steps_of(pybind11::handle stand_in) {
                  f.first_row);
           },
           [=](linalg::Copy c) {
-            call("copy", c.batch, c.rows, c.cols, view(c.from), view(c.to), int(c.part));
+            call("copy", c.batch, c.rows, c.cols, view(c.from), view(c.to), int(c.part),
+                 reinterpret_cast<uintptr_t>(c.info));
           }};
 }
 

@@ -25,10 +25,11 @@ void serve_linalg(const std::string& request, const sgemm::Device& device) {
   }
   if (request == "copy") {
     const auto part = static_cast<Part>(read_integer());
-    const Operand from, to;
-    launch_copy(
-        {to.batch, to.rows, to.cols, from.cols ? from.input() : sgemm::Input{}, to.output(), part},
-        context);
+    const Operand from, to, info;
+    const auto* failed = info.cols ? reinterpret_cast<const int*>(info.input().data) : nullptr;
+    launch_copy({to.batch, to.rows, to.cols, from.cols ? from.input() : sgemm::Input{}, to.output(),
+                 part, failed},
+                context);
     to.send();
   }
 }

@@ -65,14 +65,22 @@ class StandIn:
                 info[(info == 0) & ~(work[:, k, k] > 0)] = first_row + k + 1
                 work[:, k:, k] /= np.sqrt(work[:, k, k, None])
                 work[:, k + 1 :, k + 1 :] -= work[:, k + 1 :, k, None] * work[:, None, k + 1 :, k]
+            good = (info == 0)[:, None, None] | (
+                first_row + np.arange(order) + 1 < info[:, None, None]
+            )
+            # The kernel's failed columns are finite, and so must not be mistaken for a factor.
+            work = np.where(good, work, np.diag(np.full(order, np.inf)))
             matrix[...] = np.where(np.tri(order, dtype=bool), work, np.nan)
 
-    def copy(self, batch, rows, cols, source, target, part):
+    def copy(self, batch, rows, cols, source, target, part, info):
         self.steps.append("copy")
         lower = np.tri(rows, cols, dtype=bool)
         wanted = {ALL: lower | True, LOWER: lower, ABOVE_DIAGONAL: ~lower}[part]
         values = _array(source, batch, rows, cols)[:, wanted] if source[0] else 0
         _array(target, batch, rows, cols)[:, wanted] = values
+        for index, failed in enumerate(_array((info, 1), batch, dtype=np.int32) if info else []):
+            spoilt = lower & (np.arange(cols) + 1 >= failed) & (failed > 0)
+            _array(target, batch, rows, cols)[index, spoilt] = np.nan
 
 
 @contextlib.contextmanager

@@ -151,6 +151,21 @@ def test_info_and_errors_are_torchs(device, needs_gradient):
         assert messages[0] == messages[1]
 
 
+@pytest.mark.parametrize("upper", FLAGS)
+@with_tiny_leaves
+def test_a_failed_factor_is_nan_from_its_pivot_on_and_so_is_a_solution(device, upper):
+    for pivot in range(9):
+        a = matrix(device, 9, 2)
+        expected = torch.linalg.cholesky(precise(a))
+        a[1, pivot, pivot] = -1
+        expected[1, :, pivot:] = torch.nan
+        factor = linalg.cholesky_ex(a, upper=upper).L
+        lower = precise(factor.mT if upper else factor)
+        torch.testing.assert_close(lower, expected.tril(), rtol=0, atol=1e-5, equal_nan=True)
+        solution = ours(device, torch.cholesky_solve, torch.ones_like(a), factor, upper=upper)
+        assert solution[0].isfinite().all() and solution[1].isnan().all()
+
+
 @with_tiny_leaves
 def test_info_names_the_matrix_whatever_the_layout_of_out(device):
     a = torch.eye(4, device=device).repeat(3, 2, 2, 1, 1)

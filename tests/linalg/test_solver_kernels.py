@@ -109,7 +109,18 @@ def test_copy(emulator, part, source):
     x = torch.randn(2, 133, 40 if part == ALL else 133) * (source != "zeros")
     given = torch.empty(0) if source == "zeros" else with_gaps(x, source == "by_columns")
     target = with_gaps(torch.full(x.shape, 5.0), part == LOWER)
-    emulator.ask(b"copy\n" + struct.pack("q", part) + encode(given, target), target)
+    emulator.ask(b"copy\n" + struct.pack("q", part) + encode(given, target, torch.empty(0)), target)
     lower = torch.ones(x.shape, dtype=torch.bool).tril()
     is_written = {ALL: lower | True, LOWER: lower, ABOVE_DIAGONAL: ~lower}[part]
     assert torch.equal(target, x.where(is_written, 5))
+
+
+def test_copy_marks_the_failed_columns(emulator):
+    info = torch.tensor([0, 1, 32, 33, 100, 133], dtype=torch.int32)
+    target = with_gaps(torch.ones(len(info), 133, 133), by_columns=True)
+    operands = encode(torch.empty(0), target, info.view(torch.float32))
+    emulator.ask(b"copy\n" + struct.pack("q", ABOVE_DIAGONAL) + operands, target)
+    for matrix, failed in zip(target, info.tolist(), strict=True):
+        expected = torch.ones(133, 133)
+        expected[:, failed - 1 if failed else 133 :] = torch.nan
+        torch.testing.assert_close(matrix, expected.tril(), rtol=0, atol=0, equal_nan=True)

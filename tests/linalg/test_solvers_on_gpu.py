@@ -62,6 +62,11 @@ def test_one_matrix_of_a_batch_fails(value, row):
     lower, info = ours(linalg.cholesky_ex, a)
     assert info.tolist() == [0, row + 1, 0]
     assert torch.equal(lower[::2], good[::2])
+    assert torch.equal(
+        lower[1].isnan(),
+        torch.ones_like(a[1]).tril().bool() & (torch.arange(1500, device="cuda") >= row),
+    )
+    assert ours(torch.cholesky_solve, torch.ones_like(a[..., :3]), lower)[1].isnan().all()
     with pytest.raises(torch.linalg.LinAlgError, match=rf"element 1\).* order {row + 1} "):
         ours(linalg.cholesky, a)
 
