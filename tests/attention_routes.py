@@ -13,6 +13,7 @@ import pytest
 import torch
 from intercepted_memory import array_at
 from op_routes import CUDA, assert_near, compute, on_routes, precise
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch_sgemm._extension import _C
 
@@ -25,13 +26,9 @@ def _heads(view, *shape, dtype=np.float32):
 
 def _kept(p):
     shape = (p.batch, p.heads, p.queries, p.keys)
-    if not p.seed:
-        assert p.dropout_p == 0
-        return np.ones(shape, bool)
-    assert 0 < p.dropout_p < 1
-    seed = int(array_at(p.seed, [1], dtype=np.int64)[0])
-    streams = (p.first_stream + b * p.streams_per_batch + h for b, h in np.ndindex(shape[:2]))
-    draws = [np.random.default_rng([seed, stream]).random(shape[2:]) for stream in streams]
+    assert 0 <= p.dropout_p < 1
+    heads = (p.first_head + b * p.heads_per_batch + h for b, h in np.ndindex(shape[:2]))
+    draws = [np.random.default_rng([p.seed, p.offset, head]).random(shape[2:]) for head in heads]
     return np.reshape(draws, shape) >= p.dropout_p
 
 
@@ -70,9 +67,9 @@ def _launch(method):
 class StandIn:
     """`launches` lists what it was given. Its workspace takes `head_bytes` for each head."""
 
-    def __init__(self, head_bytes=256, is_faster=True):
-        self.head_bytes, self.is_faster = head_bytes, is_faster
-        self.launches, self.judged = [], []
+    def __init__(self, head_bytes=256, is_faster=True, unfuses=False):
+        self.head_bytes, self.is_faster, self.unfuses = head_bytes, is_faster, unfuses
+        self.launches, self.judged, self.drawn = [], [], 0
 
     def run(self, work, **options):
         results = []
@@ -82,9 +79,16 @@ class StandIn:
     def steps(self, name):
         return [launch for launch in self.launches if launch.step == name]
 
-    def beats_torch(self, problem, needs_gradients):
-        self.judged.append(SimpleNamespace(**problem, needs_gradients=needs_gradients))
+    def beats_torch(self, problem, torch_fuses):
+        self.judged.append(SimpleNamespace(**problem, torch_fuses=torch_fuses))
         return self.is_faster
+
+    def is_faster_unfused(self, problem):
+        return self.unfuses
+
+    def draw(self, count):
+        self.drawn += count
+        return 7, self.drawn - count
 
     def workspace_bytes(self, problem, is_backward):
         return problem["batch"] * problem["heads"] * self.head_bytes * (1 + is_backward)
@@ -102,22 +106,46 @@ class StandIn:
         sums = weights.sum(3, keepdims=True)
         inverse_sum = np.divide(1, sums, out=np.zeros_like(sums), where=sums != 0)
         x.out[...] = (weights * inverse_sum * x.factors) @ x.v
-        if p.softmax:
-            array_at(p.softmax, (*x.rows, 2))[...] = np.concatenate([peak, inverse_sum], 3)
+        if p.log_sums[0]:
+            log_sums = _heads(p.log_sums, p.batch, p.heads, p.kept_log_sums, 1)
+            log_sums[:, :, : p.queries] = peak + np.log(np.where(sums == 0, 1, sums))
+            log_sums[:, :, p.queries :] = np.inf
 
     def _backward(self, p):
         x = _Operands(p)
-        peak, inverse_sum = np.split(array_at(p.softmax, (*x.rows, 2)), 2, axis=3)
-        weights = np.exp(x.logits - peak) * inverse_sum
+        weights = np.exp(x.logits - _heads(p.log_sums, *x.rows, 1))
         grad = _heads(p.grad, *x.rows, p.value_size).astype(float)
         of_weights = grad @ x.v.swapaxes(2, 3) * x.factors
         of_logits = weights * (of_weights - (grad * x.out).sum(3, keepdims=True))
+        assert self._workspace(p)[0] == len(self.steps("backward_split")) % 255 + 1
         return x, grad, weights * x.factors, of_logits
+
+    @_launch
+    def backward_split(self, p):
+        self._workspace(p)[0] = len(self.steps("backward_split")) % 255 + 1
+        self._visits = np.zeros((p.batch * p.heads, p.queries), int)
+
+    @_launch
+    def query_gradients(self, p):
+        x, _, _, of_logits = self._backward(p)
+        first_head, heads, first_query, queries = p.window
+        assert 0 <= first_head < first_head + heads <= p.batch * p.heads
+        assert 0 <= first_query < first_query + queries <= p.queries and first_query % TILE == 0
+        rows = slice(first_query, first_query + queries)
+        self._visits[first_head : first_head + heads, rows] += 1
+        for index in range(heads):
+            head = divmod(first_head + index, p.heads)
+            if p.dq[0]:
+                dq = _heads(p.dq, *x.rows, p.head_size)
+                dq[head][rows] = p.scale * of_logits[head][rows] @ x.k[head]
+            if p.logits:
+                strides = (queries * p.pitch, p.pitch, 1)
+                array_at(p.logits, (heads, queries, p.keys), strides)[index] = of_logits[head][rows]
 
     @_launch
     def key_gradients(self, p):
         x, grad, weights, of_logits = self._backward(p)
-        self._workspace(p)[0] = len(self.steps("key_gradients")) % 255 + 1
+        assert (self._visits == 1).all()
         for view, left, right in [(p.dk, of_logits, p.scale * x.q), (p.dv, weights, grad)]:
             if view[0]:
                 size = right.shape[3]
@@ -127,24 +155,8 @@ class StandIn:
                 _heads(view, *x.key_rows, size)[...] = groups.sum(2)
 
     @_launch
-    def query_gradients(self, p):
-        x, _, _, of_logits = self._backward(p)
-        assert self._workspace(p)[0] == len(self.steps("key_gradients")) % 255 + 1
-        first_head, heads, first_query, queries = p.window
-        assert 0 <= first_head < first_head + heads <= p.batch * p.heads
-        assert 0 <= first_query < first_query + queries <= p.queries and first_query % TILE == 0
-        rows = slice(first_query, first_query + queries)
-        for index in range(heads):
-            head = divmod(first_head + index, p.heads)
-            if p.dq[0]:
-                dq = _heads(p.dq, *x.rows, p.head_size)
-                dq[head][rows] = p.scale * of_logits[head][rows] @ x.k[head]
-            if p.dense:
-                array_at(p.dense, (heads, queries, p.keys))[index] = of_logits[head][rows]
-
-    @_launch
     def dropout_mask(self, p):
-        array_at(p.dense, (p.batch, p.heads, p.queries, p.keys), dtype=bool)[...] = _kept(p)
+        array_at(p.kept, (p.batch, p.heads, p.queries, p.keys), dtype=bool)[...] = _kept(p)
 
 
 def skip_before_hopper():
@@ -155,6 +167,12 @@ def skip_before_hopper():
 on_attention_routes = on_routes(
     "lowered", CUDA, lowered=lambda work: StandIn().run(work), skip_unfit_gpu=skip_before_hopper
 )
+on_gpu = on_routes(CUDA, skip_unfit_gpu=skip_before_hopper)
+
+
+def without_flash():
+    """The CPU then runs grouped queries unfused, as older torch does on a GPU."""
+    return sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def reference(q, k, v, mask=None, *, is_causal=False, scale=None, enable_gqa=False, factors=1):
@@ -190,11 +208,24 @@ def assert_matches_float64(function, *inputs, **options):
 
 def worth_taking(device, kv_heads=4, longer=0, grad=True):
     """Q, K and V, which on a GPU are large enough for enable() to take."""
-    tokens, size = (1024 + longer, 64) if device == "cuda" else (6 + longer, 8)
+    tokens, size = (1024 + longer, 64) if device == "cuda" else (8 + longer, 8)
     shapes = [(2, tokens, heads, size) for heads in (4, kv_heads, kv_heads)]
     return [torch.randn(s, device=device).transpose(1, 2).requires_grad_(grad) for s in shapes]
 
 
-def outcomes(counts):
+def outcomes(counts, direction=""):
     """Attention's calls, by why they were left to torch; "" for those taken."""
-    return {why: n for (op, why), n in counts._counts().items() if op.endswith("attention")}
+    name = "scaled_dot_product_attention" + direction
+    return {why: n for (op, why), n in counts._counts().items() if op == name}
+
+
+def fused_op(q, k, v, bias=None, dropout_p=0.0, is_causal=False, **options):
+    """torch's innermost fused op, which its function reaches only on a GPU."""
+    trains = torch.is_grad_enabled() and any(
+        x is not None and x.requires_grad for x in (q, k, v, bias)
+    )
+    if bias is not None:
+        bias = bias.expand(*q.shape[:3], k.shape[2])
+    tensors = (x.transpose(1, 2) for x in (q, k, v))
+    arguments = (*tensors, bias, None, None, None, None, dropout_p, int(is_causal), trains)
+    return torch.ops.aten._efficient_attention_forward(*arguments, **options)[0].transpose(1, 2)

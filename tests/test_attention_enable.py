@@ -1,20 +1,23 @@
-"""enable() puts our kernels behind torch's own attention, and breaks nothing that worked."""
+"""enable() puts our kernels behind torch's two innermost fused ops.
+
+test_differential.py shows that a program cannot tell. test_grouped_queries.py has the exception.
+"""
 
 import contextlib
 import copy
 import dataclasses
+import functools
 import itertools
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from attention_routes import (
     StandIn,
-    assert_matches_float64,
     exact,
+    fused_op,
     on_attention_routes,
+    on_gpu,
     outcomes,
     reference,
     skip_before_hopper,
@@ -25,143 +28,192 @@ from op_routes import (
     assert_near,
     invented_hopper,
     randn,
-    run_python,
     switch,  # noqa: F401
 )
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.two_tensor import TwoTensor
-from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torch_sgemm
 from torch_sgemm import enable
+from torch_sgemm._accuracy import torch_precision
 from torch_sgemm._attention_shapes import parse_attention_shapes
 
 pytestmark = pytest.mark.usefixtures("switch")
+each = pytest.mark.parametrize
 sdpa = F.scaled_dot_product_attention
+aten = torch.ops.aten
+PAIRINGS = list(itertools.product([False, True], repeat=2))
+
+
+def switched(is_on):
+    return enable() if is_on else contextlib.nullcontext()
 
 
 @on_attention_routes
-@pytest.mark.parametrize("kv_heads", [4, 2])
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-def test_attention_is_taken_and_is_no_product(device, kv_heads, mode):
-    with mode(), enable() as counts:
-        inputs = worth_taking(device, kv_heads, grad=torch.is_grad_enabled())
-        results = with_gradients(sdpa, *inputs, is_causal=True, enable_gqa=True)
-    assert counts.report() == "scaled_dot_product_attention: 1 taken, 0 left to torch"
+@each("kv_heads", [4, 2])
+@each("is_causal", [False, True])
+def test_both_ops_are_taken_and_are_no_products(device, kv_heads, is_causal):
+    """Newer torch gives them fewer heads of K."""
+    q, k, v = worth_taking(device, kv_heads, longer=4)
+    inputs = (q, k, v, *randn(device, (4, q.shape[2], q.shape[2]), grad=True))
+    options = {"is_causal": is_causal, "scale": 0.2}
+    with enable() as counts:
+        results = with_gradients(fused_op, *inputs, **options)
+    assert counts.report().splitlines() == [
+        f"scaled_dot_product_attention{way}: 1 taken, 0 left to torch" for way in ("", "_backward")
+    ]
     assert (counts.taken, counts.passed_on) == (0, 0)
-    with mode():
-        by_name = torch_sgemm.scaled_dot_product_attention
-        expected = assert_matches_float64(by_name, *inputs, is_causal=True, enable_gqa=True)
-    assert all(map(torch.equal, results, expected))
+    assert_near(results, with_gradients(reference, *map(exact, inputs), enable_gqa=True, **options))
+
+
+@on_attention_routes
+@each("keeps_log_sums", [False, True])
+@each("kv_heads", [4, 2])
+def test_the_outputs_lie_as_torchs_meta_functions_say(device, keeps_log_sums, kv_heads):
+    def layouts(tensors):
+        return [(x.shape, x.stride(), x.dtype) for x in tensors]
+
+    q, k, v = (x.contiguous() for x in worth_taking(device, kv_heads, longer=4, grad=False))
+    bias = q.new_zeros(q.shape[2]).expand(*q.shape[:3], -1)
+    inner = [x.transpose(1, 2) for x in (q, k, v)]
+    options = (None, None, None, None, 0.1, 0, keeps_log_sums)
+    with enable() as counts:
+        out, log_sums, seed, offset, *lengths = aten._efficient_attention_forward(
+            *inner, bias, *options
+        )
+    meta = aten._efficient_attention_forward(*(x.to("meta") for x in (*inner, bias)), *options)
+    assert layouts([out, log_sums, seed, offset]) == layouts(meta[:4]) and lengths == list(meta[4:])
+    assert outcomes(counts) == {"": 1} and log_sums[..., q.shape[2] :].isposinf().all()
+    if not keeps_log_sums or (kv_heads < 4 and torch.__version__ < "2.16"):
+        return
+    with enable():
+        *grads, of_bias = aten._efficient_attention_backward(
+            out, *inner, bias, out, None, None, *lengths, log_sums, 0.1, seed, offset, 0, True
+        )
+    result = out.transpose(1, 2)
+    saved = (x.to("meta") for x in (result, q, k, v, bias, result, log_sums, seed, offset))
+    meta = aten._scaled_dot_product_efficient_attention_backward(*saved, 0.1, [True] * 4)
+    assert layouts([*(x.transpose(1, 2) for x in grads), of_bias]) == layouts(meta)
 
 
 @on_attention_routes
 def test_a_call_by_name_is_not_counted(device):
     with enable() as counts:
-        torch_sgemm.scaled_dot_product_attention(*worth_taking(device))
-    assert not outcomes(counts)
-
-
-@contextlib.contextmanager
-def tf32():
-    torch.backends.cuda.matmul.allow_tf32 = True
-    try:
-        yield
-    finally:
-        torch.backends.cuda.matmul.allow_tf32 = False
-
-
-@contextlib.contextmanager
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
+        with_gradients(torch_sgemm.scaled_dot_product_attention, *worth_taking(device))
+    assert not counts._counts()
 
 
 def within(context):
     def call(*inputs):
-        with context(inputs[0].device.type):
-            return sdpa(*inputs)
+        with context():
+            return fused_op(*inputs)
 
     return call
 
 
+def with_lengths(q, k, v):
+    ends = torch.tensor([0, 3, q.shape[2]], dtype=torch.int32, device=q.device)
+    inner = (x[:1].transpose(1, 2) for x in (q, k, v))
+    return aten._efficient_attention_forward(*inner, None, ends, ends, *[q.shape[2]] * 2, 0.0, 0)[0]
+
+
+def with_shared_keys(q, k, v):
+    return fused_op(
+        q[:, :, : -31 if q.is_cuda else 1], *(x[:, :1].expand_as(x) for x in (k, v)), dropout_p=0.5
+    )
+
+
 LEFT_TO_TORCH = [
-    ("the dtype is not float32", lambda *x: sdpa(*(one.double() for one in x))),
-    ("the dtype is not float32", within(torch.autocast)),
-    ("TF32 is allowed", within(lambda _: tf32())),
-    ("another backend", within(lambda _: sdpa_kernel(SDPBackend.MATH))),
-    ("only kernel='auto'", within(lambda _: enable("ieee"))),
-    ("over 256", lambda q, k, v: sdpa(q, k, v[..., :1].repeat(1, 1, 1, 260))),
-    ("a size is 0", lambda q, k, v: sdpa(q[:, :, :0], k, v)),
-    ("nested", lambda *x: sdpa(*(torch.nested.as_nested_tensor(one) for one in x)).unbind()[1]),
-    ("subclass", lambda *x: sdpa(*(TwoTensor(one, one.clone()) for one in x)).b),
-    ("torch.func", torch.func.grad(lambda *x: sdpa(*x).sum(), 2)),
+    ("the dtype is not float32", lambda *x: fused_op(*(one.half() for one in x))),
+    ("TF32 is allowed", within(lambda: torch_precision("tf32"))),
+    ("only kernel='auto'", within(lambda: enable("ieee"))),
+    ("over 256", lambda q, k, v: fused_op(q, k, v[..., :1].repeat(1, 1, 1, 260))),
+    ("differ in length", with_lengths),
+    ("is shifted", lambda q, k, v: fused_op(q[:, :, 1:], k, v, is_causal=2)),
+    ("slides", lambda *x: fused_op(*x, is_causal=True, window_size=3)),
+    ("different masks", lambda q, k, v: fused_op(q[:, :, :1], k, v, dropout_p=0.5)),
+    ("different masks", with_shared_keys),
 ]
 
 
-@on_attention_routes
-@pytest.mark.filterwarnings("ignore:.*while TF32 is allowed", "ignore:.*nested tensors")
-@pytest.mark.parametrize(("reason", "call"), LEFT_TO_TORCH, ids=[why for why, _ in LEFT_TO_TORCH])
-def test_a_call_left_to_torch_has_its_reason(device, reason, call):
-    inputs = [x.contiguous() for x in worth_taking(device, grad=False)]
-    with enable() as counts:
-        result = call(*inputs)
+def reason_of(call, *inputs):
+    """On the CPU, torch has no kernel to pass it on to."""
+    with enable() as counts, pytest.raises(NotImplementedError):
+        call(*inputs)
     ((why, calls),) = outcomes(counts).items()
-    assert reason in why and calls == 1 and f"  1 because {why}" in counts.report()
-    assert_near(result, call(*inputs))
+    assert calls == 1
+    return why
 
 
-def test_an_older_gpu_and_a_call_that_we_would_lose_are_left_to_torch():
-    q, k, v, bias = randn("cpu", (3, 2, 4, 5, 8), (2, 2, 6, 8), (2, 1, 6, 7), (5, 6), grad=True)
-    slower, faster = StandIn(is_faster=False), StandIn()
-    with enable() as counts:
-        slower.run(lambda: sdpa(q, k, v, bias, enable_gqa=True))
-        with torch.no_grad():
-            slower.run(lambda: sdpa(q, k, v, bias > 0, enable_gqa=True))
-        faster.run(lambda: sdpa(q, q, q), device=invented_hopper(has_wgmma=False))
-    assert not slower.launches and not faster.launches
-    assert outcomes(counts) == {
-        "torch is faster at these sizes": 2,
-        "the kernels need a Hopper GPU, and a build for it": 1,
-    }
-    for p, trains in zip(slower.judged, [True, False], strict=True):
-        sizes = (p.batch, p.heads, p.kv_heads, p.queries, p.keys, p.head_size, p.value_size)
-        assert sizes == (6, 4, 2, 5, 6, 8, 7)
-        assert (p.needs_gradients, bool(p.bias[0]), not p.allowed[0]) == (trains,) * 3
+@on_attention_routes
+@pytest.mark.filterwarnings("ignore:.*while TF32 is allowed")
+@each(("reason", "call"), LEFT_TO_TORCH, ids=[why for why, _ in LEFT_TO_TORCH])
+def test_a_call_left_to_torch_has_its_reason(device, reason, call):
+    inputs = worth_taking(device, grad=False)
+    if device == "cpu":
+        assert reason in reason_of(call, *inputs)
+        return
+    with torch.random.fork_rng(), enable() as counts:
+        result = call(*inputs)
+    assert reason in counts.report() and torch.equal(result, call(*inputs))
 
 
-def test_without_room_for_one_head_torch_takes_over_unless_the_bits_must_repeat():
+def test_dropout_over_2_to_the_32_weights_is_left_to_torch():
+    x = torch.ones(8).expand(1, 2, 50_000, 8)
+    assert "different masks" in StandIn().run(lambda: reason_of(fused_op, x, x, x, None, 0.1))
+
+
+def test_an_older_gpu_a_full_one_and_a_call_that_we_would_lose_are_left_to_torch():
     class Full(StandIn):
         def workspace_bytes(self, problem, is_backward):
             return None
 
-    inputs = worth_taking("cpu", grad=False)
-    with enable() as counts:
-        result = Full().run(lambda: sdpa(*inputs))
-        with pytest.raises(torch.OutOfMemoryError):
-            Full().run(lambda: sdpa(*inputs, dropout_p=0.5))
-        with deterministic(), pytest.raises(torch.OutOfMemoryError):
-            Full().run(lambda: sdpa(*inputs))
-    assert outcomes(counts) == {"there is no memory for the workspace": 1}
-    assert torch.equal(result, sdpa(*inputs))
+    inputs = randn("cpu", (3, 4, 5, 8), (3, 2, 12, 8), (3, 2, 12, 4), (5, 12), grad=True)
+    why, slower = functools.partial(reason_of, fused_op, *inputs), StandIn(is_faster=False)
+    assert "torch is faster" in slower.run(why)
+    assert "need a Hopper" in StandIn().run(why, device=invented_hopper(has_wgmma=False))
+    assert "no memory" in Full().run(why)
+    (p,) = slower.judged
+    sizes = (p.batch, p.heads, p.kv_heads, p.queries, p.keys, p.head_size, p.value_size)
+    assert sizes == (3, 4, 2, 5, 12, 8, 4) and p.torch_fuses and p.kept_log_sums and p.bias[0]
+
+    torch.use_deterministic_algorithms(True)
+    try:
+        with enable(), pytest.raises(torch.OutOfMemoryError):
+            Full().run(lambda: fused_op(*inputs))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@on_gpu
+def test_on_a_full_gpu_torch_draws_the_same_mask(device):
+    inputs = randn(device, (1, 1, 4096, 64), *[(1, 1, 1 << 18, 64)] * 2)
+    with torch.random.fork_rng():
+        expected, state = sdpa(*inputs, dropout_p=0.5), torch.cuda.get_rng_state()
+    torch.cuda.empty_cache()
+    room = torch.cuda.memory_reserved() + (44 << 20)
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    try:
+        with enable() as counts:
+            result = sdpa(*inputs, dropout_p=0.5)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "no memory" in counts.report() and torch.equal(result, expected)
+    assert torch.equal(torch.cuda.get_rng_state(), state)
 
 
 @on_attention_routes
 def test_bad_input_gets_torchs_own_error(device):
     q, k, v = worth_taking(device)
-    mask = q.new_zeros(q.shape[2], q.shape[2])
     for call in [
-        lambda: sdpa(q, k[..., 1:], v),
-        lambda: sdpa(q, k.double(), v),
-        lambda: sdpa(q, k[:, :3], v[:, :3], enable_gqa=True),
-        lambda: sdpa(q, k, v, mask.long()),
-        lambda: sdpa(q[0], k[0], v[0], mask[1:]),
-        lambda: sdpa(q[0], k[0], v[0], dropout_p=2),
-        lambda: sdpa(q[None], k[None], v[None], mask, is_causal=True),
+        lambda: fused_op(q, k[..., 4:], v),
+        lambda: fused_op(q, k[:1], v[:1]),
+        lambda: fused_op(q, k[:, :3], v[:, :3]),
+        lambda: fused_op(*(x[..., 1:5] for x in (q, k, v))),
+        lambda: fused_op(q, k, v, q.new_zeros(q.shape[2] + 1)[1:]),
+        lambda: fused_op(q, k, v, q.new_zeros(q.shape[2]).bool()),
+        lambda: fused_op(q, k, v, is_causal=3),
     ]:
         with pytest.raises(RuntimeError) as theirs:
             call()
@@ -170,208 +222,188 @@ def test_bad_input_gets_torchs_own_error(device):
         assert str(ours.value) == str(theirs.value)
 
 
-@on_attention_routes
-def test_the_result_lies_in_memory_as_torchs(device):
-    q, k, v = worth_taking(device)
-    for inputs in [(q, k, v), (q, k[:, :2], v[:, :2]), (q, k[:1], v[:1]), (q[None], k, v)]:
-        with enable() as counts:
-            result = sdpa(*inputs, enable_gqa=True)
-        assert outcomes(counts) == {"": 1}
-        assert result.stride()[-4:] == sdpa(*inputs, enable_gqa=True).stride()[-4:]
+def masks(queries, keys, device):
+    allowed = torch.rand(queries, keys, device=device) < 0.7
+    allowed[3] = False
+    return {
+        "none": None,
+        "causal": None,
+        "boolean": allowed,
+        "padding": torch.arange(keys, device=device)
+        < torch.tensor([keys, 99], device=device).view(2, 1, 1, 1),
+        "bias": torch.randn(8, queries, keys, device=device, requires_grad=True),
+    }
 
 
-@on_attention_routes
-def test_what_only_torchs_unfused_route_allows_goes_on_working(device):
-    def penalty(function, *inputs):
-        result = function(*inputs).mul_(2)
-        (grad,) = torch.autograd.grad(result.sin().sum(), inputs[0], create_graph=True)
-        return torch.autograd.grad(grad.square().sum(), inputs)
-
-    inputs = [x[None] for x in worth_taking(device)]
-    with enable() as counts:
-        results = penalty(sdpa, *inputs)
-    assert outcomes(counts) == {"": 1}
-    assert_near(results, penalty(reference, *map(exact, inputs)))
-
-
-@on_attention_routes
-@pytest.mark.parametrize("is_fused", [True, False])
-def test_what_torch_copies_may_be_overwritten_before_backward(device, is_fused):
-    leaves = [x if is_fused else x[None] for x in worth_taking(device)]
-
-    def gradients(function, leaves):
-        inputs = [x * 1 for x in leaves]
-        mask = torch.arange(leaves[1].shape[-2], device=leaves[1].device)[None] % 3 > 0
-        result = function(*inputs, mask.expand(leaves[0].shape[-2], -1))
-        for x in [mask] if is_fused else [mask, *inputs[:2]]:
-            x.zero_()
-        return torch.autograd.grad(result.sin().sum(), leaves)
-
-    with enable() as counts:
-        results = gradients(sdpa, leaves)
-    assert outcomes(counts) == {"": 1}
-    on_copies = gradients(lambda *x: reference(*map(torch.clone, x)), [exact(x) for x in leaves])
-    assert_near(results, on_copies)
+def paired(forward, backward, q, k, v, mask, **options):
+    """The result and the gradients, and then the generator's state."""
+    torch.manual_seed(5)
+    torch.rand(3, device=q.device)
+    with enable("auto" if forward else "ieee") as counts:
+        result = sdpa(q, k, v, mask, **options)
+    assert ("" in outcomes(counts)) == forward
+    with enable("auto" if backward else "ieee") as counts:
+        wanting = [x for x in (q, k, v, mask) if x is not None and x.requires_grad]
+        grads = torch.autograd.grad(result, wanting, torch.randn_like(result))
+    assert ("" in outcomes(counts, "_backward")) == backward
+    return [result, *grads], torch.cuda.get_rng_state()
 
 
-@on_attention_routes
-def test_a_checkpoint_and_a_flop_counter_see_our_op(device):
-    def checkpointed(*inputs):
-        return checkpoint(sdpa, *inputs, use_reentrant=False)
-
-    with enable() as counts, FlopCounterMode(display=False) as counter:
-        assert_matches_float64(checkpointed, *worth_taking(device))
-    assert outcomes(counts) == {"": 2}
-    assert counter.get_flop_counts()["Global"][torch.ops.sgemm._attention_backward] > 0
-
-
-@on_attention_routes
-def test_backward_may_follow_the_block(device):
-    def in_a_block(*inputs):
-        with enable():
-            return sdpa(*inputs)
-
-    assert_matches_float64(in_a_block, *worth_taking(device))
-
-
-def checkpointed_forward(inputs, reentrant, attention=sdpa):
-    """Returns its backward pass, which checks that it sees the same dropout."""
-    q, k, v = inputs
-    v = torch.ones_like(v, requires_grad=True)
-    result = checkpoint(attention, q, k, v, None, 0.5, use_reentrant=reentrant)
-
-    def backward():
-        result.backward(result.detach())
-        assert_near(v.grad.sum(2), result.square().sum(2))
-
-    return backward
-
-
-def switched(is_on):
-    return enable() if is_on else contextlib.nullcontext()
-
-
-@on_attention_routes
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_recomputes_as_it_computed_wherever_backward_is(device, reentrant):
-    inputs = worth_taking(device)
-    with enable():  # a backward pass ends whatever earlier tests have left waiting
-        checkpointed_forward(inputs, reentrant)()
-    for first, second in itertools.product([True, False], repeat=2):
-        with switched(first):
-            backward = checkpointed_forward(inputs, reentrant)
-        with switched(not first), torch.no_grad():
-            sdpa(*inputs)  # as a teacher would
-        with switched(second):
-            backward()
-
-    waiting = {}
-    for is_on in [True, False]:
-        with switched(is_on):
-            waiting[is_on] = checkpointed_forward(inputs, reentrant)
-    for is_on, backward in waiting.items():
-        with switched(is_on):
-            backward()
-
-
-def nested(*inputs):
-    return checkpoint(sdpa, *inputs, use_reentrant=True)
-
-
-@on_attention_routes
-@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
-@pytest.mark.parametrize("attention", [sdpa, nested], ids=["plain", "nested"])
-@pytest.mark.parametrize("reseeds", [False, True])
-@pytest.mark.parametrize("hooks", [contextlib.nullcontext, torch.autograd.graph.save_on_cpu])
-def test_reentrant_checkpoints_with_and_without_enable_each_keep_their_dropout(
-    device, attention, reseeds, hooks
+@on_gpu
+@each("mask", ["none", "causal", "boolean", "padding", "bias"])
+@each("dropout_p", [0, 0.3])
+@each(
+    ("queries", "keys", "size"),
+    [(1024, 1024, 64), (1001, 777, 40), (770, 1102, 128), (1030, 903, 256)],
+)
+def test_every_pairing_of_our_and_torchs_forward_and_backward(
+    device, mask, dropout_p, queries, keys, size
 ):
+    inputs = randn(device, *((2, 8, n, size) for n in (queries, keys, keys)), grad=True)
+    inputs.append(masks(queries, keys, device)[mask])
+    options = {"dropout_p": dropout_p, "is_causal": mask == "causal"}
+    (expected, state), *others = (paired(*pair, *inputs, **options) for pair in PAIRINGS)
+    for results, its_state in others:
+        assert_near(results, expected)
+        assert [x.stride() for x in results] == [x.stride() for x in expected]
+        assert torch.equal(its_state, state)
+
+
+@on_gpu
+def test_a_row_at_the_lowest_float_gets_the_right_gradient_or_torchs(device):
+    """torch takes it for a row that is all masked."""
+    inputs = worth_taking(device)
+    mask = torch.zeros(1024, 1024, device=device)
+    mask[::7] = torch.finfo(mask.dtype).min
+    results = {pair: paired(*pair, *inputs, mask)[0] for pair in PAIRINGS}
+    with sdpa_kernel(SDPBackend.MATH):
+        torch.manual_seed(5)
+        torch.rand(3, device=device)
+        result = sdpa(*inputs, mask)
+        right = [
+            result,
+            *torch.autograd.grad(result, inputs, torch.randn_like(results[True, True][0])),
+        ]
+    assert_near(results[True, True], right)
+    assert_near(results[False, True][1:], right[1:])
+    assert_near(results[True, False][1:], results[False, False][1:])
+
+
+@on_gpu
+@each("dropout_p", [1e-7, 0.1, 0.5, 0.999])
+@each("keys", [253, 254, 255, 256])
+def test_dropout_keeps_the_very_weights_that_torch_keeps(device, dropout_p, keys):
+    q, k = (torch.zeros(3, 8, n, 256, device=device) for n in (2001, keys))
+    v = torch.eye(keys, 256, device=device).expand_as(k)
+    with torch.random.fork_rng(), enable() as counts:
+        ours = sdpa(q, k, v, dropout_p=dropout_p)
+    assert outcomes(counts) == {"": 1}
+    assert torch.equal(ours != 0, sdpa(q, k, v, dropout_p=dropout_p) != 0)
+
+
+@on_gpu
+def test_a_graph_replays_with_torchs_masks(device):
     inputs = worth_taking(device)
 
-    def under(is_on, work, *arguments):
-        if reseeds:
-            torch.manual_seed(0)
-        with switched(is_on), hooks():
-            return work(*arguments)
+    def replays(forward, backward):
+        def step():
+            with switched(forward):
+                result = sdpa(*inputs, dropout_p=0.2) + sdpa(*inputs, dropout_p=0.4)
+            with switched(backward):
+                return [result.detach(), *torch.autograd.grad(result.square().sum(), inputs)]
 
-    for first, last in itertools.product([True, False], repeat=2):
-        waiting = []
-        for is_on in [first, not first, first]:
-            under(not is_on, torch.no_grad()(sdpa), *inputs, None, 0.5)  # as a teacher would
-            waiting.append(under(is_on, checkpointed_forward, inputs, True, attention))
-        for backward in waiting:
-            under(last, backward)
-            under(last, lambda: checkpointed_forward(inputs, True)())  # a whole step in between
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step()
+        with torch.cuda.graph(graph, stream=stream):
+            outputs = step()
+        torch.cuda.synchronize()
+        torch.manual_seed(1)
+        return [(graph.replay(), [x.clone() for x in outputs])[1] for _ in range(2)]
+
+    expected, *others = (replays(*pair) for pair in PAIRINGS)
+    assert not torch.equal(expected[0][0], expected[1][0])
+    assert_near(others, [expected] * 3)
+
+
+@on_gpu
+@pytest.mark.filterwarnings("ignore:.*while TF32 is allowed")
+@each("reentrant", [False, True])
+def test_nothing_between_a_checkpoint_and_its_backward_pass_matters(device, reentrant):
+    q, k, v = worth_taking(device)
+
+    def gradient(is_on):
+        torch.manual_seed(0)
+        leaf = v.detach().requires_grad_()
+        attend = functools.partial(sdpa, q.detach(), k.detach(), dropout_p=0.1)
+        total = checkpoint(attend, leaf, use_reentrant=reentrant)
+        total = total + checkpoint(
+            enable()(attend) if is_on else attend, leaf, use_reentrant=reentrant
+        )
+        with torch.no_grad():
+            attend(leaf)
+        with switched(is_on), torch_precision("tf32"):
+            total.square().sum().backward()
+        return leaf.grad
+
+    assert_near(gradient(True), gradient(False))
+
+
+@on_gpu
+def test_a_mask_that_torch_copies_may_change_before_backward(device):
+    q, k = randn(device, (1, 1, 1, 8), (1, 1, 5, 8), grad=True)
+    with torch.inference_mode():
+        frozen = torch.zeros(1, 5, device=device)
+    expected = with_gradients(reference, exact(q), exact(k), exact(k))[0]
+    for mask in (frozen.clone(), frozen):
+        with enable() as counts:
+            result = sdpa(q, k, k, mask)
+            if mask is not frozen:
+                mask.fill_(torch.nan)
+            assert torch.autograd.grad(result.sum(), q)[0].isfinite().all()
+        assert outcomes(counts, "_backward") == {"": 1}
+        assert_near(result, expected)
+
+
+@on_gpu
+def test_a_selective_checkpoint_saves_it(device):
+    saved = [aten._scaled_dot_product_efficient_attention.default]
+    contexts = functools.partial(create_selective_checkpoint_contexts, saved)
+    with enable() as counts:
+        checkpoint(
+            sdpa, *worth_taking(device), use_reentrant=False, context_fn=contexts
+        ).sum().backward()
+    assert outcomes(counts) == outcomes(counts, "_backward") == {"": 1}
+
+
+@on_gpu
+@each(
+    "call",
+    [
+        lambda *x: sdpa(*(TwoTensor(one, one.clone()) for one in x)).b,
+        torch.func.grad(lambda *x: sdpa(*x).square().sum(), 2),
+        lambda *x: torch.vmap(sdpa)(*(one[None] for one in x)),
+    ],
+    ids=["subclass", "grad", "vmap"],
+)
+def test_subclasses_and_transforms_reach_it(device, call):
+    inputs = worth_taking(device, grad=False)
+    with enable() as counts:
+        result = call(*inputs)
+    assert set(outcomes(counts)) == {""}
+    assert_near(result, call(*inputs))
 
 
 @on_attention_routes
-@pytest.mark.parametrize("is_on", [False, True])
-def test_a_reentrant_checkpoint_with_the_same_seed_misleads_no_other(device, is_on):
-    inputs = worth_taking(device)
-    torch.manual_seed(0)
-    with switched(is_on):
-        backward = checkpointed_forward(inputs, False)
-    torch.manual_seed(0)
-    with switched(not is_on):
-        checkpointed_forward(inputs, True)()
-    with switched(is_on):
-        backward()
-
-
-@on_attention_routes
-@pytest.mark.parametrize("is_on", [False, True])
-def test_enable_may_cover_part_of_a_reentrant_checkpoint(device, is_on):
-    def both(*inputs):
-        with enable():
-            ours = sdpa(*inputs)
-        return ours + sdpa(*inputs)
-
-    backward = checkpointed_forward(worth_taking(device), True, both)
-    with switched(is_on):
-        backward()
-
-
-@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
-@pytest.mark.parametrize("attention", [sdpa, nested], ids=["plain", "nested"])
-@pytest.mark.parametrize("last", [False, True])
-def test_a_reentrant_checkpoint_may_recompute_on_another_thread(attention, last):
-    """As it does on a GPU."""
-    inputs, kernels, waiting = worth_taking("cpu"), StandIn(), []
-    for is_on in [True, False]:
-        with switched(is_on):
-            waiting.append(kernels.run(lambda: checkpointed_forward(inputs, True, attention)))
-    with switched(last), ThreadPoolExecutor(1) as pool:
-        list(pool.map(kernels.run, waiting))
-    assert len(kernels.steps("key_gradients")) == 1
-
-
-@pytest.mark.parametrize("is_inside", [False, True])
-def test_a_checkpoint_may_be_older_than_the_first_enable(is_inside):
-    run_python(f"""
-        import sys
-        sys.path.insert(0, {str(Path(__file__).parent)!r})
-        from test_attention_enable import StandIn, checkpointed_forward, sdpa, torch, worth_taking
-        from torch_sgemm._extension import _C
-
-        def enabling(*arguments):
-            _C.override_aten("auto", on_cpu=True)
-            return sdpa(*arguments)
-
-        def forward(reentrant, attention):
-            torch.manual_seed(0)
-            return checkpointed_forward(worth_taking("cpu"), reentrant, attention)
-
-        def steps():
-            waiting = [] if {is_inside} else [forward(False, sdpa), forward(True, sdpa)]
-            if waiting:
-                _C.override_aten("auto", on_cpu=True)
-            for backward in [*waiting, forward(True, enabling)]:
-                backward()
-
-        kernels = StandIn()
-        kernels.run(steps)
-        assert len(kernels.steps("forward")) == 2
-    """)
+def test_what_torch_runs_unfused_stays_so_with_our_products(device):
+    q, k, v = worth_taking(device)
+    backends = [SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION]
+    with enable() as counts:
+        sdpa(q[0, 0], k[0, 0], v[0, 0]), sdpa(q[None], k[None], v[None])
+        with sdpa_kernel(backends, set_priority=True):
+            sdpa(q, k, v), sdpa(q, k[:, :2], v[:, :2], enable_gqa=True)
+    assert not outcomes(counts) and counts.taken == 8
 
 
 @pytest.mark.gpu
@@ -389,27 +421,7 @@ def test_usual_shapes_are_taken_and_those_of_mostly_padding_are_not(shape, is_ta
     assert ("" in outcomes(counts)) == is_taken
 
 
-def test_both_passes_of_a_reentrant_checkpoint_get_one_verdict():
-    class FasterInTraining(StandIn):
-        def beats_torch(self, problem, needs_gradients):
-            return needs_gradients
-
-    with enable() as counts:
-        FasterInTraining().run(lambda: checkpointed_forward(worth_taking("cpu"), True)())
-    assert outcomes(counts) == {"": 2}
-
-
-@on_attention_routes
-def test_fake_and_meta_tensors_go_their_own_way(device):
-    inputs = worth_taking(device)
-    with enable() as counts:
-        assert sdpa(*(x.to("meta") for x in inputs)).shape == inputs[0].shape
-        with torch._subclasses.FakeTensorMode() as mode:
-            assert sdpa(*map(mode.from_tensor, inputs)).shape == inputs[0].shape
-    assert not outcomes(counts)
-
-
-@on_attention_routes
+@on_gpu
 @pytest.mark.parametrize("trains", [True, False])
 def test_multihead_attention_is_taken(device, trains):
     """In evaluation it takes its fast path, which calls the same op on a GPU."""
@@ -420,10 +432,10 @@ def test_multihead_attention_is_taken(device, trains):
         with enable() as counts:
             result, _ = layer(x, x, x, need_weights=False)
         assert_near(result, twin(*[exact(x)] * 3, need_weights=False)[0])
-    assert outcomes(counts) == ({"": 1} if trains or device == "cuda" else {})
+    assert outcomes(counts) == {"": 1}
 
 
-@on_attention_routes
+@on_gpu
 @pytest.mark.parametrize("is_padded", [False, True])
 def test_a_transformers_model_is_taken(device, is_padded):
     transformers = pytest.importorskip("transformers")
@@ -449,32 +461,3 @@ def test_a_transformers_model_is_taken(device, is_padded):
         results = step()
     assert outcomes(counts) == {"": 2}
     assert_near(results, step())
-
-
-def test_enabling_is_silent_and_disabling_gives_torchs_attention_back():
-    """It needs a process in which enable() has never run."""
-    run_python(f"""
-        import os, sys, tempfile
-        sys.path.insert(0, {str(Path(__file__).parent)!r})
-        import torch
-        from attention_routes import StandIn, with_gradients, worth_taking
-        from torch_sgemm._extension import _C
-
-        inputs, kernels = worth_taking("cpu"), StandIn()
-        def state():
-            table = torch._C._dispatch_dump_table("aten::scaled_dot_product_attention")
-            results = with_gradients(torch.nn.functional.scaled_dot_product_attention, *inputs)
-            kinds = [(line.split(":")[0], line.split("[")[-1]) for line in table.splitlines()]
-            return kinds, results[0].grad_fn.name(), [x.tolist() for x in results]
-
-        before = state()
-        with tempfile.TemporaryFile() as errors:
-            stderr = os.dup(2)
-            os.dup2(errors.fileno(), 2)
-            _C.override_aten("auto", on_cpu=True)
-            os.dup2(stderr, 2)
-            assert errors.tell() == 0
-        assert kernels.run(state) != before
-        _C.override_aten(None)
-        assert kernels.run(state) == before
-    """)

@@ -74,20 +74,19 @@ def test_a_bias_that_is_the_same_for_all_keys_has_no_gradient(shape):
 def test_only_wanted_gradients_are_computed(wanted):
     inputs = randn("cpu", *[(2, 2, 3, 4)] * 3, (2, 2, 3, 3))
     kernels = lowered(*map(torch.Tensor.requires_grad_, inputs, wanted))
-    assert bool(kernels.launches[0].softmax) == any(wanted)
-    assert len(kernels.steps("key_gradients")) == any(wanted)
-    assert len(kernels.steps("query_gradients")) == (wanted[0] or wanted[3])
+    assert bool(kernels.launches[0].log_sums[0]) == any(wanted)
+    assert len(kernels.launches) == 1 + 3 * any(wanted)
     if any(wanted):
         last = kernels.launches[-1]
-        assert tuple(map(bool, [last.dq[0], last.dk[0], last.dv[0], last.dense])) == wanted
+        assert tuple(map(bool, [last.dq[0], last.dk[0], last.dv[0], last.logits])) == wanted
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_no_softmax_is_kept_without_grad_mode(mode):
+def test_no_log_sum_is_kept_without_grad_mode(mode):
     kernels, inputs = StandIn(), randn("cpu", *[(2, 3, 4)] * 3, grad=True)
     with mode():
         kernels.run(lambda: attention(*inputs))
-    assert [launch.softmax for launch in kernels.launches] == [0]
+    assert [launch.log_sums[0] for launch in kernels.launches] == [0]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -143,6 +142,17 @@ def test_the_longest_batch_dimension_is_not_looped_over():
         assert [launch.batch for launch in launches] == [5] * 6
 
 
+@pytest.mark.parametrize("mask", broadcasts_of((7, 2, 8, 2, 1)), ids=str)
+def test_many_batch_dimensions_fold_into_one_launch(mask):
+    shapes = (7, 2, 8, 2, 3, 2), (2, 8, 1, 4, 2), (7, 1, 8, 2, 4, 3), (*mask, 4)
+    assert len(lowered(*randn("cpu", *shapes, grad=True)).steps("forward")) == 1
+
+
+def test_a_large_mask_is_not_repeated_to_fold_the_batch():
+    inputs = randn("cpu", *[(7, 8, 1, 130, 2)] * 3, (7, 1, 1, 130, 130))
+    assert len(lowered(*inputs).steps("forward")) == 7
+
+
 @pytest.mark.parametrize("shape", [(1, 3, 150, 5), (5, 1, 1, 5), (150, 5), (5, 3, 1, 5)], ids=str)
 @pytest.mark.parametrize("rows", [1, 64, 140, 150, 300, 450, 1000, 2250])
 def test_a_broadcast_bias_gets_its_gradient_through_small_windows(shape, rows):
@@ -156,7 +166,7 @@ def test_a_whole_bias_gets_its_gradient_with_no_window():
     inputs = randn("cpu", *[(2, 3, 150, 2)] * 3, (2, 3, 150, 150), grad=True)
     kernels = StandIn(head_bytes=1)
     *_, grad = kernels.run(lambda: assert_matches_float64(attention, *inputs), scratch_cap=100)
-    assert [launch.dense for launch in kernels.steps("query_gradients")] == [grad.data_ptr()]
+    assert [launch.logits for launch in kernels.steps("query_gradients")] == [grad.data_ptr()]
 
 
 @pytest.mark.parametrize("batch", [(), (3,), (2, 3), (3, 2), (2, 3, 2)], ids=str)

@@ -17,6 +17,7 @@ from attention_routes import (
     with_gradients,
 )
 from op_routes import assert_near, invented_hopper, randn
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.nn.attention.bias import causal_lower_right
@@ -25,6 +26,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from torch_sgemm import scaled_dot_product_attention as attention
+from torch_sgemm._extension import _C
 
 ops = torch.ops.sgemm
 
@@ -152,14 +154,14 @@ def test_the_inner_op_refuses_what_the_kernels_would_misread():
         (x, x, x, x[..., 1:]),
         (x, x, x, x.half()),
     ]:
-        call = functools.partial(ops._attention, *inputs, None, 0, False, None, True, True, False)
+        call = functools.partial(ops._attention, *inputs, None, 0, False, None, True, True)
         with pytest.raises(RuntimeError, match="would not give it"):
             StandIn().run(call)
 
 
-@pytest.mark.parametrize("saved", range(6), ids=["q", "k", "v", "mask", "result", "softmax"])
+@pytest.mark.parametrize("saved", range(6), ids=["q", "k", "v", "mask", "result", "log_sums"])
 @pytest.mark.parametrize(
-    "change", [torch.Tensor.bfloat16, lambda x: x[..., :-2].clone()], ids=["dtype", "shape"]
+    "change", [torch.Tensor.bfloat16, lambda x: x[..., :-2, :].clone()], ids=["dtype", "shape"]
 )
 def test_backward_refuses_what_a_hook_did_not_restore(saved, change):
     places = itertools.count()
@@ -200,6 +202,37 @@ def test_what_the_kernels_do_not_cover_is_torchs():
     kernels.run(uncovered)
     kernels.run(lambda: compare(x, x, x), device=invented_hopper(has_wgmma=False))
     assert not kernels.launches
+
+
+@pytest.mark.parametrize("device", ["cuda", "cuda:77"])
+def test_fake_tensors_trace_whether_or_not_their_gpu_exists(device):
+    with FakeTensorMode():
+        x = torch.empty(2, 4, 300, 64, device=device)
+        assert attention(x, x, x, is_causal=True).shape == x.shape
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": True, "scale": 0.3}, {"p": 0.4}], ids=str)
+def test_the_unfused_way_for_few_queries_and_many_keys(options):
+    def step():
+        inputs = grouped("cpu")
+        ours, theirs = ours_and_exact("cpu", **options)
+        assert ours(*inputs).transpose(1, 2).is_contiguous()
+        for order in (0, 1, 2):
+            assert_near(
+                derivatives(ours, inputs, order), derivatives(theirs, [*map(exact, inputs)], order)
+            )
+
+    kernels = StandIn(unfuses=True)
+    kernels.run(step)
+    assert {launch.step for launch in kernels.launches} <= {"dropout_mask"}
+
+
+@pytest.mark.gpu
+def test_few_queries_divide_many_keys_among_blocks():
+    skip_before_hopper()
+    inputs = randn("cuda", (1, 64, 64), *[(1, 20_000, 64)] * 2, grad=True)
+    launches = _C.report_launches(lambda: assert_matches_float64(attention, *inputs))
+    assert launches and not [x for x in launches if "attention" in x.function]
 
 
 def test_by_name_it_runs_our_kernels_whatever_torch_would_prefer():
@@ -417,10 +450,10 @@ def test_the_ops_fake_kernels_match_the_real_ones(device):
     q, k, v, bias = grouped(device, grad=False)
     q, k = q.transpose(1, 2).contiguous().transpose(1, 2), k[:1].expand_as(k)
     inputs = (q, k, v, bias[None], torch.tensor([5], device=device), 0.2, True, None)
-    out, softmax = ops._attention(*inputs, True, True, False)
+    out, log_sums = ops._attention(*inputs, True, True)
     for op, arguments in [
-        (ops._attention, (*inputs, True, True, False)),
-        (ops._attention_backward, (out.cos(), out, softmax, *inputs, [True, True, False, True])),
+        (ops._attention, (*inputs, True, True)),
+        (ops._attention_backward, (out.cos(), out, log_sums, *inputs, [True, True, False, True])),
         (ops._attention_dropout_mask, (inputs[4], [2, 4, 5, 6], 0.2)),
     ]:
         torch.library.opcheck(op, arguments)

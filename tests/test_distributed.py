@@ -11,6 +11,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from attention_routes import StandIn
 from op_routes import assert_near
 from torch import nn
 
@@ -76,6 +77,26 @@ def check_placements(mesh):
             assert_near(ours(*arguments).full_tensor(), theirs(*tensors))
 
 
+def check_context_parallel(mesh):
+    """Our kernels would attend to this rank's shard alone, so torch's ring gets the call."""
+    from torch.distributed.tensor.experimental import context_parallel
+
+    def outcome(function):
+        x = torch.arange(256.0, device=mesh.device_type).cos().view(1, 2, 16, 8)
+        with context_parallel(mesh, buffers=[x], buffer_seq_dims=[2]):
+            try:
+                return function(x, x, x, is_causal=True).tolist()
+            except (RuntimeError, AssertionError) as error:  # the CPU has no ring
+                return type(error)
+
+    kernels = StandIn()
+    ours = kernels.run(lambda: outcome(torch_sgemm.scaled_dot_product_attention))
+    torchs = outcome(
+        lambda *x, **options: nn.functional.scaled_dot_product_attention(*x, **options)
+    )
+    assert ours == torchs and not kernels.launches
+
+
 def run_rank(device, store, rank, ranks):
     from torch.distributed.fsdp import fully_shard
 
@@ -91,6 +112,7 @@ def run_rank(device, store, rank, ranks):
     check_training(mesh, shard, splits_batch=True)
     check_tensor_parallel(mesh)
     check_placements(mesh)
+    check_context_parallel(mesh)
     dist.barrier()
     dist.destroy_process_group()
     os._exit(0)  # gloo's threads outlive the group, and can abort a Python that is shutting down

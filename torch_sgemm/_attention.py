@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _extension  # noqa: F401  (loading it defines torch.ops.sgemm)
-from ._tracing import PLAIN_TYPES
+from .functional import PLAIN_TYPES
 
 _attention = torch.ops.sgemm._scaled_dot_product_attention.default
 
@@ -24,10 +23,12 @@ def scaled_dot_product_attention(
     """`torch.nn.functional.scaled_dot_product_attention`, fused and in true float32.
 
     torch computes what the kernels do not cover: tensors that are not on a Hopper GPU, other
-    dtypes, head sizes over 256, nested tensors and tensor subclasses.
+    dtypes, head sizes over 256, nested tensors, tensor subclasses and `context_parallel()`.
     """
     tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
-    if all(type(x) in PLAIN_TYPES for x in tensors):
+    # context_parallel() replaces torch's function with one that attends to every rank's keys.
+    is_sharded = F.scaled_dot_product_attention.__module__.startswith("torch.distributed")
+    if all(type(x) in PLAIN_TYPES for x in tensors) and not is_sharded:
         return _attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     return F.scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa

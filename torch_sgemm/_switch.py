@@ -28,7 +28,6 @@ class Request:
 
 _lock = threading.RLock()  # the garbage collector may end a generator's block at any time
 _requests: list[Request] = []
-takes_attention = False  # compiled functions have a guard on it
 
 
 def _renew_lock() -> None:
@@ -49,13 +48,6 @@ def current_kernel() -> str | None:
         return _requests[-1].kernel if _requests else None
 
 
-def _apply() -> None:
-    global takes_attention
-    kernel = current_kernel()
-    takes_attention = kernel == "auto"
-    _C.override_aten(kernel)
-
-
 def add(request: Request) -> None:
     with _lock:
         if request in _requests:
@@ -66,7 +58,7 @@ def add(request: Request) -> None:
             if earlier.is_statement and later.is_statement:
                 _requests.remove(earlier)
         _requests.append(request)
-        _apply()
+        _C.override_aten(request.kernel)
 
 
 def withdraw(request: Request) -> None:
@@ -78,4 +70,4 @@ def withdraw(request: Request) -> None:
             if request.is_block and later.thread == request.thread and not later.is_block:
                 _requests.remove(later)
         _requests.remove(request)
-        _apply()
+        _C.override_aten(current_kernel())

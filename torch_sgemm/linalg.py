@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ._extension import _C
-from ._tracing import PLAIN_TYPES
-from .functional import matmul
+from .functional import PLAIN_TYPES, matmul
 
 __all__ = ["cholesky", "cholesky_ex", "solve_triangular"]
 

@@ -1,4 +1,4 @@
-// Chooses between the three ways forward.
+// Chooses between the three ways forward, and begins backward.
 #include "attention/workspace.h"
 
 namespace sgemm::attention {
@@ -19,6 +19,14 @@ void launch_forward(const Problem& p, const Context& context) {
   const Workspace w = lay_out_workspace(p, Direction::kForward, {context.workspace});
   launch_survey_mask(p, w, context);
   launch_split(p, {}, w, context);
+  launch_weighted_sums(p, w, context);
+}
+
+void launch_backward_split(const Problem& p, const Gradients& gradients, const Context& context) {
+  if (has_short_heads(p)) return;
+  const Workspace w = lay_out_workspace(p, Direction::kBackward, {context.workspace});
+  launch_survey_mask(p, w, context);
+  launch_split(p, gradients.out, w, context);
   launch_weighted_sums(p, w, context);
 }
 

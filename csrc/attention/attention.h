@@ -20,17 +20,32 @@ struct Heads {
   }
 };
 
-// Of a query's logits. One log-sum-exp would lose the sum wherever the peak is huge.
-struct alignas(8) Softmax {
-  float peak, inverse_sum;  // both 0 if every key is masked
+// A number that the host knows, or one that it adds to what the GPU holds.
+struct Counter {
+  uint64_t value = 0;
+  const int64_t* on_gpu = nullptr;
+
+  SGEMM_HOST_DEVICE uint64_t get() const { return on_gpu ? value + *on_gpu : value; }
 };
 
 struct Dropout {
-  float probability = 0;          // under 1
-  const int64_t* seed = nullptr;  // one number, on the GPU; null without dropout
-  // Head h of batch entry b draws from stream first_stream + b * streams_per_batch + h, so that
-  // a part of a call drops the weights that the whole call would.
-  int64_t first_stream = 0, streams_per_batch = 0;
+  float probability = 0;  // under 1
+  Counter seed, offset;   // of torch's generator
+  // Head h of batch entry b is number first_head + b * heads_per_batch + h of the whole call, so
+  // that a part of a call drops the weights that the whole would.
+  int64_t first_head = 0, heads_per_batch = 0;
+  unsigned least_kept = least_above(probability);
+
+  SGEMM_HOST_DEVICE bool is_on() const { return probability > 0; }
+
+  // The least random integer that cuRAND turns into a float over `probability`.
+  static unsigned least_above(float probability) {
+    unsigned most_dropped = 0;
+    for (unsigned bit = 1u << 31; bit && probability > 0; bit /= 2) {
+      if (float(most_dropped | bit) * 0x1p-32f + 0x1p-33f <= probability) most_dropped |= bit;
+    }
+    return most_dropped + (probability >= 0x1p-33f);
+  }
 };
 
 // Every size is at least 1, batch * heads fits an int, and kv_heads divides heads. The GPU must
@@ -45,9 +60,11 @@ struct Problem {
   Heads<const uint8_t> allowed;  // queries x keys, false to mask; or null. Never with a bias
   Dropout dropout;
   Heads<float> out;  // forward writes it, and backward reads it
-  // Dense batch x heads x queries. Forward writes it, unless it is null, and backward reads it.
-  // Without it, forward has a faster way for a few queries.
-  Softmax* softmax;
+  // A column of each query's log-sum-exp; see log_sum.cuh. Forward writes it, unless it is null,
+  // and backward reads it. Without it, forward has a faster way for a few queries.
+  Heads<float> log_sums;
+  int kept_log_sums;  // its rows: 0 if it is null, else the queries and padding up to a multiple of
+                      // 32
 };
 
 struct Gradients {
@@ -59,6 +76,14 @@ struct Gradients {
 struct Window {
   int first_head, heads;
   int first_query, queries;  // the first is a multiple of kTile
+  // Null, or where the gradient of its logits goes, which a bias's gradient is a sum of. It is
+  // heads x queries rows, `pitch` floats apart.
+  float* logits = nullptr;
+  int64_t pitch = 0;
+
+  SGEMM_HOST_DEVICE Output logits_of(int head) const {
+    return {logits + int64_t{head - first_head} * queries * pitch, pitch, 1, 0};
+  }
 };
 
 // Both are linear in the lengths, apart from a byte for each kTile x kTile of a mask.
@@ -67,21 +92,23 @@ size_t backward_workspace_bytes(const Problem& p);
 
 void launch_forward(const Problem& p, const Context& context);
 
-// Backward begins here. The gradients of K and V may wait for the windows, if Q's is wanted too.
+// Backward is these three, in one workspace. The second runs for windows that together hold each
+// query once, and does so even if neither Q's gradient nor the logits' is wanted.
+void launch_backward_split(const Problem& p, const Gradients& gradients, const Context& context);
+void launch_query_gradients(const Problem& p, const Gradients& gradients, const Window& window,
+                            const Context& context);
 void launch_key_gradients(const Problem& p, const Gradients& gradients, const Context& context);
-
-// Then, with the same workspace, this writes Q's gradient for a window. Unless `logits` is null,
-// it gets the gradient of all the window's logits, which a bias's gradient is a sum of. It is a
-// dense window.heads x window.queries x keys.
-void launch_query_gradients(const Problem& p, const Gradients& gradients, Window window,
-                            float* logits, const Context& context);
 
 // Writes a dense batch x heads x queries x keys, which is 1 where dropout keeps the weight. It
 // reads only those four sizes and p.dropout, and needs no workspace.
 void launch_dropout_mask(const Problem& p, uint8_t* kept, const Context& context);
 
-// Whether we expect to be at least as fast as torch. `needs_gradients` stands in for p.softmax,
-// and no pointer but a mask's is looked at.
-bool beats_torch(const Problem& p, bool needs_gradients, const Device& device);
+// Whether we expect to be at least as fast as torch's fused kernel, or for grouped queries that it
+// cannot fuse, as its unfused route. No pointer is followed.
+bool beats_torch(const Problem& p, bool torch_fuses, const Device& device);
+
+// Whether so few queries meet so many keys that products would be faster, as they divide the keys
+// among blocks.
+bool is_faster_unfused(const Problem& p, const Device& device);
 
 }  // namespace sgemm::attention

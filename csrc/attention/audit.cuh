@@ -18,11 +18,12 @@ struct Totals : Fragment<kSize> {
   float reach[2];  // for each row, the sum of those units over the tiles
 };
 
-// Where a warpgroup's totals go, each times its row's factor.
+// Where a warpgroup's totals go, each times its row's factor. Sums of the halves also get back the
+// share that they have lost.
 struct Destination {
   Output to;
   int rows, cols;
-  float factor[2];
+  float factor[2], loss[2];
 };
 
 // Returns a bit for each eight channels of which one fails. A channel passes if it was summed from

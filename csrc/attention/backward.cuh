@@ -1,11 +1,12 @@
 // Backward, in two passes that are mirror images, so that no sum crosses blocks. With P the
 // weights, G the result's gradient, and dS = P (G V' - G . out) that of the logits:
-//   one owns queries (Q and G) while V and K pass, and adds up dQ = dS K;
-//   one owns keys (K and V) while G and Q pass, and adds up dK = dS' Q and dV = P' G.
+//   the first owns queries (Q and G) while V and K pass, and adds up dQ = dS K;
+//   the second owns keys (K and V) while G and Q pass, and adds up dK = dS' Q and dV = P' G.
 #pragma once
 
 #include "attention/dropout.cuh"
 #include "attention/logits.cuh"
+#include "attention/row_sums.cuh"
 #include "ptx/exponential.cuh"
 
 namespace sgemm::attention {
@@ -16,8 +17,6 @@ enum Sums { kOfOwn = 1, kOfValues = 2, kOfBoth = 3 };
 struct BackwardArguments {
   Heads<const float> out_gradient;
   Heads<float> of_own, of_values;
-  // For a pass that owns queries; see launch_query_gradients().
-  float* of_logits;
   Window window;
 };
 
@@ -26,16 +25,24 @@ using Backward = Pipeline<S, kOwns, kSums & kOfOwn ? 2 : 1>;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
+// "Logit" names Q or K, and "value" names G or V.
+struct OwnNotes {
+  RowNotes logit, value;
+  float inverse_sum[2] = {1, 1};  // of a query's weights
+};
+
+// Returns whether it must run again, with the notes that it has corrected.
 template <class Products, Owns kOwns, Sums kSums, class S>
-__device__ __forceinline__ void differentiate(const Pass& pass, const BackwardArguments& to,
-                                              Backward<S, kOwns, kSums>& pipeline) {
+__device__ __forceinline__ bool differentiate(const Pass& pass, const BackwardArguments& to,
+                                              Backward<S, kOwns, kSums>& pipeline, OwnNotes& own) {
   constexpr bool kByQueries = kOwns == Owns::kQueries;
+  constexpr bool kChecksRows = kByQueries && !Products::kRepeats;
   const Problem& p = pass.p;
-  // "Logit" names Q or K, and "value" names G or V.
-  const RowNotes own_logit = pipeline.own_notes(0);
-  RowNotes own_value = pipeline.own_notes(1);
-  for (float& unit : own_value.unit) unit *= scale_of_kept(p);
+  const auto factor_of = [&](int row) {
+    return own.inverse_sum[row] * (scale_of_kept(p) / Products::kExcess);
+  };
   Totals<S::kSize> of_own = {}, of_values = {};
+  RowSums row_sums;
 
   pipeline.for_each_step([&](Step step) {
     Scores weights, gradients;
@@ -51,42 +58,41 @@ __device__ __forceinline__ void differentiate(const Pass& pass, const BackwardAr
       g_times_v.start(gradients, pipeline.own(1), value_tile.entries);
     }
     if constexpr (S::kSlots > 1) start_logits();
-    Kept kept;
-    if (p.dropout.seed) kept = Kept::draw<kOwns>(p, step.at);
+    Kept<kOwns> kept;
+    if (p.dropout.is_on()) kept.draw(p, step.at);
     if constexpr (kSums & kOfOwn) {
       g_times_v.template finish<(S::kSlots > 1)>(gradients);
       Scores products = gradients;
-      if (p.dropout.seed) kept.drop_others(products);
+      if (p.dropout.is_on()) kept.drop_others(products);
       products.for_each([&](float x, int row, int col) {
         gradients(row, col) =
-            fmaf(x * of_column(value_tile.notes.unit, col), own_value.unit[row],
-                 -(kByQueries ? own_value.extra[row] : of_column(value_tile.notes.extra, col)));
+            fmaf(x * of_column(value_tile.notes.unit, col), own.value.unit[row],
+                 -(kByQueries ? own.value.extra[row] : of_column(value_tile.notes.extra, col)));
       });
     }
     if constexpr (kSums == kOfOwn) pipeline.template release<0>();
     if constexpr (S::kSlots == 1) start_logits();
 
-    logits.finish(weights, pass, step, own_logit, logit_tile->notes);
+    logits.finish(weights, pass, step, own.logit, logit_tile->notes);
     weights.for_each([&](float& x, int row, int col) {
       x = flushed_exp(
-          x - (kByQueries ? own_logit.extra[row] : of_column(logit_tile->notes.extra, col)));
+          x - (kByQueries ? own.logit.extra[row] : of_column(logit_tile->notes.extra, col)));
       if constexpr (kSums & kOfOwn) gradients(row, col) *= x;
     });
+    if constexpr (kChecksRows) row_sums.add(weights, gradients);
     if constexpr (kSums & kOfValues) {
-      if (p.dropout.seed) kept.drop_others(weights);
+      if (p.dropout.is_on()) kept.drop_others(weights);
       const auto passing =
           pipeline.template passing<0>(value_tile, step.at, to.out_gradient, p.value_size);
       Products::template add_weighted<false>(of_values, weights, passing, [] {});
       pipeline.template release<0>();
     }
     if constexpr (kSums & kOfOwn) {
-      if (kByQueries && !Products::kRepeats && to.of_logits) {
+      if (kChecksRows && to.window.logits) {
         const int query = step.at.query_tile * kTile - to.window.first_query,
                   key = step.at.key_tile * kTile;
-        const Output window{to.of_logits, p.keys, 1, int64_t{to.window.queries} * p.keys};
-        gradients.store(window.from(pipeline.head() - to.window.first_head, query, key),
-                        to.window.queries - query, p.keys - key,
-                        {1 / Products::kExcess, 1 / Products::kExcess});
+        gradients.store(to.window.logits_of(pipeline.head()).from(0, query, key),
+                        to.window.queries - query, p.keys - key, {factor_of(0), factor_of(1)});
       }
       const auto passing =
           pipeline.template passing<1>(*logit_tile, step.at, kByQueries ? p.k : p.q, p.head_size);
@@ -95,18 +101,44 @@ __device__ __forceinline__ void differentiate(const Pass& pass, const BackwardAr
     pipeline.template release<1>();
   });
 
-  const auto destination = [&](Heads<float> x, int size, float factor) -> Destination {
-    const int first = pipeline.tile() * kTile;
-    const int end = to.window.first_query + to.window.queries;
-    factor /= Products::kExcess;
-    return {pipeline.own_matrix_of(x).from(0, first, 0), end - first, size, {factor, factor}};
+  const int first = pipeline.tile() * kTile;
+  const int rows = to.window.first_query + to.window.queries - first;
+  bool is_off = false;
+  if constexpr (kChecksRows) {
+    const RowSums::Verdict verdict = row_sums.correct(own.value.extra, own.inverse_sum, rows);
+    is_off = to.window.logits ? verdict.moves_mean || verdict.moves_sum
+                              : verdict.moves_mean && to.of_own.data;
+    write_query_notes<S::kSize>(pass.w, pipeline.head(), pipeline.tile(), rows, own.value,
+                                own.inverse_sum);
+  }
+  const auto destination = [&](Heads<float> x, int size, float scale, float loss) -> Destination {
+    return {pipeline.own_matrix_of(x).from(0, first, 0),
+            rows,
+            size,
+            {scale * factor_of(0), scale * factor_of(1)},
+            {loss, loss}};
   };
   if (kSums & kOfOwn && to.of_own.data) {
-    pipeline.template deliver<Products, 1>(of_own, destination(to.of_own, p.head_size, p.scale));
+    const float loss = pass.losses.of_weighted + pass.losses.of_g_times_v;
+    pipeline.template deliver<Products, 1>(of_own,
+                                           destination(to.of_own, p.head_size, p.scale, loss));
   }
   if (kSums & kOfValues && to.of_values.data) {
     pipeline.template deliver<Products, 0>(
-        of_values, destination(to.of_values, p.value_size, scale_of_kept(p)));
+        of_values, destination(to.of_values, p.value_size, 1, pass.losses.of_weighted));
+  }
+  return is_off;
+}
+
+template <class Products, Owns kOwns, Sums kSums, class S>
+__device__ __forceinline__ void differentiate_and_check(const Pass& pass,
+                                                        const BackwardArguments& to,
+                                                        Backward<S, kOwns, kSums>& pipeline,
+                                                        OwnNotes& own) {
+#pragma unroll 1
+  for (bool is_last = kOwns == Owns::kKeys;; is_last = true) {
+    const bool is_off = differentiate<Products, kOwns, kSums, S>(pass, to, pipeline, own);
+    if (is_last || !pipeline.rewinds_if(is_off)) return;
   }
 }
 
@@ -118,9 +150,14 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   Backward<S, kOwns, kSums> pipeline(pass);
   pipeline.start_loading();
-  if (pipeline.is_plain()) return differentiate<Plain<S>, kOwns, kSums, S>(pass, to, pipeline);
-  differentiate<Halves<S>, kOwns, kSums, S>(pass, to, pipeline);
-  if (pipeline.rewinds()) differentiate<Repair<S>, kOwns, kSums, S>(pass, to, pipeline);
+  OwnNotes own{pipeline.own_notes(0), pipeline.own_notes(1)};
+  if (pipeline.is_plain()) {
+    return differentiate_and_check<Plain<S>, kOwns, kSums, S>(pass, to, pipeline, own);
+  }
+  differentiate_and_check<Halves<S>, kOwns, kSums, S>(pass, to, pipeline, own);
+  if (pipeline.rewinds_if(pipeline.has_failed_audit())) {
+    differentiate<Repair<S>, kOwns, kSums, S>(pass, to, pipeline, own);
+  }
 #endif
 }
 
@@ -130,9 +167,11 @@ void launch_backward(S shape, const Problem& p, const BackwardArguments& to,
                      const Context& context) {
   const Workspace w = lay_out_workspace(p, Direction::kBackward, {context.workspace});
   const auto schedule = Schedule::of(shape, kOwns, p, to.window, context.device);
-  const Pass pass = kOwns == Owns::kQueries
-                        ? Pass{p, w, schedule, {w.q, w.g}, {w.v, w.k}, to.of_logits != nullptr}
-                        : Pass{p, w, schedule, {w.k, w.v}, {w.g, w.q}, false};
+  const Losses losses(p, kOwns);
+  const Pass pass =
+      kOwns == Owns::kQueries
+          ? Pass{p, w, schedule, losses, {w.q, w.g}, {w.v, w.k}, to.window.logits != nullptr}
+          : Pass{p, w, schedule, losses, {w.k, w.v}, {w.g, w.q}, false};
   launch(backward<S, kOwns, kSums>, Backward<S, kOwns, kSums>::grid_for(schedule), context, pass,
          to);
 }

@@ -42,36 +42,47 @@ double unfused_time(const Sizes& s) {
                            : 42 + s.heads * (width * (5.9 * rows + 8.8 * cols) + 9.3 * rows * cols);
 }
 
+int seen_keys_of(const Problem& p) { return p.is_causal ? std::min(p.keys, p.queries) : p.keys; }
+
+Sizes sizes_of(const Problem& p, const Device& device) {
+  const int keys = seen_keys_of(p);
+  return {1.0 * p.batch * p.heads / device.sm_count,
+          1.0 * p.batch * p.kv_heads / device.sm_count,
+          p.queries,
+          p.keys,
+          keys,
+          p.is_causal && p.queries > kTile ? 1 - 0.5 * keys / p.queries : 1,
+          std::max(p.head_size, p.value_size),
+          p.bias.data || p.allowed.data,
+          p.kept_log_sums > 0};
+}
+
+constexpr double kMargin = 1.25;  // the estimates err by about that much
+
 }  // namespace
 
-bool beats_torch(const Problem& p, bool needs_gradients, const Device& device) {
-  constexpr double kMargin = 1.25;  // the estimates err by about that much
+bool beats_torch(const Problem& p, bool torch_fuses, const Device& device) {
+  const Sizes s = sizes_of(p, device);
   const double heads = 1.0 * p.batch * p.heads;
-  const int keys = p.is_causal ? std::min(p.keys, p.queries) : p.keys;
-  const bool torch_fuses = p.heads == p.kv_heads && (p.head_size | p.value_size) % 4 == 0;
-  const int size = std::max(p.head_size, p.value_size);
   // With one wide query, torch's unfused products win, unless repeating K and V is most of its
   // time.
-  const bool repeats_much = p.heads > p.kv_heads && heads >= 32 && !needs_gradients;
-  if (!torch_fuses && p.queries == 1 && size > 128 && !repeats_much) return false;
+  const bool repeats_much = heads >= 32 && !s.needs_gradients;
+  if (!torch_fuses && p.queries == 1 && s.size > 128 && !repeats_much) return false;
   if (has_short_heads(p)) return true;
-  if (size < 4) return false;  // nearly all padding
-  if (!needs_gradients && is_for_decoding(p)) {
+  if (is_for_decoding(p)) {
     const bool hides_latency =
-        p.queries == 1 || keys >= 512 || (heads >= device.sm_count && p.queries <= 4);
-    return !torch_fuses || (hides_latency && heads * p.queries * keys >= 1 << 12);
+        p.queries == 1 || s.seen_keys >= 512 || (s.heads >= 1 && p.queries <= 4);
+    return !torch_fuses || (hides_latency && heads * p.queries * s.seen_keys >= 1 << 12);
   }
-  const Sizes sizes{heads / device.sm_count,
-                    1.0 * p.batch * p.kv_heads / device.sm_count,
-                    p.queries,
-                    p.keys,
-                    keys,
-                    p.is_causal && p.queries > kTile ? 1 - 0.5 * keys / p.queries : 1,
-                    size,
-                    p.bias.data || p.allowed.data,
-                    needs_gradients};
-  return (torch_fuses ? fused_time(sizes) : unfused_time(sizes)) >
-         kMargin * our_time(sizes, padded_size(p));
+  return (torch_fuses ? fused_time(s) : unfused_time(s)) > kMargin * our_time(s, padded_size(p));
+}
+
+bool is_faster_unfused(const Problem& p, const Device& device) {
+  constexpr int kLeastKeys = 16 * kTile;
+  const Sizes s = sizes_of(p, device);
+  const bool leaves_sms_idle = s.heads * ceil_div(p.queries, kTile) < 1;
+  return leaves_sms_idle && s.seen_keys >= kLeastKeys && !is_for_decoding(p) &&
+         kMargin * unfused_time(s) < our_time(s, padded_size(p));
 }
 
 }  // namespace sgemm::attention

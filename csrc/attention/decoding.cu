@@ -211,7 +211,7 @@ __global__ void merge_slices(const __grid_constant__ Problem p, const __grid_con
 // split pass that costs about four sets.
 bool is_for_decoding(const Problem& p) {
   const int64_t group = p.heads / p.kv_heads;
-  return !p.softmax && !p.dropout.seed && group * p.queries <= kRows * (4 + group);
+  return !p.kept_log_sums && !p.dropout.is_on() && group * p.queries <= kRows * (4 + group);
 }
 
 size_t decoding_workspace_bytes(const Problem& p, const Device& device) {

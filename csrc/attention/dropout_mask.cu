@@ -10,7 +10,8 @@ __global__ void write_mask(const __grid_constant__ Problem p, uint8_t* to) {
   const int head = blockIdx.x / key_tiles / query_tiles;
   const Place at{head / p.heads, head % p.heads, int(blockIdx.x / key_tiles % query_tiles),
                  int(blockIdx.x % key_tiles)};
-  const Kept kept = Kept::draw<Owns::kQueries>(p, at);
+  Kept<Owns::kQueries> kept;
+  kept.draw(p, at);
   Scores{}.for_each([&](float, int row, int col) {
     const int query = at.query_tile * kTile + Scores::first_row() + 8 * row,
               key = at.key_tile * kTile + Scores::first_col() + col;

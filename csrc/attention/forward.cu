@@ -1,6 +1,7 @@
 // Forward. A warpgroup owns 64 queries, and K and V pass by. The softmax is kept relative to the
 // largest logit so far, and the totals fade whenever that rises.
 #include "attention/dropout.cuh"
+#include "attention/log_sum.cuh"
 #include "attention/logits.cuh"
 #include "ptx/exponential.cuh"
 #include "tile/lanes.cuh"
@@ -44,46 +45,20 @@ class RunningSoftmax {
   }
 
   // The whole warp calls it.
-  __device__ __forceinline__ Softmax finish(int row) const {
-    const float sum = sum_over_warp<4>(sum_[row]);
-    return {finite_peak(row), sum == 0 ? 0 : 1 / sum};
-  }
+  __device__ __forceinline__ float sum(int row) const { return sum_over_warp<4>(sum_[row]); }
 
- private:
   __device__ __forceinline__ float finite_peak(int row) const {
     return peak_[row] == -INFINITY ? 0 : peak_[row];
   }
 
+ private:
   float peak_[2] = {-INFINITY, -INFINITY}, sum_[2] = {};  // the sum of this lane's columns
 };
 
-// The guard may refuse a head only in backward, so plain heads find their softmax and their result
-// again. Backward's logits must be those of its softmax, bit for bit, or a large one would ruin its
-// weight. And unless G . out comes from the same weights, an offset in K does not cancel in dQ.
-// The whole warp calls it.
-template <int kSize>
-__device__ __forceinline__ void write_notes(const Workspace& w, int head, int tile, int row,
-                                            Softmax softmax, Totals<kSize>& totals,
-                                            const Destination& out) {
-  Tokens<kSize>& g = w.g.at<kSize>(head, tile);
-  const int token = totals.first_row() + 8 * row;
-  float g_times_out = 0;
-  totals.for_each([&](float x, int its_row, int col) {
-    if (its_row != row || token >= out.rows) return;
-    const auto& eight = g.entries.plain[col / 8][g.entries.plain_slot(token)];
-    g_times_out = fmaf(eight.at[totals.first_col() + col % 8], x * out.factor[row], g_times_out);
-  });
-  g_times_out = sum_over_warp<4>(g_times_out);
-  if (totals.first_col() > 0 || token >= out.rows) return;
-  w.q.at<kSize>(head, tile).notes.extra[token] = softmax.peak;
-  g.notes.unit[token] = softmax.inverse_sum;
-  g.notes.extra[token] = g_times_out * softmax.inverse_sum;
-}
-
-template <class Products, class S>
+// In backward it finds the softmax alone.
+template <class Products, bool kIsForBackward, class S>
 __device__ __forceinline__ void attend(const Pass& pass, Forward<S>& pipeline) {
   const Problem& p = pass.p;
-  const bool is_for_backward = Products::kIsPlain && pass.w.is_for_backward();
   const RowNotes queries = pipeline.own_notes(0);
   RunningSoftmax softmax;
   Totals<S::kSize> totals = {};
@@ -92,38 +67,44 @@ __device__ __forceinline__ void attend(const Pass& pass, Forward<S>& pipeline) {
     Logits<Products, Owns::kQueries> logits;
     const auto& keys = pipeline.take();
     logits.start(scores, pipeline.own(0), keys.entries);
-    Kept kept;
-    if (p.dropout.seed) kept = Kept::draw<Owns::kQueries>(p, step.at);
+    Kept<Owns::kQueries> kept;
+    if (!kIsForBackward && p.dropout.is_on()) kept.draw(p, step.at);
     logits.finish(scores, pass, step, queries, keys.notes);
     pipeline.template release<0>();
     softmax.add(scores);
-    if (p.dropout.seed) kept.drop_others(scores);
+    if (p.dropout.is_on()) kept.drop_others(scores);
 
     const auto& values = pipeline.take();
-    const auto passing = pipeline.template passing<1>(values, step.at, p.v, p.value_size);
-    Products::template add_weighted<false>(totals, scores, passing, [&] {
-      if (__all_sync(~0u, softmax.fade[0] == 1 && softmax.fade[1] == 1)) return;
-      totals.for_each([&](float& x, int row, int) { x *= softmax.fade[row]; });
-      totals.reach[0] *= softmax.fade[0], totals.reach[1] *= softmax.fade[1];
-    });
+    if constexpr (!kIsForBackward) {
+      const auto passing = pipeline.template passing<1>(values, step.at, p.v, p.value_size);
+      Products::template add_weighted<false>(totals, scores, passing, [&] {
+        if (__all_sync(~0u, softmax.fade[0] == 1 && softmax.fade[1] == 1)) return;
+        totals.for_each([&](float& x, int row, int) { x *= softmax.fade[row]; });
+        totals.reach[0] *= softmax.fade[0], totals.reach[1] *= softmax.fade[1];
+      });
+    }
     pipeline.template release<1>();
   });
 
-  const int head = pipeline.head(), first_query = pipeline.tile() * kTile;
+  const int first_query = pipeline.tile() * kTile;
   Destination out{pipeline.own_matrix_of(p.out).from(0, first_query, 0), p.queries - first_query,
                   p.value_size};
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const Softmax result = softmax.finish(row);
-    out.factor[row] = result.inverse_sum * scale_of_kept(p) / Products::kExcess;
+    const float peak = softmax.finite_peak(row), sum = softmax.sum(row);
+    out.factor[row] = (sum == 0 ? 0 : 1 / sum) * scale_of_kept(p) / Products::kExcess;
+    out.loss[row] = sum == 1 ? 0 : pass.losses.of_weighted;  // a lone term loses nothing
     const int token = totals.first_row() + 8 * row;
-    if (is_for_backward) {
-      write_notes(pass.w, head, pipeline.tile(), row, result, totals, out);
-    } else if (p.softmax && totals.first_col() == 0 && token < out.rows && !Products::kRepeats) {
-      p.softmax[int64_t{head} * p.queries + first_query + token] = result;
+    if (totals.first_col() > 0 || Products::kRepeats) continue;
+    if (!kIsForBackward) {
+      keep_log_sum(p, pipeline.own_matrix_of(p.log_sums), first_query + token, peak, sum);
+    } else if (token < out.rows) {
+      const float log_sum = log_sum_of(peak, sum);
+      pass.w.q.template at<S::kSize>(pipeline.head(), pipeline.tile()).notes.extra[token] =
+          is_coarse(log_sum) ? peak : log_sum;
     }
   }
-  if (!is_for_backward) pipeline.template deliver<Products, 1>(totals, out);
+  if (!kIsForBackward) pipeline.template deliver<Products, 1>(totals, out);
 }
 
 #endif  // sm_90a
@@ -133,11 +114,24 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
     forward(const __grid_constant__ Pass pass) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   Forward<S> pipeline(pass);
-  if (pass.w.is_for_backward() && !pipeline.is_plain()) return;
   pipeline.start_loading();
-  if (pipeline.is_plain()) return attend<Plain<S>>(pass, pipeline);
-  attend<Halves<S>>(pass, pipeline);
-  if (pipeline.rewinds()) attend<Repair<S>>(pass, pipeline);
+  if (pipeline.is_plain()) return attend<Plain<S>, false>(pass, pipeline);
+  attend<Halves<S>, false>(pass, pipeline);
+  if (pipeline.rewinds_if(pipeline.has_failed_audit())) attend<Repair<S>, false>(pass, pipeline);
+#endif
+}
+
+template <class S>
+__global__ void __launch_bounds__(S::kThreads, S::kResident)
+    find_coarse_softmaxes(const __grid_constant__ Pass pass) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  Forward<S> pipeline(pass);
+  const RowNotes notes = pipeline.own_notes(0);
+  const bool needs_it = is_coarse(notes.extra[0]) || is_coarse(notes.extra[1]);
+  if (!__syncthreads_or(pipeline.has_tile() && needs_it)) return;
+  pipeline.start_loading();
+  if (pipeline.is_plain()) return attend<Plain<S>, true>(pass, pipeline);
+  attend<Halves<S>, true>(pass, pipeline);
 #endif
 }
 
@@ -148,8 +142,9 @@ void launch_weighted_sums(const Problem& p, const Workspace& w, const Context& c
     using S = decltype(shape_for<size>());
     const auto schedule =
         Schedule::of(S{}, Owns::kQueries, p, {0, p.batch * p.heads, 0, p.queries}, context.device);
-    launch(forward<S>, Forward<S>::grid_for(schedule), context,
-           {p, w, schedule, {w.q}, {w.k, w.v}, false});
+    launch(w.is_for_backward() ? find_coarse_softmaxes<S> : forward<S>,
+           Forward<S>::grid_for(schedule), context,
+           {p, w, schedule, Losses(p, Owns::kQueries), {w.q}, {w.k, w.v}, false});
   });
 }
 

@@ -11,7 +11,8 @@ struct Logits : Products::template Product<kOwns, kLogitRun> {
   __device__ __forceinline__ void finish(Scores& scores, const Pass& pass, Step step,
                                          const RowNotes& own, const Notes& passing) {
     Products::template Product<kOwns, kLogitRun>::finish(scores);
-    const float scale = pass.p.scale / Products::kExcess;
+    const float scale =
+        (Products::kIsPlain ? pass.p.scale : pass.losses.restored_scale) / Products::kExcess;
     const float factor[2] = {own.unit[0] * scale, own.unit[1] * scale};
     scores.for_each([&](float& x, int row, int col) {
       x = __fmul_rn(x * of_column(passing.unit, col), factor[row]);

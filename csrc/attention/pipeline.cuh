@@ -58,6 +58,7 @@ struct Pass {
   Problem p;
   Workspace w;
   Schedule schedule;
+  Losses losses;
   Operand own[2], passing[2];
   bool visits_hidden;  // tiles that are wholly masked
 };
@@ -151,15 +152,22 @@ class Pipeline {
   // Stores the weighted sums of a passing operand, and audits those from the halves.
   template <class Products, int kWhich>
   __device__ __forceinline__ void deliver(Totals<kSize>& totals, const Destination& d) {
-    totals.store(d.to, d.rows, d.cols, d.factor, Products::kRepeats ? failed_[kWhich] : ~0u);
-    if constexpr (!Products::kIsPlain && !Products::kRepeats) {
+    if constexpr (Products::kIsPlain || Products::kRepeats) {
+      totals.store(d.to, d.rows, d.cols, d.factor, Products::kRepeats ? failed_[kWhich] : ~0u);
+    } else {
+      const float lost[2] = {d.factor[0] * d.loss[0], d.factor[1] * d.loss[1]};
+      Fragment<kSize> restored = totals;
+      restored.for_each([&](float& x, int row, int) { x = fmaf(x, d.factor[row], x * lost[row]); });
+      restored.store(d.to, d.rows, d.cols, {1, 1});
       failed_[kWhich] = audit(totals, d, pass_.passing[kWhich].nonzero[kv_head_]);
     }
   }
 
-  // The whole block calls it. If an audit has failed, the same tiles pass again.
-  __device__ __forceinline__ bool rewinds() {
-    if (!__syncthreads_or(failed_[0] || failed_[1])) return false;
+  __device__ __forceinline__ bool has_failed_audit() const { return failed_[0] || failed_[1]; }
+
+  // The whole block calls it. If any thread asks, the same tiles pass again.
+  __device__ __forceinline__ bool rewinds_if(bool is_asked) {
+    if (!__syncthreads_or(is_asked)) return false;
     filling_ = taking_, ahead_ = {};
     fill_ring();
     return true;
@@ -197,16 +205,15 @@ class Pipeline {
     const Problem& p = pass_.p;
     const int first = kTile * (kAreKeys ? at.key_tile : at.query_tile);
     const int head = kAreKeys ? kv_head_ - at.batch * p.kv_heads : at.head;
-    const Softmax* softmax = nullptr;
-    if (!kAreKeys && kWhich == 0) {
-      softmax = p.softmax + int64_t{at.batch * p.heads + head} * p.queries + first;
-    }
+    const float* inverse_sums =
+        !kAreKeys && kWhich == 0 ? pass_.w.inverse_sums_of(at.batch * p.heads + head, at.query_tile)
+                                 : nullptr;
     return {tile,
             failed_[kWhich],
             x.of(at.batch, head).from(0, first, 0),
             (kAreKeys ? p.keys : p.queries) - first,
             size,
-            softmax};
+            inverse_sums};
   }
 
   template <int kWhich>

@@ -1,4 +1,4 @@
-// The two products that every pass is made of, on tensor cores and in plain float32:
+// The two products that every pass is made of, from float16 halves and from plain floats:
 //   scores    own tokens times passing tokens, along the channels;
 //   weighted  scores times the passing tokens, along those tokens, added to the totals.
 #pragma once
@@ -7,10 +7,11 @@
 
 #include "attention/audit.cuh"
 #include "attention/channels.cuh"
+#include "ptx/mma.cuh"
 #include "ptx/wgmma.cuh"
 #include "tile/lanes.cuh"
+#include "tile/shrinkage.h"
 #include "tile/split.cuh"
-#include "tile/warp_sum.cuh"
 
 namespace sgemm::attention {
 
@@ -18,14 +19,30 @@ namespace sgemm::attention {
 // stays when G . out, which is nearly equal if V has an offset, is taken from it.
 constexpr int kLogitRun = 128, kGradientRun = 64;
 
+// The shares by which truncation shrinks the halves' sums of ordinary data; see docs/accuracy.md.
+struct Losses {
+  float restored_scale;  // of the logits
+  float of_weighted, of_g_times_v;
+
+  Losses(const Problem& p, Owns owns)
+      : restored_scale(p.scale * (1.0 + of_sum(p.head_size, kLogitRun))),
+        of_weighted(of_sum(owns == Owns::kQueries ? p.keys : p.queries, kTile)),
+        of_g_times_v(of_sum(p.value_size, kGradientRun)) {}
+
+  // A term loses in its own instruction, and in those that follow it in its run.
+  static float of_sum(int terms, int run) {
+    return kLossPerTruncation * kUnitRoundoff * (1 + ceil_div(at_most(terms, run), 16)) / 2;
+  }
+};
+
 // A passing tile, and where its tokens lie in the user's tensor.
 template <int kSize>
 struct Passing {
   const Tokens<kSize>& tile;
   unsigned failed_eights;  // in the audit of the pass before
   Input tokens;
-  int count, size;         // of the tokens from there on, and of each
-  const Softmax* softmax;  // G's weights lack their queries' inverse sums; null for the others
+  int count, size;            // of the tokens from there on, and of each
+  const float* inverse_sums;  // which G's weights lack; null for the others
 
   __device__ __forceinline__ void apply_units(Scores& weights) const {
     weights.for_each([&](float& x, int, int col) { x *= of_column(tile.notes.unit, col); });
@@ -144,8 +161,61 @@ struct Halves {
   }
 };
 
+// Plain floats are multiplied in float64, whose tensor cores are as fast as float32 FMA on Hopper
+// and read far less shared memory. The order of a sum's terms is free, so a thread gives each
+// instruction two neighbours, as it holds them.
+template <int kColumns>
+struct WideSums {
+  double at[kColumns / 8][4] = {};
+
+  // Adds eight terms to each sum. column(i) gives a pair for the ith eight columns.
+  template <class Column>
+  __device__ __forceinline__ void add(float2 upper, float2 lower, Column column) {
+    const double a[4] = {upper.x, lower.x, upper.y, lower.y};
+#pragma unroll
+    for (int i = 0; i < kColumns / 8; ++i) {
+      const float2 pair = column(i);
+      mma_float64(at[i], a, {pair.x, pair.y});
+    }
+  }
+
+  // entry(token, i) gives channel lane / 4 of the ith eight, for a token counted from the thread's
+  // first column.
+  template <class Entry>
+  __device__ __forceinline__ void add_weighted(Scores& weights, Entry entry) {
+#pragma unroll
+    for (int token = 0; token < kTile; token += 8) {
+      const float* four = weights.at[token / 8];
+      add({four[0], four[1]}, {four[2], four[3]},
+          [&](int i) { return float2{entry(token, i), entry(token + 1, i)}; });
+    }
+  }
+
+  __device__ __forceinline__ float operator()(int row, int col) const {
+    return at[col / 8][2 * row + col % 2];
+  }
+};
+
+constexpr int kWideChannels = 32;
+
+// Adds `factor` times the weighted sums to kWideChannels of the totals, from `first` on.
+template <int kSize, class Entry>
+__device__ __forceinline__ void add_wide_sums(Totals<kSize>& totals, Scores& weights, int first,
+                                              float factor, Entry entry) {
+  WideSums<kWideChannels> sums;
+  pin_registers(weights.at);  // or all of them would stay in float64 from one call to the next
+  sums.add_weighted(weights, entry);
+#pragma unroll
+  for (int own = 0; own < kSize; own += kWideChannels) {
+    if (own != first) continue;
+    Fragment<kWideChannels>{}.for_each([&](float, int row, int col) {
+      totals(row, own + col) = fmaf(sums(row, col), factor, totals(row, own + col));
+    });
+  }
+}
+
 // A second pass for the channels that fail the audit. Its scores are the first's, bit for bit, and
-// it multiplies them with the user's own tensor in plain float32.
+// it multiplies them with the user's own tensor.
 template <class Shape>
 struct Repair : Halves<Shape> {
   static constexpr int kSize = Shape::kSize;
@@ -156,42 +226,21 @@ struct Repair : Halves<Shape> {
                                                       const Passing<kSize>& passing,
                                                       Meanwhile meanwhile) {
     meanwhile();
-    const int lane = threadIdx.x % 32, count = passing.count - weights.first_col();
-    if (passing.softmax) {
+    const int count = passing.count - weights.first_col();
+    if (passing.inverse_sums) {
       weights.for_each([&](float& x, int, int col) {
-        if (col < count) x *= passing.softmax[weights.first_col() + col].inverse_sum;
+        if (col < count) x *= passing.inverse_sums[weights.first_col() + col];
       });
     }
 #pragma unroll 1
-    for (unsigned left = passing.failed_eights; left; left &= left - 1) {
-      // Each four lanes read one of the eight channels, and then lend it to the others.
-      const int eight = __ffs(left) - 1, channel = 8 * eight + lane / 4;
-      const float* entry = passing.tokens.from(0, weights.first_col(), channel).data;
-      float entries[kTile / 4];
-#pragma unroll
-      for (int i = 0; i < kTile / 4; ++i) {
-        entries[i] = channel < passing.size && Scores::nth_col(i) < count ? *entry : 0;
-        entry += (i % 2 ? 7 : 1) * passing.tokens.row_stride;
-      }
-      Fragment<8> own = {};
-#pragma unroll 1
-      for (int pair = 0; pair < 4; ++pair) {
-        Fragment<8> sums = {};
-#pragma unroll
-        for (int i = 0; i < kTile / 2; ++i) {
-          const int col = i % 2, token = Scores::nth_col(i / 2);
-          const float x = __shfl_sync(~0u, entries[i / 2], 8 * pair + 4 * col + lane % 4);
-          sums(0, col) = fmaf(weights(0, token), x, sums(0, col));
-          sums(1, col) = fmaf(weights(1, token), x, sums(1, col));
-        }
-        sums.for_each([&](float x, int row, int col) {
-          x = sum_over_warp<4>(x);
-          if (pair == lane % 4) own(row, col) = x * (kHaveExcess ? 1 : Repair::kExcess);
-        });
-      }
-      totals.for_each([&](float& x, int row, int col) {
-        if (col / 8 == eight) x += own(row, col % 8);
-      });
+    for (int first = 0; first < kSize; first += kWideChannels) {
+      if ((passing.failed_eights >> first / 8) % (1 << kWideChannels / 8) == 0) continue;
+      const int channel = first + threadIdx.x % 32 / 4;
+      const Input own = passing.tokens.from(0, weights.first_col(), channel);
+      add_wide_sums(
+          totals, weights, first, kHaveExcess ? 1 : Repair::kExcess, [&](int token, int i) {
+            return token < count && 8 * i < passing.size - channel ? own(token, 8 * i) : 0;
+          });
     }
   }
 };
@@ -207,17 +256,23 @@ struct Plain {
   struct Product {
     __device__ __forceinline__ void start(Scores& scores, const Entries<kSize>& own,
                                           const Entries<kSize>& passing) {
-      scores = {};
-      const float* rows = own.plain[0][own.plain_slot(scores.first_row())].at;
-      const float* cols = passing.plain[0][passing.plain_slot(scores.first_col())].at;
-#pragma unroll 1
-      for (int offset = 0; offset < kSize * kTile; offset += 8 * kTile) {
-        scores.for_each([&](float& sum, int row, int col) {
-          float a[8], b[8];
-          read_runs<4>(a, rows + offset + 8 * 8 * row);
-          read_runs<4>(b, cols + offset + 8 * passing.plain_slot(col));
-          add_dot_product(sum, a, b);
-        });
+      constexpr int kTokens = kTile / 2;
+      const auto pairs_of = [](const Entries<kSize>& x, int token) {
+        return reinterpret_cast<const float2*>(x.plain[0][x.plain_slot(token)].at) +
+               threadIdx.x % 4;
+      };
+      constexpr int kNextEight = 8 * 4, kNextChannels = kTile * 4;  // in pairs
+#pragma unroll
+      for (int first = 0; first < kTile; first += kTokens) {
+        const float2* rows = pairs_of(own, scores.first_row());
+        const float2* cols = pairs_of(passing, first + threadIdx.x % 32 / 4);
+        WideSums<kTokens> sums;
+#pragma unroll 2
+        for (int i = 0; i < kSize / 8; ++i, rows += kNextChannels, cols += kNextChannels) {
+          sums.add(rows[0], rows[kNextEight], [&](int eight) { return cols[eight * kNextEight]; });
+        }
+        Fragment<kTokens>{}.for_each(
+            [&](float, int row, int col) { scores(row, first + col) = sums(row, col); });
       }
     }
 
@@ -232,25 +287,12 @@ struct Plain {
     meanwhile();
     passing.apply_units(weights);
     const Entries<kSize>& entries = passing.tile.entries;
-#pragma unroll
-    for (int first = 0; first < kSize; first += Shape::kChannelsAtOnce) {
-      Fragment<Shape::kChannelsAtOnce> sum = {};
 #pragma unroll 1
-      for (int holder = 0; holder < 4; ++holder) {
-        const float* tokens = entries.plain[first / 8][holder].at + sum.first_col();
-#pragma unroll
-        for (int i = 0; i < kTile / 4; ++i) {
-          const int token = Scores::nth_col(i);
-          const float weight[2] = {__shfl_sync(~0u, weights(0, token), holder, 4),
-                                   __shfl_sync(~0u, weights(1, token), holder, 4)};
-          sum.for_each([&](float& x, int row, int col) {
-            const float2 pair = reinterpret_cast<const float2&>(
-                tokens[col / 8 * 8 * kTile + 8 * entries.plain_slot(token)]);
-            x = fmaf(weight[row], col % 2 ? pair.y : pair.x, x);
-          });
-        }
-      }
-      sum.for_each([&](float x, int row, int col) { totals(row, first + col) += x; });
+    for (int first = 0; first < kSize; first += kWideChannels) {
+      const float* own = entries.plain[first / 8][threadIdx.x % 4].at + threadIdx.x % 32 / 4;
+      add_wide_sums(totals, weights, first, 1, [&](int token, int i) {
+        return own[8 * (i * kTile + entries.plain_slot(token))];
+      });
     }
   }
 };

@@ -14,16 +14,12 @@ auto shape_for() {
 
 }  // namespace
 
-void launch_query_gradients(const Problem& p, const Gradients& gradients, Window window,
-                            float* logits, const Context& context) {
-  if (!gradients.q.data && !logits) return;
-  if (has_short_heads(p)) {  // one launch finds all the gradients that are still wanted
-    return launch_short_backward(p, gradients.q.data ? gradients : Gradients{gradients.out}, window,
-                                 logits, context);
-  }
+void launch_query_gradients(const Problem& p, const Gradients& gradients, const Window& window,
+                            const Context& context) {
+  if (has_short_heads(p)) return launch_short_backward(p, gradients, window, context);
   with_padded_size(p, [&](auto size) {
-    launch_backward<Owns::kQueries, kOfOwn>(
-        shape_for<size>(), p, {gradients.out, gradients.q, {}, logits, window}, context);
+    launch_backward<Owns::kQueries, kOfOwn>(shape_for<size>(), p,
+                                            {gradients.out, gradients.q, {}, window}, context);
   });
 }
 

@@ -2,6 +2,7 @@
 // multiplying them, so a block keeps a whole head in shared memory and works in plain float32.
 // Backward finds the softmax again, and so reads neither forward's nor the result.
 #include "attention/channels.cuh"
+#include "attention/log_sum.cuh"
 #include "attention/mask.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/exponential.cuh"
@@ -42,8 +43,7 @@ struct Arguments {
   Problem p;
   Layout layout;
   Gradients gradients;
-  int first_head;
-  float* of_logits;
+  Window window;
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -209,7 +209,7 @@ struct Head {
 
   __device__ __forceinline__ Head(const Arguments& args, const Layout& at)
       : p(args.p),
-        number(args.first_head + blockIdx.x),
+        number(args.window.first_head + blockIdx.x),
         batch(unsigned(number) / p.heads),
         head(number - batch * p.heads),
         q(of(p.q), at.q, at.query_rows, p.queries, p.head_size),
@@ -250,7 +250,7 @@ struct Head {
     __syncthreads();
   }
 
-  // Calls note(query, its softmax) in one thread for each query.
+  // Calls note(query, its peak, its sum) in one thread for each query.
   template <class Note>
   __device__ __forceinline__ void find_weights(Note note) {
     Square<kColumns> products;
@@ -272,7 +272,7 @@ struct Head {
       sum = sum_over_columns(sum);
       const float inverse_sum = sum == 0 ? 0 : 1 / sum;
       for (float& x : weights.at[row]) x *= inverse_sum;
-      if (col_in_warp() == 0 && query < p.queries) note(query, Softmax{peak, inverse_sum});
+      if (col_in_warp() == 0 && query < p.queries) note(query, peak, sum);
     }
     weights.share();
   }
@@ -287,10 +287,12 @@ __global__ void __launch_bounds__(kMostThreads, 5)
   const Problem& p = args.p;
   Head<kColumns> head(args, args.layout);
   head.finish_loading();
+  const auto keep = [&](int query, float peak, float sum) {
+    keep_log_sum(p, head.of(p.log_sums), query, peak, sum);
+  };
+  if (threadIdx.x < 32) keep(p.queries + threadIdx.x, 0, 0);
   if (!head.has_queries()) return;
-  head.find_weights([&](int query, Softmax softmax) {
-    if (p.softmax) p.softmax[int64_t{head.number} * p.queries + query] = softmax;
-  });
+  head.find_weights(keep);
   __syncwarp();
   store_weighted<Owns::kQueries, Square<kColumns>::kPitch>(head.of(p.out), p.queries, head.v, 1);
 #endif
@@ -309,7 +311,7 @@ __global__ void __launch_bounds__(kMostThreads, 4)
 
   Square<kColumns> of_logits;
   if (head.has_queries()) {
-    head.find_weights([](int, Softmax) {});
+    head.find_weights([](int, float, float) {});
     of_logits.add_product(g, head.v);
     float mean[kRows] = {};
     head.weights.for_each([&](float weight, int row, int col) {
@@ -319,12 +321,11 @@ __global__ void __launch_bounds__(kMostThreads, 4)
     of_logits.for_each(
         [&](float& x, int row, int col) { x = (x - mean[row]) * head.weights.at[row][col]; });
   }
-  if (args.of_logits) {
-    float* first =
-        args.of_logits + (int64_t{blockIdx.x} * p.queries + query_of(0)) * p.keys + key_of(0);
+  if (args.window.logits) {
+    float* first = &args.window.logits_of(head.number)(query_of(0), key_of(0));
     of_logits.for_each([&](float x, int row, int col) {
       if (query_of(row) >= p.queries || !head.has_key(col)) return;
-      (first + row * kRows * p.keys)[col * kColumnLanes] = x;
+      (first + row * kRows * args.window.pitch)[col * kColumnLanes] = x;
     });
   }
 
@@ -339,33 +340,33 @@ __global__ void __launch_bounds__(kMostThreads, 4)
 }
 
 template <int kColumns = 1>
-void launch_short(const Arguments& args, int heads, const Context& context) {
+void launch_short(const Arguments& args, const Context& context) {
   if constexpr (kColumns < kTile / kColumnLanes) {
-    if (args.layout.columns > kColumns) return launch_short<kColumns + 1>(args, heads, context);
+    if (args.layout.columns > kColumns) return launch_short<kColumns + 1>(args, context);
   }
   const bool is_backward = args.gradients.out.data;
   const int warps = ceil_div(std::max(args.p.queries, args.p.keys), kWarpRows);
   launch(is_backward ? short_backward<kColumns> : short_forward<kColumns>,
-         {heads, dim3(32 * warps), (is_backward ? args.layout.end : args.layout.g) * sizeof(float)},
+         {args.window.heads, dim3(32 * warps),
+          (is_backward ? args.layout.end : args.layout.g) * sizeof(float)},
          context, args);
 }
 
 }  // namespace
 
-// Both directions must agree, since the other backward needs the bits of its own forward's logits.
 bool has_short_heads(const Problem& p) {
   constexpr int kMostBytes = 112 << 10;  // two blocks on an SM
-  return p.queries <= kTile && p.keys <= kTile && p.heads == p.kv_heads &&
-         p.dropout.probability == 0 && Layout(p).end * sizeof(float) <= kMostBytes;
+  return p.queries <= kTile && p.keys <= kTile && p.heads == p.kv_heads && !p.dropout.is_on() &&
+         Layout(p).end * sizeof(float) <= kMostBytes;
 }
 
 void launch_short_forward(const Problem& p, const Context& context) {
-  launch_short({p, Layout(p), {}, 0, nullptr}, p.batch * p.heads, context);
+  launch_short({p, Layout(p), {}, {0, p.batch * p.heads}}, context);
 }
 
-void launch_short_backward(const Problem& p, const Gradients& gradients, Window window,
-                           float* logits, const Context& context) {
-  launch_short({p, Layout(p), gradients, window.first_head, logits}, window.heads, context);
+void launch_short_backward(const Problem& p, const Gradients& gradients, const Window& window,
+                           const Context& context) {
+  launch_short({p, Layout(p), gradients, window}, context);
 }
 
 }  // namespace sgemm::attention

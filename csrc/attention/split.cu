@@ -59,15 +59,22 @@ struct Share {
     for (int i = 0; i < 8 * kEights; ++i) visit(fabsf(at[i / 8][i % 8]), i / 8 * 32 + i % 8);
   }
 
-  // The token's product with its row of the result.
-  __device__ __forceinline__ float times_result(const Arguments& args, int head, int tile) const {
+  struct Sums {
+    float of_terms, of_sizes;
+  };
+
+  // The token's product with its row of the result, as it was before dropout's scale.
+  __device__ __forceinline__ Sums times_result(const Arguments& args, int head, int tile) const {
     const Heads<float>& out = args.p.out;
     const Share other({out.data, out.batch_stride, out.head_stride, out.row_stride, out.col_stride},
                       args.sources[kG], head, tile);
-    float sum = 0;
+    float sum = 0, sizes = 0;
 #pragma unroll
-    for (int i = 0; i < 8 * kEights; ++i) sum = fmaf(at[i / 8][i % 8], other.at[i / 8][i % 8], sum);
-    return sum_over_warp<4>(sum);
+    for (int i = 0; i < 8 * kEights; ++i) {
+      const float x = at[i / 8][i % 8], y = other.at[i / 8][i % 8];
+      sum = fmaf(x, y, sum), sizes = fmaf(fabsf(x), fabsf(y), sizes);
+    }
+    return {sum_over_warp<4>(sum) * (1 - args.p.dropout.probability), sum_over_warp<4>(sizes)};
   }
 };
 
@@ -98,6 +105,7 @@ __device__ __forceinline__ Summary merged_over_warp(Summary x) {
   x.largest_sum = __reduce_max_sync(~0u, x.largest_sum);
   x.most_faint = __reduce_max_sync(~0u, x.most_faint);
   x.sharpness = __reduce_max_sync(~0u, x.sharpness);
+  x.largest_terms = __reduce_max_sync(~0u, x.largest_terms);
 #pragma unroll
   for (int i = 0; i < kSize / 32; ++i) x.nonzero.bits[i] = __reduce_or_sync(~0u, x.nonzero.bits[i]);
   return x;
@@ -148,17 +156,18 @@ __device__ __forceinline__ void split_tile(const Arguments& args) {
   const float unit = unit_of(__uint_as_float(summary.largest));
 
   const int row = tile * kTile + x.token();
-  Softmax softmax{};
-  if (args.direction == Direction::kBackward && (name == kQ || name == kG) && row < source.tokens) {
-    softmax = args.p.softmax[int64_t{head} * source.tokens + row];
+  float extra = INFINITY;  // gives the padding no weights
+  if (name == kG) {
+    const auto sums = x.times_result(args, head, tile);
+    extra = sums.of_terms * (kHalvesScale * kHalvesScale);
+    summary.largest_terms = __float_as_uint(sums.of_sizes);
+  } else if (args.direction == Direction::kBackward && name == kQ && row < source.tokens) {
+    extra = args.p.log_sums.of(head / source.heads, head % source.heads)(row, 0);
   }
-  const float extra = name != kG ? softmax.peak
-                                 : x.times_result(args, head, tile) *
-                                       (softmax.inverse_sum * kHalvesScale * kHalvesScale);
   Tokens<kSize>& to = source.to.at<kSize>(head, tile);
   write_halves(x, unit, to.entries);
   if (threadIdx.x % 4 == 0) {
-    to.notes.unit[x.token()] = name == kG ? unit * softmax.inverse_sum : unit;
+    to.notes.unit[x.token()] = unit;
     to.notes.extra[x.token()] = extra;
   }
 
@@ -183,7 +192,11 @@ __device__ __forceinline__ void write_plain(const Arguments& args, int name, uns
     for (int j = 0; j < 8; ++j) eight.at[j] = x.at[i][j];
     to.entries.plain[x.eight(i)][to.entries.plain_slot(x.token())] = eight;
   }
-  if (threadIdx.x % 4 == 0) to.notes.unit[x.token()] = 1, to.notes.extra[x.token()] = 0;
+  // Forward may have run on the halves, with other logits, so Q gets a log-sum-exp that is coarse.
+  const float extra = name == kG ? x.times_result(args, head, tile).of_terms
+                      : tile * kTile + x.token() < source.tokens ? 0
+                                                                 : INFINITY;
+  if (threadIdx.x % 4 == 0) to.notes.unit[x.token()] = 1, to.notes.extra[x.token()] = extra;
 }
 
 // The whole warp calls it.

@@ -45,10 +45,11 @@ union alignas(128) Entries {
 // An entry is (high + low) * unit / kHalvesScale, or plain * unit.
 constexpr float kHalvesScale = 0x1p14f;
 
+// Backward's pass that owns the queries multiplies both of G's by the inverse sum of the weights.
 struct Notes {
-  float unit[kTile];  // a power of two, but G's includes its query's inverse sum
-  // In backward, Q's is its peak. G's is G . out times the inverse sum, and scaled as a product of
-  // two tokens' entries is.
+  float unit[kTile];  // a power of two
+  // In backward, Q's is what to take from its logits. G's is G . out, without dropout's scale, and
+  // scaled as a product of two tokens' entries is.
   float extra[kTile];
 };
 
@@ -68,7 +69,8 @@ struct Summary {
   // Of V and G in backward: the most faint entries in a token, with its zeros and padding, and the
   // greatest share that one entry has of its token's sum. Tokens of zeros do not count.
   unsigned most_faint, sharpness;
-  Channels nonzero;  // but in forward, Q and K have none
+  unsigned largest_terms;  // of G: a token's sum of |G| |out|
+  Channels nonzero;        // but in forward, Q and K have none
 };
 
 struct Operand {
@@ -103,7 +105,8 @@ enum class Owns { kQueries, kKeys };
 
 struct Workspace {
   Operand q, k, v, g;
-  uint8_t* is_plain;  // the guard's verdict on each head of K, and on all that meets it
+  uint8_t* is_plain;    // the guard's verdict on each head of K, and on all that meets it
+  float* inverse_sums;  // in backward, for each query of each tile
   MaskShape mask;
   Heads<Coverage> coverage;  // null without a mask
   // For each Owns, and numbered as the coverage is. Null unless the mask is small and much reused.
@@ -111,6 +114,9 @@ struct Workspace {
   size_t bytes;
 
   SGEMM_HOST_DEVICE bool is_for_backward() const { return g.tiles > 0; }
+  SGEMM_HOST_DEVICE float* inverse_sums_of(int64_t head, int tile) const {
+    return inverse_sums + (head * g.tiles + tile) * kTile;
+  }
 };
 
 enum class Direction { kForward, kBackward };
@@ -143,6 +149,7 @@ inline Workspace lay_out_workspace(const Problem& p, Direction direction, Arena 
   Workspace w{operand(p.heads, p.queries), operand(p.kv_heads, p.keys), operand(p.kv_heads, p.keys),
               operand(p.heads, direction == Direction::kBackward ? p.queries : 0),
               arena.take<uint8_t>(p.batch * p.kv_heads)};
+  w.inverse_sums = arena.take<float>(int64_t{p.batch} * p.heads * w.g.tiles * kTile);
   if (p.bias.data) lay_out_mask(p, p.bias, direction, arena, w);
   if (p.allowed.data) lay_out_mask(p, p.allowed, direction, arena, w);
   w.bytes = arena.bytes;
@@ -153,13 +160,13 @@ inline Workspace lay_out_workspace(const Problem& p, Direction direction, Arena 
 void launch_survey_mask(const Problem&, const Workspace&, const Context&);
 void launch_split(const Problem&, Heads<const float> out_gradient, const Workspace&,
                   const Context&);
-// In backward, this finds the softmax and G . out again for plain heads, and writes their notes.
+// In backward, this only finds the softmax again where forward's log-sum-exp will not do.
 void launch_weighted_sums(const Problem&, const Workspace&, const Context&);
 
 // A way for both directions that needs no workspace.
 bool has_short_heads(const Problem&);
 void launch_short_forward(const Problem&, const Context&);
-void launch_short_backward(const Problem&, const Gradients&, Window, float* logits, const Context&);
+void launch_short_backward(const Problem&, const Gradients&, const Window&, const Context&);
 
 // A way forward for a few queries, if the heads are not short.
 bool is_for_decoding(const Problem&);

@@ -8,8 +8,6 @@
 
 namespace sgemm {
 
-constexpr float kUnitRoundoff = 0x1p-24f;
-
 __device__ __forceinline__ void count_entry(Census& census, float x) {
   const unsigned bits = __float_as_uint(x + 0.f);  // without -0
   census.nonzero += (bits | -bits) >> 31;          // a comparison compiles to slower code
@@ -111,7 +109,6 @@ __device__ __forceinline__ Truncations truncations_of(const Census& census, Summ
 // sum with a product in it is an explicit FMA, which leaves the compiler no choice.
 __device__ __forceinline__ float estimate_loss(const Census& census, Summation sums,
                                                DenseRow dense) {
-  constexpr float kLossPerTruncation = 0.6f;
   constexpr unsigned kBeyondFloat16 = (1 << 13) - 1;
   Truncations count{1, dense.followers, static_cast<float>(dense.counted)};
   const bool is_usual =

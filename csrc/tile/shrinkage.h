@@ -8,6 +8,9 @@
 
 namespace sgemm {
 
+constexpr float kUnitRoundoff = 0x1p-24f;
+constexpr float kLossPerTruncation = 0.6f;  // in u
+
 // Of one row or column. Only integers, so the order in which threads merge theirs does not matter.
 struct Census {
   unsigned nonzero = 0, negative = 0;  // among the entries that were counted

@@ -193,6 +193,7 @@ class Override final : public c10::OperatorKernel {
 
 void register_overrides() {
   override_attention();
+  override_grouped_queries();
   override_convolutions();
   override_solvers();
   override_grouped();

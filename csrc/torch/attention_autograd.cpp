@@ -2,7 +2,7 @@
 // gradients always come from the kernels, so create_graph=True alone keeps memory linear.
 #include <torch/library.h>
 
-#include "torch/attention_tangents.h"
+#include "torch/attention_unfused.h"
 #include "torch/backward_node.h"
 
 namespace sgemm {
@@ -29,7 +29,7 @@ struct RuleBase {
   }
 };
 
-// The inputs are Q, K, V and the mask. It also saves the result and the Softmax.
+// The inputs are Q, K, V and the mask. It also saves the result and the log-sum-exps.
 struct AttentionRule : RuleBase {
   static constexpr const char* kName = "SgemmAttentionBackward";
   static constexpr size_t kSaved = 7;
@@ -80,37 +80,39 @@ AttentionInputs primals_of(const AttentionInputs& x) {
   return {primal(x.q), primal(x.k), primal(x.v), primal(x.mask), x.seed};
 }
 
-std::tuple<Tensor, Tensor> attention_autograd(
-    c10::DispatchKeySet keys, const Tensor& q, const Tensor& k, const Tensor& v,
-    const OptionalTensor& mask, const OptionalTensor& seed, double dropout_p, bool is_causal,
-    std::optional<double> scale, bool tokens_first, bool keeps_softmax, bool is_counted) {
+std::tuple<Tensor, Tensor> attention_autograd(c10::DispatchKeySet keys, const Tensor& q,
+                                              const Tensor& k, const Tensor& v,
+                                              const OptionalTensor& mask,
+                                              const OptionalTensor& seed, double dropout_p,
+                                              bool is_causal, std::optional<double> scale,
+                                              bool tokens_first, bool keeps_log_sums) {
   const AttentionInputs x{q, k, v, or_undefined(mask), or_undefined(seed)};
   const AttentionOptions options{dropout_p, is_causal, scale};
   const bool needs_gradients = autograd::compute_requires_grad(q, k, v, x.mask);
-  auto [out, softmax] = call_attention(
-      x, options, {tokens_first, keeps_softmax || needs_gradients, is_counted}, keys);
+  auto [out, log_sums] =
+      call_attention(x, options, {tokens_first, keeps_log_sums || needs_gradients}, keys);
   if (needs_gradients) {
     const auto node = make_node(AttentionRule{{options}}, q, k, v, x.mask);
     // The alias shares the result's version, so a write is noticed, and makes no cycle.
-    node->save({q, k, v, x.mask, x.seed, out.detach(), softmax});
+    node->save({q, k, v, x.mask, x.seed, out.detach(), log_sums});
     autograd::set_history(out, node);
   }
   if (const auto tangents = tangents_of(x)) {
     set_tangent(out, AttentionTangents(primals_of(x), options, *tangents).of_result());
   }
-  return {out, softmax};
+  return {out, log_sums};
 }
 
-// The result and the Softmax only spare it work, so no derivative flows through them.
+// The result and the log-sum-exps only spare it work, so no derivative flows through them.
 std::tuple<Tensor, Tensor, Tensor, Tensor> backward_autograd(
-    c10::DispatchKeySet keys, const Tensor& grad, const Tensor& out, const Tensor& softmax,
+    c10::DispatchKeySet keys, const Tensor& grad, const Tensor& out, const Tensor& log_sums,
     const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
     const OptionalTensor& seed, double dropout_p, bool is_causal, std::optional<double> scale,
     ForEachInput<bool> wanted) {
   const AttentionInputs x{q, k, v, or_undefined(mask), or_undefined(seed)};
   const AttentionOptions options{dropout_p, is_causal, scale};
   ForEachInput<Tensor> grads =
-      call_attention_backward(grad, out, softmax, x, options, wanted, keys);
+      call_attention_backward(grad, out, log_sums, x, options, wanted, keys);
   if (autograd::compute_requires_grad(q, k, v, x.mask, grad)) {
     const auto node = make_node(BackwardRule{{options}, wanted}, q, k, v, x.mask, grad);
     node->save({q, k, v, x.mask, x.seed, grad});
@@ -125,7 +127,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward_autograd(
         AttentionTangents(primals_of(x), options, *tangents).of_gradients(primal(grad), wanted);
   }
   if (const Tensor dgrad = tangent(grad); dgrad.defined()) {
-    of_grad = call_attention_backward(dgrad, primal(out), softmax, primals_of(x), options, wanted);
+    of_grad = call_attention_backward(dgrad, primal(out), log_sums, primals_of(x), options, wanted);
   }
   for (size_t i = 0; i < grads.size(); ++i) {
     if (!wanted[i]) continue;

@@ -1,12 +1,13 @@
 #include "torch/attention_call.h"
 
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/randint.h>
 
 #include <limits>
 
 #include "torch/attention_kernels.h"
 #include "torch/attention_lowering.h"
-#include "torch/attention_tracing.h"
+#include "torch/attention_unfused.h"
 
 namespace sgemm {
 namespace {
@@ -42,6 +43,32 @@ Tensor with_sizes(const Tensor& operand, c10::SymDimVector sizes, const SymInt& 
   return has_them ? x : x.expand_symint(sizes);
 }
 
+bool has_static_sizes(const AttentionInputs& x) {
+  const auto is_static = [](const Tensor& y) {
+    return !y.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+  };
+  return is_static(x.q) && is_static(x.k) && is_static(x.v) &&
+         (!x.mask.defined() || is_static(x.mask));
+}
+
+// A launch takes one batch dimension. Where the others would make many launches, this joins them,
+// unless that would repeat a mask that is larger than its operands.
+void fold_batch(AttentionInputs& x) {
+  constexpr int64_t kMostLaunches = 6, kMostRepeatedLogits = 128 * 128;
+  const at::DimVector batch(x.q.sizes().slice(0, x.q.dim() - 3));
+  const int64_t entries = c10::multiply_integers(batch);
+  if (entries <= kMostLaunches * *std::max_element(batch.begin(), batch.end())) return;
+  if (x.mask.defined()) {
+    at::DimVector sizes(x.mask.sizes());
+    const int64_t masks = c10::multiply_integers(sizes.begin(), sizes.end() - 3);
+    const bool repeats = masks > 1 && masks < entries;
+    if (repeats && x.mask.size(-2) * x.mask.size(-1) > kMostRepeatedLogits) return;
+    if (repeats) std::copy(batch.begin(), batch.end(), sizes.begin());
+    x.mask = x.mask.expand(sizes).flatten(0, -4);
+  }
+  for (Tensor* operand : {&x.q, &x.k, &x.v}) *operand = operand->flatten(0, -4);
+}
+
 }  // namespace
 
 c10::SmallVector<Tensor, 4> AttentionArguments::tensors() const {
@@ -55,6 +82,12 @@ bool AttentionArguments::are_dense() const {
   return std::all_of(all.begin(), all.end(), [](const Tensor& x) {
     return x.defined() && !x.is_nested() && x.layout() == at::kStrided;
   });
+}
+
+bool AttentionArguments::need_gradients() const {
+  const auto all = tensors();
+  return at::GradMode::is_enabled() &&
+         std::any_of(all.begin(), all.end(), std::mem_fn(&Tensor::requires_grad));
 }
 
 AttentionCall::AttentionCall(const AttentionArguments& arguments) : arguments_(arguments) {
@@ -129,11 +162,9 @@ void AttentionCall::check_mask() const {
               ", but takes one that broadcasts to ", c10::SymIntArrayRef(logits));
 }
 
-Outcome AttentionCall::coverage() const {
-  const Tensor &q = arguments_.query, &k = arguments_.key, &v = arguments_.value;
+Outcome coverage_of(const Tensor& q, const Tensor& k, const Tensor& v) {
   if (q.scalar_type() != at::kFloat) return Outcome::kNotFloat32;
-  const AttentionKernels* kernels = attention_kernels_for(q.device());
-  if (!kernels) return Outcome::kNoWgmma;
+  if (!attention_kernels_for(q.device())) return Outcome::kNoWgmma;
   for (const Tensor* x : {&q, &k, &v}) {
     if (!TORCH_GUARD_OR_FALSE(x->sym_size(-1).sym_le(attention::kMostHeadSize))) {
       return Outcome::kHeadSize;
@@ -141,36 +172,33 @@ Outcome AttentionCall::coverage() const {
     if (known_equal(x->sym_numel(), 0)) return Outcome::kEmptyOrHuge;
   }
   // A guard on a dynamic length would narrow the range that the user has declared.
-  for (const SymInt& size : {heads_, q.sym_size(-2), k.sym_size(-2)}) {
+  for (const SymInt& size :
+       {sym_size_of(q, -3), sym_size_of(k, -3), q.sym_size(-2), k.sym_size(-2)}) {
     if (size.maybe_as_int() > kLargestSize) return Outcome::kEmptyOrHuge;
   }
   return Outcome::kTaken;
 }
 
-bool AttentionCall::beats_torch(bool needs_gradients) const {
-  const AttentionArguments& a = arguments_;
-  attention::Problem p = problem_without_data(a.query, a.key, a.value, or_undefined(a.mask));
-  int64_t batch = 1;
-  for (const SymInt& size : batch_sizes_) batch *= likely_value(size);
-  p.heads = likely_value(heads_);
-  p.kv_heads = likely_value(kv_heads_);
-  p.batch = at_most(batch, kLargestSize / p.heads);
-  p.is_causal = a.is_causal;
-  p.dropout.probability = a.dropout_p;
-  // A traced mask has no address, and any will do.
-  static const float any_bias = 0;
-  static const uint8_t any_flag = 0;
-  if (a.mask && a.mask->is_floating_point()) p.bias.data = &any_bias;
-  if (a.mask && !a.mask->is_floating_point()) p.allowed.data = &any_flag;
-  return attention_kernels_for(a.query.device())->beats_torch(p, needs_gradients, a.query.device());
-}
-
-Tensor AttentionCall::run(bool tokens_first, bool is_counted) const {
+AttentionInputs AttentionCall::broadcast_inputs() const {
   const AttentionArguments& a = arguments_;
   AttentionInputs inputs{with_sizes(a.query, batch_sizes_, heads_),
                          with_sizes(a.key, batch_sizes_, kv_heads_),
                          with_sizes(a.value, batch_sizes_, kv_heads_)};
   if (a.mask) inputs.mask = with_rank(*a.mask, inputs.q.dim());
+  return inputs;
+}
+
+bool AttentionCall::beats_unfused_torch() const {
+  const AttentionArguments& a = arguments_;
+  const attention::Problem p =
+      problem_for_estimates(broadcast_inputs(), {a.dropout_p, a.is_causal}, a.need_gradients());
+  return attention_kernels_for(a.query.device())
+      ->beats_torch(p, /*torch_fuses=*/false, a.query.device());
+}
+
+Tensor AttentionCall::run(bool tokens_first) const {
+  const AttentionArguments& a = arguments_;
+  AttentionInputs inputs = broadcast_inputs();
   AttentionOptions options{0, a.is_causal, a.scale};
   const bool drops_all = static_cast<float>(a.dropout_p) == 1;
   if (a.dropout_p > 0 && !drops_all) {
@@ -179,7 +207,17 @@ Tensor AttentionCall::run(bool tokens_first, bool is_counted) const {
     inputs.seed = at::randint(kSeeds, {1}, a.query.options().dtype(at::kLong));
     options.dropout_p = a.dropout_p;
   }
-  Tensor out = std::get<0>(call_attention(inputs, options, {tokens_first, false, is_counted}));
+  bool is_unfused = false;
+  if (has_static_sizes(inputs)) {
+    fold_batch(inputs);
+    is_unfused = attention_kernels_for(a.query.device())
+                     ->is_faster_unfused(problem_for_estimates(inputs, options, a.need_gradients()),
+                                         a.query.device());
+  }
+  Tensor out = is_unfused ? unfused_attention(inputs, options)
+                          : std::get<0>(call_attention(inputs, options, {tokens_first, false}));
+  if (is_unfused && tokens_first) out = out.transpose(-3, -2).contiguous().transpose(-3, -2);
+  if (out.dim() < rank_) out = out.unflatten_symint(0, batch_sizes_);
   while (out.dim() > rank_) out = out.squeeze(0);
   return drops_all ? out.mul(0) : out;
 }

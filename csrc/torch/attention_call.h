@@ -24,24 +24,28 @@ struct AttentionArguments {
   c10::SmallVector<Tensor, 4> tensors() const;
 
   bool are_dense() const;
+  bool need_gradients() const;
 };
+
+constexpr const char* kAttention = "scaled_dot_product_attention";  // in report()
+
+// kTaken, or why our kernels cannot compute it.
+Outcome coverage_of(const Tensor& query, const Tensor& key, const Tensor& value);
 
 class AttentionCall {
  public:
   // The tensors are dense. It raises on bad input.
   explicit AttentionCall(const AttentionArguments& arguments);
 
-  // kTaken, or why our kernels cannot compute it.
-  Outcome coverage() const;
-
-  // These two need a call that is covered.
-  bool beats_torch(bool needs_gradients) const;
-  Tensor run(bool tokens_first, bool is_counted) const;
+  // These two need a call that is covered, and the first one whose sizes are not dynamic.
+  bool beats_unfused_torch() const;
+  Tensor run(bool tokens_first) const;
 
  private:
   void check_tensors() const;
   void find_sizes();
   void check_mask() const;
+  AttentionInputs broadcast_inputs() const;
 
   const AttentionArguments& arguments_;
   c10::SymDimVector batch_sizes_;  // before the heads; at least one

@@ -6,7 +6,6 @@
 #include <limits>
 
 #include "torch/attention_kernels.h"
-#include "torch/attention_tracing.h"
 #include "torch/hooks.h"
 #include "torch/lowering.h"
 #include "torch/scratch.h"
@@ -21,16 +20,12 @@ constexpr int kMostInt = std::numeric_limits<int>::max();
 
 // `dim` counts from the end.
 int64_t size_of(const Tensor& x, int64_t dim) {
-  return !x.defined() || dim < -x.dim() ? 1 : likely_value(x.sym_size(dim));
+  return !x.defined() || dim < -x.dim() ? 1 : x.size(dim);
 }
 
-// A dimension that broadcasts has stride 0.
 template <class T>
 Heads<T> strides_of(const Tensor& x) {
-  const auto stride = [&](int64_t dim) {
-    return size_of(x, dim) == 1 ? 0 : likely_value(x.sym_stride(dim));
-  };
-  return {nullptr, stride(-4), stride(-3), stride(-2), stride(-1)};
+  return {nullptr, stride_of(x, -4), stride_of(x, -3), stride_of(x, -2), stride_of(x, -1)};
 }
 
 template <class T>
@@ -58,26 +53,50 @@ const AttentionKernels& kernels_for(const Tensor& x) {
   return *kernels;
 }
 
+// Those of the last four dimensions.
+attention::Problem sizes_of(const Tensor& q, const Tensor& k, const Tensor& v) {
+  const auto size = [](const Tensor& x, int64_t dim) { return at_most(x.size(dim), kMostInt); };
+  return {size(q, -4), size(q, -3), size(k, -3), size(q, -2),
+          size(k, -2), size(q, -1), size(v, -1)};
+}
+
+attention::Dropout dropout_of(double probability, const Tensor& seed, const Tensor& offset) {
+  const auto counter = [&](const Tensor& x) -> attention::Counter {
+    if (probability == 0 || !x.defined()) return {};
+    const int64_t* number = x.const_data_ptr<int64_t>();
+    return x.is_cpu() ? attention::Counter{static_cast<uint64_t>(*number)}
+                      : attention::Counter{0, number};
+  };
+  return {static_cast<float>(probability), counter(seed), counter(offset)};
+}
+
+// Whether its rows, through all heads, are evenly spaced and each is contiguous.
+bool has_one_pitch(const Tensor& x) {
+  return x.stride(-1) == 1 &&
+         batch_stride_of(x, x.sizes()).value_or(-1) ==
+             (x.numel() == x.size(-2) * x.size(-1) ? 0 : x.size(-2) * x.stride(-2));
+}
+
 // Some of a call's batch entries and heads: views of its tensors, or undefined.
 struct AttentionPart {
-  Tensor q, k, v, mask, out, softmax, grad, dq, dk, dv, dmask;
-  int64_t first_stream = 0;  // of dropout; a head's is its row-major index in the whole call
+  Tensor q, k, v, mask, out, log_sums, grad, dq, dk, dv, dmask;
+  int64_t first_head = 0;  // its row-major index in the whole call, for dropout
 
   // Of a batch dimension, or of the heads of K and V with the query heads that share them.
-  AttentionPart narrow(int64_t dim, int64_t first, int64_t count, int64_t streams_per_index) const {
+  AttentionPart narrow(int64_t dim, int64_t first, int64_t count, int64_t heads_per_index) const {
     const int64_t group = q.size(dim) / k.size(dim);
     AttentionPart part = *this;
     for (Tensor* x : {&part.k, &part.v, &part.dk, &part.dv}) *x = narrowed(*x, dim, first, count);
     for (Tensor* x :
-         {&part.q, &part.mask, &part.out, &part.softmax, &part.grad, &part.dq, &part.dmask}) {
+         {&part.q, &part.mask, &part.out, &part.log_sums, &part.grad, &part.dq, &part.dmask}) {
       *x = narrowed(*x, dim, first * group, count * group);
     }
-    part.first_stream += first * group * streams_per_index;
+    part.first_head += first * group * heads_per_index;
     return part;
   }
 
   void swap_dims(int64_t one, int64_t other) {
-    for (Tensor* x : {&q, &k, &v, &mask, &out, &softmax, &grad, &dq, &dk, &dv, &dmask}) {
+    for (Tensor* x : {&q, &k, &v, &mask, &out, &log_sums, &grad, &dq, &dk, &dv, &dmask}) {
       if (x->defined()) *x = x->transpose(one, other);
     }
   }
@@ -85,10 +104,10 @@ struct AttentionPart {
 
 class Lowering {
  public:
-  Lowering(AttentionPart whole, const Tensor& seed, const AttentionOptions& options)
+  Lowering(AttentionPart whole, const AttentionInputs& inputs, const AttentionOptions& options)
       : kernels_(kernels_for(whole.q)),
         device_(whole.q.device()),
-        seed_(seed),
+        dropout_(dropout_of(options.dropout_p, inputs.seed, inputs.offset)),
         options_(options),
         is_backward_(whole.grad.defined()),
         whole_(std::move(whole)) {}
@@ -102,9 +121,9 @@ class Lowering {
     sums_logits_ = whole_.dmask.defined() && whole_.dmask.numel() != logits;
     if (sums_logits_) whole_.dmask.zero_();
 
-    streams_.assign(q.dim() - 2, 1);
+    heads_apart_.assign(q.dim() - 2, 1);
     for (int64_t dim = q.dim() - 4; dim >= 0; --dim) {
-      streams_[dim] = streams_[dim + 1] * q.size(dim + 1);
+      heads_apart_[dim] = heads_apart_[dim + 1] * q.size(dim + 1);
     }
     // A Problem has one batch dimension. It gets the longest, and the others are loops.
     const int64_t last = q.dim() - 4;
@@ -113,7 +132,7 @@ class Lowering {
         last - (std::max_element(sizes.rbegin(), sizes.rend()) - sizes.rbegin());
     if (longest != last) {
       whole_.swap_dims(longest, last);
-      std::swap(streams_[longest], streams_[last]);
+      std::swap(heads_apart_[longest], heads_apart_[last]);
     }
     loop_from(0, whole_);
   }
@@ -129,7 +148,7 @@ class Lowering {
   void loop_from(int64_t dim, const AttentionPart& part) const {
     if (dim == part.q.dim() - 4) return fit_and_launch(part);
     for (int64_t index = 0; index < part.q.size(dim); ++index) {
-      loop_from(dim + 1, part.narrow(dim - part.q.dim(), index, 1, streams_[dim]));
+      loop_from(dim + 1, part.narrow(dim - part.q.dim(), index, 1, heads_apart_[dim]));
     }
   }
 
@@ -137,13 +156,13 @@ class Lowering {
   void fit_and_launch(const AttentionPart& part) const {
     const int64_t dim = part.k.size(-4) > 1 ? -4 : -3, size = part.k.size(dim);
     if (part.q.size(-4) * part.q.size(-3) <= kMostInt && try_launching(part, size == 1)) return;
-    fit_and_launch(part.narrow(dim, 0, size / 2, streams_.end()[dim + 2]));
-    fit_and_launch(part.narrow(dim, size / 2, size - size / 2, streams_.end()[dim + 2]));
+    fit_and_launch(part.narrow(dim, 0, size / 2, heads_apart_.end()[dim + 2]));
+    fit_and_launch(part.narrow(dim, size / 2, size - size / 2, heads_apart_.end()[dim + 2]));
   }
 
   bool try_launching(const AttentionPart& part, bool is_least) const {
     attention::Problem problem = problem_of(part);
-    const bool needs_logits = part.dmask.defined() && (sums_logits_ || !part.dmask.is_contiguous());
+    const bool needs_logits = part.dmask.defined() && (sums_logits_ || !has_one_pitch(part.dmask));
     const std::array<int64_t, 3> window = largest_window(problem);
     const int64_t logit_count = needs_logits ? window[0] * window[1] * window[2] * problem.keys : 0;
     const size_t workspace_bytes = kernels_.workspace_bytes(problem, is_backward_, device_);
@@ -163,47 +182,49 @@ class Lowering {
       return false;
     }
 
-    // It is not dense where the batch is not the last of several dimensions.
-    const Tensor softmax = part.softmax.defined() ? part.softmax.contiguous() : Tensor();
-    problem.softmax = data_of<attention::Softmax>(softmax);
-    AttentionLaunch launch{is_backward_ ? Step::kKeyGradients : Step::kForward, problem};
+    AttentionLaunch launch{Step::kForward, problem};
     launch.workspace = workspace.mutable_data_ptr();
     launch.gradients = {heads_of<const float>(part.grad), heads_of<float>(part.dq),
                         heads_of<float>(part.dk), heads_of<float>(part.dv)};
     if (current_interception()) {
-      note_storages({part.q, part.k, part.v, part.mask, part.out, softmax, part.grad, part.dq,
-                     part.dk, part.dv, part.dmask, seed_, workspace, logits});
+      note_storages({part.q, part.k, part.v, part.mask, part.out, part.log_sums, part.grad, part.dq,
+                     part.dk, part.dv, part.dmask, workspace, logits});
     }
-    kernels_.launch(launch, device_);
-    if (!is_backward_ && !softmax.is_same(part.softmax)) part.softmax.copy_(softmax);
-
-    launch.step = Step::kQueryGradients;
+    const auto run_step = [&](Step step) { launch.step = step, kernels_.launch(launch, device_); };
+    run_step(is_backward_ ? Step::kBackwardSplit : Step::kForward);
+    if (!is_backward_) return true;
     if (needs_logits) {
       launch_windows(launch, window, logits, part.dmask);
-    } else if (part.dq.defined() || part.dmask.defined()) {
-      launch.window = {0, problem.batch * problem.heads, 0, problem.queries};
-      launch.dense = data_of<float>(part.dmask);
-      kernels_.launch(launch, device_);
+    } else {
+      launch.window = {0,
+                       problem.batch * problem.heads,
+                       0,
+                       problem.queries,
+                       data_of<float>(part.dmask),
+                       part.dmask.defined() ? part.dmask.stride(-2) : 0};
+      run_step(Step::kQueryGradients);
     }
+    run_step(Step::kKeyGradients);
     return true;
   }
 
   attention::Problem problem_of(const AttentionPart& part) const {
-    attention::Problem p = problem_without_data(part.q, part.k, part.v, part.mask);
-    p.q.data = data_of<const float>(part.q);
-    p.k.data = data_of<const float>(part.k);
-    p.v.data = data_of<const float>(part.v);
+    attention::Problem p = sizes_of(part.q, part.k, part.v);
+    p.q = heads_of<const float>(part.q);
+    p.k = heads_of<const float>(part.k);
+    p.v = heads_of<const float>(part.v);
     if (part.mask.defined() && part.mask.is_floating_point()) {
-      p.bias.data = data_of<const float>(part.mask);
+      p.bias = heads_of<const float>(part.mask);
     } else {
-      p.allowed.data = data_of<const uint8_t>(part.mask);
+      p.allowed = heads_of<const uint8_t>(part.mask);
     }
     p.out = heads_of<float>(part.out);
-    p.softmax = data_of<attention::Softmax>(part.softmax);
+    p.log_sums = heads_of<float>(part.log_sums);
+    p.kept_log_sums = part.log_sums.defined() ? part.log_sums.size(-2) : 0;
     p.scale = options_.scale.value_or(1 / std::sqrt(p.head_size));
     p.is_causal = options_.is_causal;
-    p.dropout = {static_cast<float>(options_.dropout_p), data_of<const int64_t>(seed_),
-                 part.first_stream, streams_.end()[-2]};
+    p.dropout = dropout_;
+    p.dropout.first_head = part.first_head, p.dropout.heads_per_batch = heads_apart_.end()[-2];
     return p;
   }
 
@@ -221,15 +242,19 @@ class Lowering {
   void launch_windows(AttentionLaunch launch, const std::array<int64_t, 3>& most,
                       const Tensor& buffer, const Tensor& dmask) const {
     const attention::Problem& p = launch.problem;
-    launch.dense = buffer.mutable_data_ptr();
+    launch.step = Step::kQueryGradients;
     for (int64_t entry = 0; entry < p.batch; entry += most[0]) {
       for (int64_t head = 0; head < p.heads; head += most[1]) {
         for (int64_t query = 0; query < p.queries; query += most[2]) {
           const int entries = std::min(most[0], p.batch - entry);
           const int heads = std::min(most[1], p.heads - head);
           const int queries = std::min(most[2], p.queries - query);
-          launch.window = {static_cast<int>(entry * p.heads + head), entries * heads,
-                           static_cast<int>(query), queries};
+          launch.window = {static_cast<int>(entry * p.heads + head),
+                           entries * heads,
+                           static_cast<int>(query),
+                           queries,
+                           buffer.mutable_data_ptr<float>(),
+                           p.keys};
           kernels_.launch(launch, device_);
 
           const Tensor target = narrowed(
@@ -245,63 +270,56 @@ class Lowering {
 
   const AttentionKernels& kernels_;
   c10::Device device_;
-  const Tensor& seed_;
+  attention::Dropout dropout_;
   const AttentionOptions& options_;
   bool is_backward_;
   AttentionPart whole_;
-  bool sums_logits_ = false;  // the mask is broadcast, and wants its gradient
-  at::DimVector streams_;     // how far apart in each batch dimension, and in the heads
+  bool sums_logits_ = false;   // the mask is broadcast, and wants its gradient
+  at::DimVector heads_apart_;  // how many heads apart in each batch dimension, and in the heads
 };
 
 }  // namespace
 
-attention::Problem problem_without_data(const Tensor& q, const Tensor& k, const Tensor& v,
-                                        const Tensor& mask) {
-  attention::Problem p{};
-  p.batch = size_of(q, -4);
-  p.heads = size_of(q, -3);
-  p.kv_heads = size_of(k, -3);
-  p.queries = size_of(q, -2);
-  p.keys = size_of(k, -2);
-  p.head_size = size_of(q, -1);
-  p.value_size = size_of(v, -1);
-  p.q = strides_of<const float>(q);
-  p.k = strides_of<const float>(k);
-  p.v = strides_of<const float>(v);
-  if (mask.defined() && mask.is_floating_point()) {
-    p.bias = strides_of<const float>(mask);
-  } else {
-    p.allowed = strides_of<const uint8_t>(mask);
-  }
+attention::Problem problem_for_estimates(const AttentionInputs& x, const AttentionOptions& options,
+                                         bool has_backward) {
+  attention::Problem p = sizes_of(x.q, x.k, x.v);
+  p.batch =
+      at_most(c10::multiply_integers(x.q.sizes().slice(0, x.q.dim() - 3)), kMostInt / p.heads);
+  p.is_causal = options.is_causal;
+  p.dropout.probability = options.dropout_p;
+  p.kept_log_sums = has_backward ? p.queries : 0;
+  static const float any_bias = 0;  // a traced mask has no address
+  if (x.mask.defined()) p.bias.data = &any_bias;
   return p;
 }
 
 void run_attention(const AttentionInputs& x, const AttentionOptions& options, const Tensor& out,
-                   const Tensor& softmax) {
-  Lowering({x.q, x.k, x.v, x.mask, out, softmax}, x.seed, options).run();
+                   const Tensor& log_sums) {
+  Lowering({x.q, x.k, x.v, x.mask, out, log_sums}, x, options).run();
 }
 
 void run_attention_backward(const AttentionInputs& x, const AttentionOptions& options,
-                            const Tensor& out, const Tensor& softmax, const Tensor& grad,
+                            const Tensor& out, const Tensor& log_sums, const Tensor& grad,
                             const ForEachInput<Tensor>& grads) {
-  Lowering({x.q, x.k, x.v, x.mask, out, softmax, grad, grads[0], grads[1], grads[2], grads[3]},
-           x.seed, options)
+  Lowering({x.q, x.k, x.v, x.mask, out, log_sums, grad, grads[0], grads[1], grads[2], grads[3]}, x,
+           options)
       .run();
 }
 
 void run_dropout_mask(const Tensor& seed, double dropout_p, const Tensor& kept) {
   if (kept.numel() == 0) return;
   const Tensor heads = kept.view({-1, kept.size(-2), kept.size(-1)});
-  if (current_interception()) note_storages({seed, kept});
+  if (current_interception()) note_storages({kept});
   for (int64_t first = 0; first < heads.size(0); first += kMostInt) {
     attention::Problem p{};
     p.batch = 1;
     p.heads = p.kv_heads = at_most(heads.size(0) - first, kMostInt);
     p.queries = heads.size(1);
     p.keys = heads.size(2);
-    p.dropout = {static_cast<float>(dropout_p), data_of<const int64_t>(seed), first, 0};
+    p.dropout = dropout_of(dropout_p, seed, {});
+    p.dropout.first_head = first;
     AttentionLaunch launch{Step::kDropoutMask, p};
-    launch.dense = heads[first].mutable_data_ptr();
+    launch.kept = data_of<uint8_t>(heads[first]);
     kernels_for(seed).launch(launch, seed.device());
   }
 }

@@ -57,29 +57,6 @@ c10::SymDimVector with_last_size(const Tensor& x, const SymInt& size) {
   return sizes;
 }
 
-// Saved graphs and saved-tensor hooks may give the ops anything, and the kernels trust their input.
-bool fit_together(const AttentionInputs& x) {
-  const auto is = [&](const Tensor& y, at::ScalarType dtype) {
-    return y.scalar_type() == dtype && y.device() == x.q.device();
-  };
-  const int64_t rank = x.q.dim();
-  bool fit = rank >= 4 && x.k.dim() == rank && x.v.dim() == rank && is(x.q, at::kFloat) &&
-             is(x.k, at::kFloat) && is(x.v, at::kFloat) &&
-             (!x.seed.defined() || is(x.seed, at::kLong));
-  fit = fit && x.q.sizes().slice(0, rank - 3) == x.k.sizes().slice(0, rank - 3) &&
-        x.k.sizes().slice(0, rank - 1) == x.v.sizes().slice(0, rank - 1) &&
-        (x.k.size(-3) == 0 ? x.q.size(-3) : x.q.size(-3) % x.k.size(-3)) == 0 &&
-        x.q.size(-1) == x.k.size(-1) &&
-        std::max(x.q.size(-1), x.v.size(-1)) <= attention::kMostHeadSize;
-  if (fit && x.mask.defined()) {
-    fit = x.mask.dim() == rank && (is(x.mask, at::kFloat) || is(x.mask, at::kBool));
-    for (int64_t dim = -rank; fit && dim < 0; ++dim) {
-      fit = x.mask.size(dim) == 1 || x.mask.size(dim) == (dim == -1 ? x.k.size(-2) : x.q.size(dim));
-    }
-  }
-  return fit;
-}
-
 bool has_row_for_each_query(const Tensor& x, const Tensor& q, int64_t columns) {
   return x.scalar_type() == at::kFloat && x.device() == q.device() &&
          x.sym_sizes() == c10::SymIntArrayRef(with_last_size(q, columns));
@@ -89,26 +66,25 @@ std::tuple<Tensor, Tensor> attention_kernel(const Tensor& q, const Tensor& k, co
                                             const OptionalTensor& mask, const OptionalTensor& seed,
                                             double dropout_p, bool is_causal,
                                             std::optional<double> scale, bool tokens_first,
-                                            bool keeps_softmax, bool is_counted) {
+                                            bool keeps_log_sums) {
   const AttentionInputs inputs{q, k, v, or_undefined(mask), or_undefined(seed)};
   TORCH_CHECK(q.is_meta() || fit_together(inputs),
               "sgemm._attention: got tensors that scaled_dot_product_attention would not give it");
   at::DimVector order = dims_of(q);
   if (tokens_first) std::swap(order.end()[-3], order.end()[-2]);
   const Tensor out = empty_in_order(with_last_size(q, v.sym_size(-1)), order, q);
-  const Tensor softmax = at::empty_symint(with_last_size(q, keeps_softmax ? 2 : 0), q.options());
-  if (q.is_meta()) return {out, softmax};
-  run_attention(inputs, {dropout_p, is_causal, scale}, out, keeps_softmax ? softmax : Tensor());
-  if (is_counted) count_attention(Outcome::kTaken);
-  return {out, softmax};
+  const Tensor log_sums = at::empty_symint(with_last_size(q, keeps_log_sums ? 1 : 0), q.options());
+  if (q.is_meta()) return {out, log_sums};
+  run_attention(inputs, {dropout_p, is_causal, scale}, out, keeps_log_sums ? log_sums : Tensor());
+  return {out, log_sums};
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> backward_kernel(
-    const Tensor& grad, const Tensor& out, const Tensor& softmax, const Tensor& q, const Tensor& k,
+    const Tensor& grad, const Tensor& out, const Tensor& log_sums, const Tensor& q, const Tensor& k,
     const Tensor& v, const OptionalTensor& mask, const OptionalTensor& seed, double dropout_p,
     bool is_causal, std::optional<double> scale, ForEachInput<bool> wanted) {
   const AttentionInputs inputs{q, k, v, or_undefined(mask), or_undefined(seed)};
-  TORCH_CHECK(q.is_meta() || (fit_together(inputs) && has_row_for_each_query(softmax, q, 2) &&
+  TORCH_CHECK(q.is_meta() || (fit_together(inputs) && has_row_for_each_query(log_sums, q, 1) &&
                               has_row_for_each_query(out, q, v.size(-1)) &&
                               has_row_for_each_query(grad, q, v.size(-1))),
               "sgemm._attention_backward: got tensors of other dtypes, shapes or devices than its "
@@ -118,7 +94,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward_kernel(
       wanted[2] ? empty_gradient(v) : Tensor(),
       wanted[3] ? at::empty_symint(mask.value().sym_sizes(), q.options()) : Tensor()};
   if (!q.is_meta()) {
-    run_attention_backward(inputs, {dropout_p, is_causal, scale}, out, softmax, grad, grads);
+    run_attention_backward(inputs, {dropout_p, is_causal, scale}, out, log_sums, grad, grads);
   }
   const auto result = [&](int i) { return wanted[i] ? grads[i] : at::empty({0}, q.options()); };
   return {result(0), result(1), result(2), result(3)};
@@ -141,9 +117,9 @@ Tensor by_name(const Tensor& query, const Tensor& key, const Tensor& value,
                                      dropout_p, is_causal, scale, enable_gqa};
   if (!arguments.are_dense()) return torchs_attention(arguments);
   const AttentionCall call(arguments);
-  if (call.coverage() != Outcome::kTaken) return torchs_attention(arguments);
+  if (coverage_of(query, key, value) != Outcome::kTaken) return torchs_attention(arguments);
   const bool torch_fuses = query.dim() == 4;
-  return call.run(/*tokens_first=*/torch_fuses, /*is_counted=*/false);
+  return call.run(/*tokens_first=*/torch_fuses);
 }
 
 // Autocast asks for less than float32, which is torch's to compute.
@@ -166,19 +142,41 @@ std::tuple<Tensor, Tensor> call_attention(const AttentionInputs& x, const Attent
   static const auto op = find_op<decltype(attention_kernel)>("sgemm::_attention");
   return dispatch(op, keys, x.q, x.k, x.v, if_defined(x.mask), if_defined(x.seed),
                   options.dropout_p, options.is_causal, options.scale, forward.tokens_first,
-                  forward.keeps_softmax, forward.is_counted);
+                  forward.keeps_log_sums);
 }
 
 ForEachInput<Tensor> call_attention_backward(const Tensor& grad, const Tensor& out,
-                                             const Tensor& softmax, const AttentionInputs& x,
+                                             const Tensor& log_sums, const AttentionInputs& x,
                                              const AttentionOptions& options,
                                              ForEachInput<bool> wanted,
                                              std::optional<c10::DispatchKeySet> keys) {
   static const auto op = find_op<decltype(backward_kernel)>("sgemm::_attention_backward");
   const auto [dq, dk, dv, dmask] =
-      dispatch(op, keys, grad, out, softmax, x.q, x.k, x.v, if_defined(x.mask), if_defined(x.seed),
+      dispatch(op, keys, grad, out, log_sums, x.q, x.k, x.v, if_defined(x.mask), if_defined(x.seed),
                options.dropout_p, options.is_causal, options.scale, wanted);
   return {dq, dk, dv, dmask};
+}
+
+bool fit_together(const AttentionInputs& x) {
+  const auto is = [&](const Tensor& y, at::ScalarType dtype) {
+    return y.scalar_type() == dtype && y.device() == x.q.device();
+  };
+  const int64_t rank = x.q.dim();
+  bool fit = rank >= 4 && x.k.dim() == rank && x.v.dim() == rank && is(x.q, at::kFloat) &&
+             is(x.k, at::kFloat) && is(x.v, at::kFloat) &&
+             (!x.seed.defined() || is(x.seed, at::kLong));
+  fit = fit && x.q.sizes().slice(0, rank - 3) == x.k.sizes().slice(0, rank - 3) &&
+        x.k.sizes().slice(0, rank - 1) == x.v.sizes().slice(0, rank - 1) &&
+        (x.k.size(-3) == 0 ? x.q.size(-3) : x.q.size(-3) % x.k.size(-3)) == 0 &&
+        x.q.size(-1) == x.k.size(-1) &&
+        std::max(x.q.size(-1), x.v.size(-1)) <= attention::kMostHeadSize;
+  if (fit && x.mask.defined()) {
+    fit = x.mask.dim() == rank && (is(x.mask, at::kFloat) || is(x.mask, at::kBool));
+    for (int64_t dim = -rank; fit && dim < 0; ++dim) {
+      fit = x.mask.size(dim) == 1 || x.mask.size(dim) == (dim == -1 ? x.k.size(-2) : x.q.size(dim));
+    }
+  }
+  return fit;
 }
 
 Tensor call_dropout_mask(const Tensor& seed, c10::SymIntArrayRef sizes, double dropout_p) {
@@ -200,12 +198,10 @@ TORCH_LIBRARY_FRAGMENT(sgemm, library) {
   const std::string inputs =
       "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seed, float dropout_p, bool is_causal, "
       "float? scale, ";
-  define(
-      "_attention",
-      "(" + inputs + "bool tokens_first, bool keeps_softmax, bool is_counted) -> (Tensor, Tensor)",
-      TORCH_FN(attention_kernel));
+  define("_attention", "(" + inputs + "bool tokens_first, bool keeps_log_sums) -> (Tensor, Tensor)",
+         TORCH_FN(attention_kernel));
   define("_attention_backward",
-         "(Tensor grad, Tensor result, Tensor softmax, " + inputs +
+         "(Tensor grad, Tensor result, Tensor log_sums, " + inputs +
              "bool[4] wanted) -> (Tensor, Tensor, Tensor, Tensor)",
          TORCH_FN(backward_kernel));
   define("_attention_dropout_mask", "(Tensor seed, SymInt[] sizes, float dropout_p) -> Tensor",

@@ -14,9 +14,20 @@ class AttentionStandIn final : public AttentionKernels {
  public:
   explicit AttentionStandIn(pybind11::handle object) : object_(object) {}
 
-  bool beats_torch(const attention::Problem& p, bool needs_gradients, c10::Device) const override {
+  bool beats_torch(const attention::Problem& p, bool torch_fuses, c10::Device) const override {
     const pybind11::gil_scoped_acquire gil;
-    return object_.attr("beats_torch")(to_dict(p), needs_gradients).cast<bool>();
+    return object_.attr("beats_torch")(to_dict(p), torch_fuses).cast<bool>();
+  }
+
+  bool is_faster_unfused(const attention::Problem& p, c10::Device) const override {
+    const pybind11::gil_scoped_acquire gil;
+    return object_.attr("is_faster_unfused")(to_dict(p)).cast<bool>();
+  }
+
+  void with_random_numbers(int64_t count, c10::Device, UseGenerator use) const override {
+    const pybind11::gil_scoped_acquire gil;
+    const auto [seed, offset] = object_.attr("draw")(count).cast<std::pair<uint64_t, uint64_t>>();
+    use({seed}, {offset});
   }
 
   size_t workspace_bytes(const attention::Problem& p, bool is_backward,
@@ -31,15 +42,16 @@ class AttentionStandIn final : public AttentionKernels {
   void launch(const AttentionLaunch& launch, c10::Device) const override {
     using namespace pybind11::literals;
     const pybind11::gil_scoped_acquire gil;
-    constexpr const char* kMethods[] = {"forward", "key_gradients", "query_gradients",
-                                        "dropout_mask"};
+    constexpr const char* kMethods[] = {"forward", "backward_split", "query_gradients",
+                                        "key_gradients", "dropout_mask"};
     const auto& [out, q, k, v] = launch.gradients;
-    const auto& [first_head, heads, first_query, queries] = launch.window;
+    const auto& [first_head, heads, first_query, queries, logits, pitch] = launch.window;
     object_.attr(kMethods[static_cast<int>(launch.step)])(
         to_dict(launch.problem), "grad"_a = to_tuple(out), "dq"_a = to_tuple(q),
         "dk"_a = to_tuple(k), "dv"_a = to_tuple(v),
         "window"_a = pybind11::make_tuple(first_head, heads, first_query, queries),
-        "dense"_a = address(launch.dense), "workspace"_a = address(launch.workspace));
+        "logits"_a = address(logits), "pitch"_a = pitch, "kept"_a = address(launch.kept),
+        "workspace"_a = address(launch.workspace));
   }
 
  private:
@@ -59,9 +71,10 @@ class AttentionStandIn final : public AttentionKernels {
         "value_size"_a = p.value_size, "scale"_a = p.scale, "is_causal"_a = p.is_causal,
         "q"_a = to_tuple(p.q), "k"_a = to_tuple(p.k), "v"_a = to_tuple(p.v),
         "bias"_a = to_tuple(p.bias), "allowed"_a = to_tuple(p.allowed), "out"_a = to_tuple(p.out),
-        "softmax"_a = address(p.softmax), "dropout_p"_a = p.dropout.probability,
-        "seed"_a = address(p.dropout.seed), "first_stream"_a = p.dropout.first_stream,
-        "streams_per_batch"_a = p.dropout.streams_per_batch);
+        "log_sums"_a = to_tuple(p.log_sums), "kept_log_sums"_a = p.kept_log_sums,
+        "dropout_p"_a = p.dropout.probability, "seed"_a = p.dropout.seed.get(),
+        "offset"_a = p.dropout.offset.get(), "first_head"_a = p.dropout.first_head,
+        "heads_per_batch"_a = p.dropout.heads_per_batch);
   }
 
   pybind11::handle object_;

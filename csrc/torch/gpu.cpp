@@ -27,6 +27,7 @@ std::optional<GpuMemory> gpu_memory(c10::Device, bool) { return {}; }
 
 #include <c10/core/Allocator.h>
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
@@ -47,6 +48,8 @@ void with_gpu_context(c10::Device device, c10::function_ref<void(const Context&)
 const Device& gpu_facts(c10::Device device) {
   thread_local const Device* facts = nullptr;
   if (!facts || facts->index != device.index()) {
+    static const Device absent;  // a fake tensor's GPU need not exist
+    if (std::max<int>(device.index(), 0) >= c10::cuda::device_count()) return absent;
     with_gpu_context(device, [&](const Context& context) { facts = &context.device; });
   }
   return *facts;

@@ -12,7 +12,8 @@ void run_on_gpu(Problem problem, Choice choice, c10::Device device);
 
 void with_gpu_context(c10::Device device, c10::function_ref<void(const Context&)> work);
 
-// For what holds in every context of that GPU. In a build without kernels, a GPU with no code.
+// For what holds in every context of that GPU. In a build without kernels, and where there is no
+// such GPU, one with no code.
 const Device& gpu_facts(c10::Device device);
 
 // In bytes, as torch's allocator sees it.

@@ -32,10 +32,9 @@ constexpr const char* kReasons[] = {
     "the dtype is not float32 or complex64",
     "torch is faster on a complex product that is small or bound by memory",
     "there is no memory for copies of the operands",
-    "sdpa_kernel() asks for another backend",
-    "a tensor is nested, of a subclass, or inside torch.func",
     "a head size is over 256",
-    "a checkpoint first computed it without enable()",
+    "the sequences differ in length, or the causal mask is shifted or slides",
+    "torch's versions draw different masks for dropout at these sizes",
     "only kernel='auto' takes all groups at once",
     "the GPU has no tensor cores that beat float32 FMA",
     "cuDNN may use TF32, as it does by default: set torch.backends.cudnn.allow_tf32 = False",
@@ -59,9 +58,14 @@ Tally& tally_of(std::string_view op) {
 
 void count(Tally& tally, Outcome outcome) { ++tally.calls[static_cast<size_t>(outcome)]; }
 
-void count_attention(Outcome outcome) {
-  static Tally& tally = tally_of("scaled_dot_product_attention");
-  count(tally, outcome);
+Outcome run_if_there_is_room(c10::function_ref<void()> run) {
+  try {
+    run();
+    return Outcome::kTaken;
+  } catch (const c10::OutOfMemoryError&) {
+    if (at::globalContext().deterministicAlgorithms()) throw;
+    return Outcome::kNoWorkspace;
+  }
 }
 
 bool user_allows_tf32() {

@@ -1,6 +1,8 @@
 // What became of each call under enable(): the counts behind report(), and its warnings.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <string_view>
 
 #include "core/device.h"
@@ -25,10 +27,9 @@ enum class Outcome {
   kSlowComplex,
   kNoRoomForCopies,
   // Attention's own.
-  kOtherBackend,
-  kNotPlain,
   kHeadSize,
-  kRecomputed,
+  kOtherMask,
+  kOtherDropout,
   // Grouped products' own.
   kGroupsNeedAuto,
   kNoTensorCores,
@@ -46,7 +47,10 @@ struct Tally;
 Tally& tally_of(std::string_view op);
 
 void count(Tally& tally, Outcome outcome);
-void count_attention(Outcome outcome);
+
+// kTaken, or kNoWorkspace if run() finds no room. Doing without changes the last bits, so where
+// torch is to be deterministic its error is passed up.
+Outcome run_if_there_is_room(c10::function_ref<void()> run);
 
 bool user_allows_tf32();
 

@@ -59,6 +59,7 @@ inline torch::Library& lasting_aten_library(c10::DispatchKey key) {
 
 // The first enable() calls each of these, to register the overrides of those ops.
 void override_attention();
+void override_grouped_queries();
 void override_convolutions();
 void override_grouped();
 void override_solvers();  // unless a call by name has come first

@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 from attention_checks import PADDED_SIZES, PLAIN, REPAIRED, ROUTES, check_inputs
@@ -12,6 +13,8 @@ from output_checks import differing
 
 from torch_sgemm._accuracy import UNIT_ROUNDOFF
 from torch_sgemm._attention_contract import FAMILIES, HARD_INPUTS, LAYOUTS, MASKS, Case, Contract
+from torch_sgemm._attention_contract.references import math_backend
+from torch_sgemm._bias import slope
 
 each = pytest.mark.parametrize
 both_routes = each("family", ["normal", PLAIN])
@@ -153,6 +156,69 @@ def test_dropout_uses_one_mask_in_every_pass(attention, family):
     check_inputs([("dropout", inputs.but(kept=kept))], attention)
 
 
+def torchs_mask(seed, offset, shape, p):
+    """cuRAND's Philox4x32-10, a number for each weight in row-major order."""
+    index = np.arange(math.prod(shape), dtype=np.uint64) + np.uint64(offset)
+    x, low = [index >> 2 & 0xFFFFFFFF, index >> 34, 0 * index, 0 * index], 0xFFFFFFFF
+    for turn in range(10):
+        keys = (seed + turn * 0x9E3779B9) & low, ((seed >> 32) + turn * 0xBB67AE85) & low
+        first, second = x[0] * 0xD2511F53, x[2] * 0xCD9E8D57
+        x = [second >> 32 ^ x[1] ^ keys[0], second & low, first >> 32 ^ x[3] ^ keys[1], first & low]
+    numbers = np.choose((index % 4).astype(int), x).astype(np.float32)
+    return torch.tensor(numbers * np.float32(2**-32) + np.float32(2**-33) > np.float32(p)).view(
+        shape
+    )
+
+
+@each("keys", [1, 64, 65, 66, 67, 100])
+def test_dropout_draws_torchs_mask_for_rows_of_any_length(emulator, keys):
+    seed, offset = 0x123456789ABC, 2**34 - 400
+    inputs = Case(67, keys, 8, batch=2).inputs().but(dropout_p=0.3)
+    kept = torchs_mask(seed, offset, inputs.scores_shape, 0.3)
+    attention = EmulatedAttention(emulator, seed, offset)
+    check_inputs([(keys, inputs.but(kept=kept))], attention)
+    assert torch.equal(attention.kept, kept)
+
+
+@each("case", [SMALL, Case(33, 20), Case(64, 64), SMALL.but(family=PLAIN)], ids=str)
+def test_forward_keeps_torchs_padded_log_sum_exp(attention, case):
+    inputs = case.inputs()
+    mask = torch.zeros(inputs.scores_shape[2:])
+    mask[1], mask[2] = -torch.inf, torch.finfo(torch.float32).min
+    inputs.but(mask=mask).run(attention)
+    expected = (inputs.query.double() @ inputs.key.double().mT * inputs.logit_scale).logsumexp(3)
+    expected[:, :, 1:3] = 0
+    padded = torch.nn.functional.pad(expected, (0, -case.queries % 32), value=math.inf)
+    torch.testing.assert_close(attention.log_sums[..., 0].double(), padded, rtol=0, atol=1e-6)
+
+
+@all_routes
+@each("error", [1e-5, 0.5, math.inf])
+def test_backward_mends_a_coarse_log_sum_exp(attention, family, error):
+    """Another forward pass may have found other logits. torch leaves 0 for some rows."""
+    inputs = Case(family=family, mask="bias").inputs()
+
+    def with_other_log_sums(*arguments, **options):
+        result = attention(*arguments, **options)
+        attention.log_sums[:, :, ::3].add_(error).nan_to_num_(posinf=0)
+        return result
+
+    check_inputs([(error, inputs)], with_other_log_sums)
+
+
+@each("case", [Case(256, 256, 64, mask="causal"), Case(128, 192, 128), Case(300, 20, 32)], ids=str)
+def test_normal_data_has_no_bias(attention, case):
+    inputs = case.inputs()
+    exact = math_backend(inputs, torch.float64)
+    assert max(abs(slope(x, exact[name])) for name, x in inputs.run(attention).items()) < 1
+
+
+def test_a_lone_key_gives_its_value_back(attention):
+    inputs = Case(70, 70, heads=1).inputs()
+    inputs = inputs.but(value=(100 * inputs.value).round(), mask=torch.eye(70, dtype=torch.bool))
+    assert torch.equal(inputs.run(attention)["result"], inputs.value)
+
+
 def test_hidden_tiles_are_never_multiplied(attention):
     """A weight of zero would spread the NaN."""
     inputs = Case(70, 192, heads=1, family=PLAIN).inputs()
@@ -166,7 +232,7 @@ def test_hidden_tiles_are_never_multiplied(attention):
     "family, forward, backward",
     [
         ("normal", [0, 0], [0, 0]),
-        ("zeros", [0, 0], [1, 1]),
+        ("zeros", [0, 0], [0, 0]),
         ("tiny_gradient", [0, 0], [0, 0]),
         ("token_sizes_in_v", [0, 0], [0, 0]),
         ("dense_sink_token", [0, 0], [0, 0]),
@@ -213,12 +279,26 @@ def keys_that_nothing_sees():
     return Case(70, 200, heads=1, mask="causal").inputs()
 
 
+def a_gradient_from_max_pooling():
+    return Case(heads=1, family="pooled_gradient").inputs()
+
+
 HARMLESS = [
+    a_gradient_from_max_pooling,
     chance_faint_entries_in_last_lone_tokens,
     whole_tokens_and_channels_of_zeros,
     values_from_a_relu,
     keys_that_nothing_sees,
 ]
+
+
+@each(
+    "family",
+    ["relu_in_v_and_gradient", "pooled_with_a_large_channel", "large_offsets", "large_entries"],
+)
+def test_everyday_values_stay_on_the_halves(attention, family):
+    check(attention, Case(70, 130, 128, heads=1, mask="causal", family=family))
+    assert not attention.plain_backward.any()
 
 
 @each("make", HARMLESS)

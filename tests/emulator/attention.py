@@ -8,7 +8,7 @@ import torch
 from . import encode, span_of
 
 ABSENT = torch.empty(0, 0, 0, 0)
-OUTPUTS = ["out", "softmax", "of_q", "of_k", "of_v", "of_logits", "kept", "is_plain"]
+OUTPUTS = ["out", "log_sums", "of_q", "of_k", "of_v", "of_logits", "kept", "is_plain"]
 
 
 def _blank(*shape):
@@ -16,11 +16,11 @@ def _blank(*shape):
 
 
 class EmulatedAttention:
-    """After a call, `kept` is dropout's mask, and `plain_forward` and `plain_backward` are the
-    guard's verdicts on each head of K. They are NaN where the kernel for a few queries ran."""
+    """After a call, `kept` is dropout's mask, and backward will read `log_sums`. `plain_forward`
+    and `plain_backward` are the guard's verdicts on each head of K, or NaN where it did not run."""
 
-    def __init__(self, emulator, seed=1):
-        self._emulator, self._seed = emulator, seed
+    def __init__(self, emulator, seed=1, offset=0):
+        self._emulator, self._state = emulator, (seed, offset)
 
     def __call__(
         self, q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False
@@ -31,10 +31,10 @@ class EmulatedAttention:
         )
         mask = None if attn_mask is None else attn_mask.expand(*q.shape[:3], k.shape[2])
         scale = q.shape[3] ** -0.5 if scale is None else scale
-        needs_softmax = torch.is_grad_enabled() and any(
+        needs_log_sums = torch.is_grad_enabled() and any(
             x is not None and x.requires_grad for x in (q, k, v, mask)
         )
-        return _Function.apply(self, (scale, is_causal, dropout_p), needs_softmax, q, k, v, mask)
+        return _Function.apply(self, (scale, is_causal, dropout_p), needs_log_sums, q, k, v, mask)
 
     def launch(self, options, q, k, v, mask, gradient=ABSENT, **outputs):
         scale, is_causal, dropout_p = options
@@ -45,7 +45,7 @@ class EmulatedAttention:
             bias = mask
         sizes = *q.shape[:2], k.shape[1], q.shape[2], *k.shape[2:], v.shape[3]
         request = b"attention\n" + struct.pack(
-            "7qd2qd", *sizes, scale, is_causal, self._seed, dropout_p
+            "7qd3qd", *sizes, scale, is_causal, *self._state, dropout_p
         )
         written = [outputs.get(name, ABSENT) for name in OUTPUTS]
         for x in (q, k, v, bias, allowed, gradient, *written):
@@ -59,22 +59,23 @@ class EmulatedAttention:
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, attention, options, needs_softmax, q, k, v, mask):
+    def forward(ctx, attention, options, needs_log_sums, q, k, v, mask):
         batch, heads, queries, _ = q.shape
         out = _blank(batch, queries, heads, v.shape[3]).transpose(1, 2)
-        softmax = _blank(batch, heads, queries, 2) if needs_softmax else ABSENT
+        log_sums = _blank(batch, heads, queries + -queries % 32, 1) if needs_log_sums else ABSENT
         kept = _blank(batch, heads, queries, k.shape[2]) if options[2] else ABSENT
         is_plain = _blank(*k.shape[:2], 1, 1)
         attention.launch(
-            options, q, k, v, mask, out=out, softmax=softmax, kept=kept, is_plain=is_plain
+            options, q, k, v, mask, out=out, log_sums=log_sums, kept=kept, is_plain=is_plain
         )
         attention.kept, attention.plain_forward = kept.bool(), is_plain[..., 0, 0]
-        ctx.call = attention, options, q, k, v, mask, out.clone(), softmax
+        attention.log_sums = log_sums
+        ctx.call = attention, options, q, k, v, mask, out.clone(), log_sums
         return out
 
     @staticmethod
     def backward(ctx, gradient):
-        attention, options, q, k, v, mask, out, softmax = ctx.call
+        attention, options, q, k, v, mask, out, log_sums = ctx.call
         names = ["of_q", "of_k", "of_v", "of_logits"]
         wanted = zip(names, (q, k, v, mask), ctx.needs_input_grad[3:], strict=True)
         gradients = {name: _blank(*x.shape) for name, x, is_needed in wanted if is_needed}
@@ -87,7 +88,7 @@ class _Function(torch.autograd.Function):
             mask,
             gradient,
             out=out,
-            softmax=softmax,
+            log_sums=log_sums,
             is_plain=is_plain,
             **gradients,
         )

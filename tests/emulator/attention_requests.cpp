@@ -35,15 +35,16 @@ void attend(const Device& device) {
                        read_size(), read_size(),        read_size(),
                        read_size(), float(read_real()), read_integer() != 0};
   const int64_t seed = read_integer();
+  const uint64_t offset = read_integer();
   const float probability = read_real();
-  if (probability > 0) p.dropout = {probability, &seed, 0, p.heads};
-  const Tensor q, k, v, bias, allowed, out_gradient, out, softmax, of_q, of_k, of_v, of_logits,
+  if (probability > 0) p.dropout = {probability, {0, &seed}, {offset}, 0, p.heads};
+  const Tensor q, k, v, bias, allowed, out_gradient, out, log_sums, of_q, of_k, of_v, of_logits,
       kept, is_plain;
   const Allocation allowed_bytes(allowed.memory.cols), kept_bytes(kept.memory.cols);
   std::copy_n(allowed.input().data, allowed.memory.cols, allowed_bytes.data());
   p.q = q.input(), p.k = k.input(), p.v = v.input(), p.bias = bias.input(), p.out = out.output();
   p.allowed = allowed.at(reinterpret_cast<const uint8_t*>(allowed_bytes.data()));
-  p.softmax = reinterpret_cast<Softmax*>(softmax.output().data);
+  p.log_sums = log_sums.output(), p.kept_log_sums = p.log_sums.data ? round_up(p.queries, 32) : 0;
 
   const Gradients gradients{out_gradient.input(), of_q.output(), of_k.output(), of_v.output()};
   const Allocation workspace(gradients.out.data ? backward_workspace_bytes(p)
@@ -52,18 +53,20 @@ void attend(const Device& device) {
   if (!gradients.out.data) {
     launch_forward(p, context);
   } else {
-    launch_key_gradients(p, gradients, context);
+    launch_backward_split(p, gradients, context);
     if (float* logits = of_logits.output().data) {  // then in windows of one head and three tiles
       for (int head = 0; head < p.batch * p.heads; ++head) {
         for (int query = 0; query < p.queries; query += 3 * kTile) {
-          const Window window{head, 1, query, std::min(3 * kTile, p.queries - query)};
-          launch_query_gradients(p, gradients, window, logits, context);
+          const Window window{head,   1,     query, std::min(3 * kTile, p.queries - query),
+                              logits, p.keys};
+          launch_query_gradients(p, gradients, window, context);
           logits += window.queries * p.keys;
         }
       }
     } else {
-      launch_query_gradients(p, gradients, {0, p.batch * p.heads, 0, p.queries}, nullptr, context);
+      launch_query_gradients(p, gradients, {0, p.batch * p.heads, 0, p.queries}, context);
     }
+    launch_key_gradients(p, gradients, context);
   }
   if (kept.memory.cols) {
     launch_dropout_mask(p, reinterpret_cast<uint8_t*>(kept_bytes.data()), context);
@@ -74,7 +77,7 @@ void attend(const Device& device) {
     std::copy_n(lay_out_workspace(p, direction, {workspace.data()}).is_plain, is_plain.memory.cols,
                 is_plain.output().data);
   }
-  for (const Tensor* x : {&out, &softmax, &of_q, &of_k, &of_v, &of_logits, &kept, &is_plain}) {
+  for (const Tensor* x : {&out, &log_sums, &of_q, &of_k, &of_v, &of_logits, &kept, &is_plain}) {
     x->memory.send();
   }
 }

@@ -87,11 +87,11 @@ float add_products(float sum, const Factor* a, const Factor* b) {
 template float add_products<16>(float, const Factor*, const Factor*);
 
 void resolve_mma(void* const* records) {
-  const auto of_lane = [&](int lane) { return static_cast<MmaFragments*>(records[lane]); };
+  const auto of_lane = [&](int lane) { return static_cast<MmaFragments<float>*>(records[lane]); };
   Factor a[16][8];
   Factors<8> b[8];
   for (int lane = 0; lane < warpSize; ++lane) {
-    const MmaFragments* mine = of_lane(lane);
+    const auto* mine = of_lane(lane);
     if (!mine) fault("mma.sync needs every lane of the warp");
     for (int i = 0; i < 4; ++i) {
       a[lane / 4 + i % 2 * 8][lane % 4 + i / 2 * 4].set(0, as_tf32(mine->a[i]), kSmallestOfFloat);
@@ -101,6 +101,22 @@ void resolve_mma(void* const* records) {
     }
   }
   add_to_block([&](int lane) { return of_lane(lane)->d; }, a, b);
+}
+
+void resolve_float64_mma(void* const* records) {
+  const auto of_lane = [&](int lane) { return static_cast<MmaFragments<double>*>(records[lane]); };
+  double a[16][8], b[8][8];
+  for (int lane = 0; lane < warpSize; ++lane) {
+    const auto* mine = of_lane(lane);
+    if (!mine) fault("mma.sync needs every lane of the warp");
+    for (int i = 0; i < 4; ++i) a[lane / 4 + i % 2 * 8][lane % 4 + i / 2 * 4] = mine->a[i];
+    for (int i = 0; i < 2; ++i) b[lane % 4 + i * 4][lane / 4] = mine->b[i];
+  }
+  for (int i = 0; i < 4 * warpSize; ++i) {
+    const int lane = i / 4, row = lane / 4 + i % 4 / 2 * 8, col = lane % 4 * 2 + i % 2;
+    double& sum = of_lane(lane)->d[i % 4];
+    for (int k = 0; k < 8; ++k) sum += a[row][k] * b[k][col];
+  }
 }
 
 void resolve_wgmma(void* const* records) {

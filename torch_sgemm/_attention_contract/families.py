@@ -230,3 +230,34 @@ def _zeros(x: Values, draw: Draw) -> None:
         tensor.relu_()
         tensor[:, :, start::5] = 0
         tensor[..., start::7] = 0
+
+
+@_family
+def _pooled_gradient(x: Values, draw: Draw) -> None:
+    """As from max pooling over the tokens: one entry in each channel."""
+    x.gradient.mul_(x.gradient == x.gradient.amax(2, keepdim=True))
+
+
+@_family
+def _pooled_with_a_large_channel(x: Values, draw: Draw) -> None:
+    _pooled_gradient(x, draw)
+    x.value[..., 0] *= 1e4
+
+
+@_family
+def _relu_in_v_and_gradient(x: Values, draw: Draw) -> None:
+    x.value.relu_()
+    x.gradient.relu_()
+
+
+@_family
+def _large_offsets(x: Values, draw: Draw) -> None:
+    """In every eighth channel of Q and K, as some language models' biases leave them."""
+    for tensor, largest in [(x.query, 130), (x.key, 420)]:
+        tensor[..., ::8] += draw.uniform(-largest, largest, *tensor[0, 0, 0, ::8].shape)
+
+
+@_family
+def _large_entries(x: Values, draw: Draw) -> None:
+    for tensor in x:
+        tensor.mul_(30)

@@ -137,6 +137,23 @@ def _a_loss_on_the_faint_channel_of_a_sink(device: Device) -> Iterator[Inputs]:
     yield inputs
 
 
+@_hard_input
+def _a_query_that_dwarfs_the_others_and_sees_one_key(device: Device) -> Iterator[Inputs]:
+    """Its logits' gradient is zero, where torch's fused kernel leaves a rounding of G . out."""
+    for seed in range(3):
+        case = Case(96, 96, key_heads=1, mask="causal", seed=seed)
+        inputs = case.inputs(device).but(fused_is_right=False)
+        assert inputs.gradient is not None
+        inputs.gradient[:, :, 0] *= 1e4
+        yield inputs
+        inputs = case.inputs(device).but(fused_is_right=False)
+        inputs.query[:, :, 0, 0] = 1000
+        yield inputs
+        inputs = Case(1, 129, 64, batch=2, heads=1, seed=seed).inputs(device)
+        inputs.query[1] *= 1e6
+        yield inputs.but(fused_is_right=False)
+
+
 def _with_one_bad_entry(case: Case, device: Device) -> Iterator[Inputs]:
     for name in ("query", "key", "value", "gradient"):
         for bad in (math.nan, math.inf):

@@ -27,10 +27,13 @@ struct Factor : Factors<1> {
 template <int kTerms>
 float add_products(float sum, const Factor* a, const Factor* b);
 
+template <class T>
 struct MmaFragments {
-  float* d;
-  const float *a, *b;
+  T* d;
+  const T *a, *b;
 };
+template <class T>
+MmaFragments(T*, const T*, const T*) -> MmaFragments<T>;
 
 struct Descriptor {
   const char* start;
@@ -47,6 +50,7 @@ struct WgmmaOperands {
 
 // For meet_warp(), with each lane's MmaFragments or WgmmaOperands.
 void resolve_mma(void* const* records);
+void resolve_float64_mma(void* const* records);
 void resolve_wgmma(void* const* records);
 
 }  // namespace emulator

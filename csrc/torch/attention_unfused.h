@@ -1,10 +1,12 @@
-// The derivatives that attention has no kernel for, composed of differentiable ops. Unlike the
-// kernels, they hold every logit in memory.
+// Attention, and the derivatives that it has no kernel for, composed of differentiable ops. Unlike
+// the kernels, they hold every logit in memory.
 #pragma once
 
 #include "torch/attention_ops.h"
 
 namespace sgemm {
+
+Tensor unfused_attention(const AttentionInputs& inputs, const AttentionOptions& options);
 
 // How attention changes as Q, K, V and the mask move along `tangents`. Undefined ones are zero.
 class AttentionTangents {

@@ -1,5 +1,6 @@
-#include "torch/attention_tangents.h"
+#include "torch/attention_unfused.h"
 
+#include <ATen/ops/_safe_softmax.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/zeros_like.h>
 
@@ -27,17 +28,39 @@ Tensor softmax_of(Tensor logits, const Tensor& mask, bool is_causal) {
     const auto sizes = logits.sym_sizes().slice(logits.dim() - 2);
     allow(at::ones_symint(sizes, logits.options().dtype(at::kBool)).tril());
   }
-  const Tensor is_empty = logits.isneginf().all(-1, /*keepdim=*/true);
-  return logits.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0);
+  return at::_safe_softmax(logits, -1);
+}
+
+double scale_of(const AttentionInputs& inputs, const AttentionOptions& options) {
+  return options.scale ? *options.scale
+                       : 1 / std::sqrt(inputs.q.sym_size(-1).guard_int(__FILE__, __LINE__));
+}
+
+// Undefined without dropout.
+Tensor dropout_factors(const AttentionInputs& inputs, const AttentionOptions& options,
+                       const Tensor& weights) {
+  if (!inputs.seed.defined()) return {};
+  const Tensor kept = call_dropout_mask(inputs.seed, weights.sym_sizes(), options.dropout_p);
+  return kept.to(at::kFloat).div(1 - options.dropout_p);
 }
 
 }  // namespace
 
+Tensor unfused_attention(const AttentionInputs& inputs, const AttentionOptions& options) {
+  // The queries of all heads that share a head of K are the rows of one product.
+  const auto times = [&](const Tensor& rows, const Tensor& shared, double alpha) {
+    const Tensor joined = rows.unflatten(-3, {shared.size(-3), -1}).flatten(-3, -2);
+    return product(joined, shared, alpha).unflatten(-2, {-1, rows.size(-2)}).flatten(-4, -3);
+  };
+  const Tensor logits = times(inputs.q, inputs.k.mT(), scale_of(inputs, options));
+  const Tensor weights = softmax_of(logits, inputs.mask, options.is_causal);
+  const Tensor factors = dropout_factors(inputs, options, weights);
+  return times(factors.defined() ? weights.mul(factors) : weights, inputs.v, 1);
+}
+
 AttentionTangents::AttentionTangents(const AttentionInputs& inputs, const AttentionOptions& options,
                                      const ForEachInput<Tensor>& tangents)
-    : inputs_(inputs),
-      scale_(options.scale ? *options.scale
-                           : 1 / std::sqrt(inputs.q.sym_size(-1).guard_int(__FILE__, __LINE__))) {
+    : inputs_(inputs), scale_(scale_of(inputs, options)) {
   const c10::SymInt heads = inputs.q.sym_size(-3);
   const auto tangent = [&](int index, const Tensor& x) {
     return tangents[index].defined() ? repeat_heads(tangents[index], heads) : at::zeros_like(x);
@@ -49,10 +72,7 @@ AttentionTangents::AttentionTangents(const AttentionInputs& inputs, const Attent
   Tensor dlogits = product(dq_, k_.mT(), scale_).add(product(q_, dk_.mT(), scale_));
   if (tangents[3].defined()) dlogits = dlogits.add(tangents[3]);
   dweights_ = weights_.mul(dlogits.sub(row_sums(weights_.mul(dlogits))));
-  if (inputs.seed.defined()) {
-    const Tensor kept = call_dropout_mask(inputs.seed, weights_.sym_sizes(), options.dropout_p);
-    dropout_factors_ = kept.to(at::kFloat).div(1 - options.dropout_p);
-  }
+  dropout_factors_ = dropout_factors(inputs, options, weights_);
 }
 
 Tensor AttentionTangents::of_result() const {
