@@ -1,7 +1,6 @@
 """Builds torch_sgemm._C. The metadata is in pyproject.toml; docs/installation.md explains more."""
 
 import copy
-import importlib.metadata
 import json
 import os
 import shlex
@@ -103,13 +102,8 @@ def build_arguments() -> dict[str, Any]:
                 extra_postargs={"cxx": [], "nvcc": [*NVCC_FLAGS, target.flag]},
             )
 
-    return {
-        "ext_modules": [extension],
-        "cmdclass": {"build_ext": Build},
-        # The library loads into no other. torch.__version__ may have a suffix that pip never sees.
-        "install_requires": [f"torch=={importlib.metadata.version('torch')}"],
-    }
+    return {"ext_modules": [extension], "cmdclass": {"build_ext": Build}}
 
 
 # A source archive needs neither torch nor a toolkit.
-setup(**({"install_requires": [prerequisites.TORCH]} if "sdist" in sys.argv else build_arguments()))
+setup(**({} if "sdist" in sys.argv else build_arguments()))

@@ -1,7 +1,5 @@
 """The build's choices, the backend and the loader. Nothing here compiles."""
 
-import importlib.metadata
-import importlib.util
 import os
 import re
 import shutil
@@ -149,21 +147,11 @@ def test_sdist_holds_what_the_build_needs(source, tmp_path):
     with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as archive:
         packed = {name.partition("/")[2] for name in archive.getnames()}
         metadata = archive.extractfile(f"{archive.getnames()[0]}/PKG-INFO").read().decode()
-    # Without the second, an installer would take the first for the wheel's requirement too.
-    assert {"Requires-Dist: torch>=2.11", "Dynamic: requires-dist"} <= set(metadata.splitlines())
+    assert f"Requires-Dist: {prerequisites.TORCH}" in metadata.splitlines()
+    assert "Dynamic: requires-dist" not in metadata  # or uv would refuse match-runtime
     files = [path for top in ("csrc", "tools", "torch_sgemm") for path in (source / top).rglob("*")]
     needed = {str(path.relative_to(source)) for path in files if "__pycache__" not in path.parts}
     assert needed | {"setup.py", "pyproject.toml"} <= packed
-
-
-@pytest.mark.slow
-def test_a_wheel_requires_the_torch_that_it_is_built_for(source, tmp_path):
-    code = f"import build_backend as b; b.prepare_metadata_for_build_wheel({str(tmp_path)!r})"
-    done = python(code, source, PYTHONPATH="tools")
-    assert done.returncode == 0, done.stderr
-    wheel = importlib.metadata.Distribution.at(next(tmp_path.glob("*.dist-info")))
-    always = [requirement for requirement in wheel.requires if "extra" not in requirement]
-    assert always == [f"torch=={importlib.metadata.version('torch')}"]
 
 
 def test_the_record_describes_this_build():

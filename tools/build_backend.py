@@ -37,7 +37,11 @@ def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
         # The torch that comes pins the wheels' version, so it must be chosen first: else pip takes
         # the newest wheels, and hunts for a torch that allows them. pip starts with any `==`.
         wheels = [cuda_toolkit.WHEELS] if cuda_toolkit.are_kernels_wanted() else []
-        return [*missing, f"{prerequisites.TORCH},==2.*", *wheels]
+        return [
+            *missing,
+            target_environment.requested_torch() or f"{prerequisites.TORCH},==2.*",
+            *wheels,
+        ]
     import torch
 
     return missing + cuda_toolkit.missing_wheels(torch.version.cuda)

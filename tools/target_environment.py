@@ -7,6 +7,7 @@ command line, folder and variables are all that it chose the target by.
 import argparse
 import functools
 import importlib.util
+import itertools
 import json
 import os
 import re
@@ -18,15 +19,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 _DESCRIBE_ENVIRONMENT = """
-import importlib.util, json, sys, sysconfig
+import importlib.metadata, importlib.util, json, sys, sysconfig
 torch = importlib.util.find_spec("torch")
 print(json.dumps({
     "abi": sysconfig.get_config_var("EXT_SUFFIX"),
     "has_torch": bool(torch and torch.origin),
+    "torch": [x.version for x in importlib.metadata.distributions(name="torch")][:1],
     "path": sys.path,
     "scripts": sysconfig.get_path("scripts"),
 }))
 """
+_NAMES_REQUIREMENTS = re.compile(r"-[rc]|--(requirement|constraint)s?")
+_LIMITS_TORCH = re.compile(r"\s*torch\s*([=<>~!][^;#\\]*?)\s*(?:[;#\\]|--|$)", re.IGNORECASE)
+_NEEDS_MATCH_RUNTIME = """\
+torch_sgemm must be built against the torch that your project locks. Add this to its pyproject.toml:
+
+[tool.uv.extra-build-dependencies]
+torch_sgemm = [{ requirement = "torch", match-runtime = true }]"""
 
 
 class Installer(NamedTuple):
@@ -42,26 +51,73 @@ def reveal() -> None:
     if importlib.util.find_spec("torch"):
         return
     target = _describe(_target_python() or sys.executable)
-    if target and target["has_torch"] and target["abi"] == sysconfig.get_config_var("EXT_SUFFIX"):
+    if (
+        not target
+        or not target["has_torch"]
+        or target["abi"] != sysconfig.get_config_var("EXT_SUFFIX")
+    ):
+        return
+    if not any(map(_will_be_replaced, target["torch"])):
         sys.path += [entry for entry in target["path"] if entry and entry not in sys.path]
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), target["scripts"]])
 
 
-def _installer() -> Installer:
+def requested_torch() -> str | None:
+    """The version of torch that the installer was asked for, as a requirement."""
+    installer = _installer()
+    if installer is None:
+        return None
+    if installer.program.name == "uv" and "pip" not in installer.arguments:
+        locked = _locked_torches(installer)
+        # A build's own requirements cannot name another index, where a local version comes from.
+        if len(locked) > 1 or "+" in "".join(locked):
+            sys.exit(_NEEDS_MATCH_RUNTIME)
+        return f"torch=={locked[0]}" if locked else None
+    lines = list(installer.arguments)
+    for option, name in itertools.pairwise(installer.arguments):
+        if _NAMES_REQUIREMENTS.fullmatch(option) and (installer.folder / name).is_file():
+            lines += (installer.folder / name).read_text(errors="replace").splitlines()
+    limits = [found[1].strip() for found in map(_LIMITS_TORCH.match, lines) if found]
+    return f"torch{','.join(limits)}" if limits else None
+
+
+def _will_be_replaced(version: str) -> bool:
+    installer = _installer()
+    if installer and version in _locked_torches(installer):
+        return False
+    pin = re.search(r"==\s*([^,\s*]+)(?:,|$)", requested_torch() or "")
+
+    def numbers(text: str) -> str:
+        return re.sub(r"(\.0)+$", "", text.partition("+")[0])
+
+    return pin is not None and numbers(pin[1]) != numbers(version)
+
+
+def _locked_torches(installer: Installer) -> list[str]:
+    if installer.program.name != "uv" or "pip" in installer.arguments:
+        return []
+    locks = (folder / "uv.lock" for folder in (installer.folder, *installer.folder.parents))
+    text = next((lock.read_text() for lock in locks if lock.is_file()), "")
+    return re.findall(r'^name = "torch"\nversion = "(.+)"', text, re.MULTILINE)
+
+
+def _installer() -> Installer | None:
     process = Path("/proc", str(os.getppid()))
 
     def strings(name: str) -> list[str]:
         return os.fsdecode((process / name).read_bytes()).split("\0")[:-1]
 
-    variables = dict(entry.partition("=")[::2] for entry in strings("environ"))
-    program, folder = (process / "exe").readlink(), (process / "cwd").readlink()
-    return Installer(program, strings("cmdline"), folder, variables)
+    try:
+        variables = dict(entry.partition("=")[::2] for entry in strings("environ"))
+        program, folder = (process / "exe").readlink(), (process / "cwd").readlink()
+        return Installer(program, strings("cmdline"), folder, variables)
+    except OSError:  # a sandbox may hide other processes
+        return None
 
 
 def _target_python() -> str | None:
-    try:
-        installer = _installer()
-    except OSError:  # a sandbox may hide other processes
+    installer = _installer()
+    if installer is None:
         return None
     if installer.program.name == "uv":
         return _ask_uv(installer)
