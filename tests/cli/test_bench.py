@@ -194,6 +194,21 @@ def test_other_json_is_refused(command, content, message):
     assert (run.status, message in run.err) == (2, True)
 
 
+@pytest.mark.parametrize("value", [0, -1, None])
+@pytest.mark.parametrize("name", ["speedup", "microseconds", "tflops", "fma_flops"])
+def test_a_figure_that_is_not_positive_is_named(command, name, value):
+    document = json.loads(VERSION_1.read_text())
+    (document["ceilings"] if name in document["ceilings"] else document["rows"][-1])[name] = value
+    Path("in.json").write_text(json.dumps(document))
+    run = command("bench --from in.json")
+    assert run.status == 2 and name in run.err and "must be a positive number" in run.err
+
+
+def test_commas_still_part_sizes(command, invented_gpu):
+    assert command("bench --sizes 32,256,64,128 --no-tf32 --json out.json").status == 0
+    assert {row["m"] for row in saved()["rows"]} == {32, 64, 128, 256}
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -208,6 +223,9 @@ def test_other_json_is_refused(command, content, message):
         ("--shapes missing.csv", "missing.csv"),
         ("--shape 3x4", "'3x4' is not MxNxK"),
         ("--sizes 0", "not a positive whole number"),
+        ("--sizes 4,096", "write 4096"),
+        ("--sizes 512,8,192", "write 8192"),
+        ("--sizes 16,384", "write 16384"),
         ("--seconds nan", "not a positive number"),
         ("--kernels smem,fast", "'fast' is not one of"),
         ("--kernels fp16x3", "needs a Hopper GPU"),

@@ -33,6 +33,11 @@ def test_the_first_run_needs_no_gpu_and_no_optional_package():
     assert "TFLOP" not in done.stdout
 
 
+def test_the_version(command):
+    run = command("--version")
+    assert (run.status, run.out) == (0, f"torch_sgemm {torch_sgemm.__version__}")
+
+
 def test_the_check_on_the_cpu_can_fail(command, no_gpu, monkeypatch):
     monkeypatch.setattr(first_run, "matmul", lambda a, b: (a @ b).half().float())
     run = command()

@@ -1,7 +1,9 @@
 """The options that choose a benchmark's shapes, kernels and files."""
 
 import argparse
+import itertools
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -26,7 +28,7 @@ def add_bench_options(parser: argparse.ArgumentParser) -> None:
         "shapes (these add up; by default, squares of 256 to 8192)"
     ).add_argument
     add("--suite", action="store_true", help="the built-in suite, from tiny to large")
-    add("--sizes", type=_list_of(parse_size), action="extend", metavar="N,...", help="squares")
+    add("--sizes", type=explained(_sizes), action="extend", metavar="N,...", help="squares")
     add("--shape", type=explained(parse_shape), action="append", metavar="MxNxK", help=SHAPE_HELP)
     add(
         "--shapes",
@@ -93,6 +95,21 @@ def _seconds(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise ValueError(f"{text!r} is not a positive number of seconds")
     return float(text)
+
+
+def _sizes(text: str) -> list[int]:
+    """A comma parts sizes, so one that looks as if it parts thousands is refused."""
+    words = text.split(",")
+    for left, right in itertools.pairwise(words):
+        whole = left.strip() + right
+        if re.fullmatch(r"\s*\d{1,3},\d{3}", f"{left},{right}") and (
+            right[0] == "0" or len(whole) == 4 or int(whole) % 4096 == 0
+        ):
+            raise ValueError(
+                f"'{left.strip()},{right}' may be one size or two: write {whole}, "
+                "or put a space after the comma"
+            )
+    return [parse_size(word) for word in words]
 
 
 def _some_or_all(parse: Callable[[str], Any]) -> dict[str, Any]:

@@ -150,11 +150,11 @@ def read_json(path: Path) -> Results:
             raise UserError(
                 f"{path} has results for {op}, which this torch_sgemm lacks: upgrade it"
             )
-        limits = (document["ceilings"][limit.name] for limit in dataclasses.fields(Ceilings))
+        limits = (limit.name for limit in dataclasses.fields(Ceilings))
         return Results(
             {key: document["environment"][key] for key in ("gpu", "driver", "torch")}
             | document["environment"],
-            Ceilings(*map(float, limits)),
+            Ceilings(*(_positive(document["ceilings"][name], name) for name in limits)),
             bool(document["backward"]),
             bool(document["complete"]),
             [_unflatten(record, op) for record in document["rows"]],
@@ -163,6 +163,12 @@ def read_json(path: Path) -> Results:
     except (KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise UserError(f"{path} is not a file from `bench --json`: {cause}") from None
+
+
+def _positive(figure: Any, name: str) -> float:
+    if figure is None or not 0 < float(figure) < math.inf:
+        raise ValueError(f"{name} is {json.dumps(figure)}, but must be a positive number")
+    return float(figure)
 
 
 def _flatten(row: Row, op: str) -> dict[str, Any]:
@@ -182,4 +188,7 @@ def _unflatten(record: dict[str, Any], op: str) -> Row:
     )
     values: dict[str, Any] = {column: str(record[column]) for column in columns.texts}
     values |= {name: float(record[name]) for name in columns.figures if record[name] is not None}
+    if values["status"] != OUT_OF_MEMORY:
+        for name in ("microseconds", "tflops", "speedup"):
+            _positive(record[name], f"the {name} of {shape.label}")
     return columns.row_type(shape, **values)

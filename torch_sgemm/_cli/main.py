@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from .. import __version__
 from .._bench import runner
 from .._bench.arguments import (
     SHAPE_HELP,
@@ -29,6 +30,7 @@ def _parser() -> argparse.ArgumentParser:
         "time each kernel once beside torch.matmul.",
         epilog="Each command has its own --help. CUDA_VISIBLE_DEVICES chooses the GPU.",
     )
+    parser.add_argument("--version", action="version", version=f"torch_sgemm {__version__}")
     parser.set_defaults(run=first_run.run)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
