@@ -28,6 +28,7 @@ class Script(ctypes.Structure):
         ("context", ctypes.c_int),
         ("largest_cluster", ctypes.c_int),
         ("shared_limit", ctypes.c_int),
+        ("missing_clocks", ctypes.c_int),
     )
 
 
@@ -83,6 +84,13 @@ def test_a_passing_error_on_first_use_is_raised_once(runtime, step, doing, error
 def test_a_gpu_without_code_is_a_fact_and_no_error(runtime, error):
     runtime.script.loading_error = error
     assert runtime.facts() == {"code": 0, "cluster": 1}
+
+
+@pytest.mark.parametrize("missing", range(4), ids=["none", "core", "memory", "both"])
+def test_a_clock_of_zero_leaves_the_rates_sane(runtime, missing):
+    runtime.script.missing_clocks = missing
+    runtime.library.flops_for_each_byte.restype = ctypes.c_double
+    assert 10 < runtime.library.flops_for_each_byte() < 100
 
 
 def test_a_launch_raises_its_shared_limit_again_after_a_failure(runtime):

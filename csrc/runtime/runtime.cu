@@ -63,10 +63,15 @@ Device query_device(int index) {
   device.shared_per_sm = properties.sharedMemPerMultiprocessor;
   device.l2_bytes = properties.l2CacheSize;
   const int fma_lanes = device.capability <= 80 ? 64 : 128;
-  device.fma_flops = 2e3 * fma_lanes * device.sm_count * attribute(cudaDevAttrClockRate);
+  // Some drivers report a clock or a bus of 0, as where the GPU shares the CPU's memory.
+  constexpr double kUsualKilohertz = 1.5e6, kUsualFlopsPerByte = 30;
+  const int kilohertz = attribute(cudaDevAttrClockRate);
+  device.fma_flops =
+      2e3 * fma_lanes * device.sm_count * (kilohertz > 0 ? kilohertz : kUsualKilohertz);
   device.tensor_ratio = tensor_ratio(device);
   device.bytes_per_second =
       2e3 * attribute(cudaDevAttrMemoryClockRate) * properties.memoryBusWidth / 8;
+  if (device.bytes_per_second <= 0) device.bytes_per_second = device.fma_flops / kUsualFlopsPerByte;
 
   cudaFuncAttributes loaded;
   const cudaError_t status = cudaFuncGetAttributes(&loaded, probe);

@@ -27,6 +27,11 @@ const char* read_facts(int* code_capability, int* cluster_blocks) {
   });
 }
 
+double flops_for_each_byte() {
+  const sgemm::Device& device = sgemm::device_facts(0, nullptr);
+  return device.fma_flops / device.bytes_per_second;
+}
+
 const char* launch_with(int shared_bytes) {
   return message_of([&] {
     const sgemm::Device device;

@@ -21,6 +21,7 @@ struct Script {
   int context;          // the thread's: 0 for none, and 1 for the primary one
   int largest_cluster;  // in that context
   int shared_limit;     // the last one that was set
+  int missing_clocks;   // a bit for each cudaDeviceAttr that reads 0
 };
 extern "C" Script script;
 
@@ -89,8 +90,8 @@ inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp*, int) { return answer
 inline cudaError_t cudaFuncGetName(const char**, const void*) { return answer(); }
 inline cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(...) { return answer(); }
 
-inline cudaError_t cudaDeviceGetAttribute(int* kilohertz, cudaDeviceAttr, int) {
-  *kilohertz = 2'000'000;
+inline cudaError_t cudaDeviceGetAttribute(int* kilohertz, cudaDeviceAttr clock, int) {
+  *kilohertz = script.missing_clocks >> clock & 1 ? 0 : 2'000'000;
   return answer();
 }
 
