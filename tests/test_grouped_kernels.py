@@ -240,3 +240,18 @@ def test_a_full_gpu_does_without_workspace(device):
     with only_free(room):
         d = ours(a, b, offs)
     assert all(Reference(x, y).worst(part) <= 1 for part, x, y in each_group(d, a, b, ends))
+
+
+@on_routes(CUDA)
+@pytest.mark.parametrize("ends", [[1 << 18, 2 << 18, 3 << 18, 4 << 18], [7, 7, 1_000_001, 1 << 20]])
+def test_long_groups_of_positive_data_sum_as_well_as_torchs_and_replay(device, ends):
+    a, b = torch.rand(2, 1 << 20, 64, device=device)
+    offs, graph = offsets([0] * 4, device), torch.cuda.CUDAGraph()
+    ours(a.T, b, offs)
+    with torch.cuda.graph(graph):
+        result = ours(a.T, b, offs)
+    offs.copy_(offsets(ends))
+    graph.replay()
+    for group, (begin, end) in enumerate(itertools.pairwise([0, *ends])):
+        exact = a[begin:end].double().T @ b[begin:end].double()
+        assert (result[group] - exact).norm() <= 6 * 2**-24 * exact.norm()

@@ -9,7 +9,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from grouped_routes import FORMS, lowered, offsets, reference, shapes_of, with_gradients
+from grouped_routes import FORMS, lowered, offsets, ours, reference, shapes_of, with_gradients
 from lowering_check import Arena, random_layout
 
 # For an axis of length 5. The last ones are empty, stop short, fall, or pass an end.
@@ -60,3 +60,32 @@ def test_a_call_and_each_gradient_are_one_launch_on_the_operands_themselves(form
     assert [{p["a"][0], p["b"][0], p["ends"]} for p in problems] == [
         {x.data_ptr(), y.data_ptr(), offs.data_ptr()} for x, y in [(a, b), (seed, b), (a, seed)]
     ]
+
+
+K = 40_960  # twenty slices
+
+
+@pytest.mark.parametrize(
+    "ends",
+    [
+        [K],
+        [0, K],
+        [2047, 2048, 2049, K - 1],
+        [4096, 4096, 30_000],
+        [9000, 7, -5, 2**31 - 1],
+        [0, 0],
+        [1],
+    ],
+    ids=str,
+)
+def test_long_groups_of_k_are_cut_into_slices(ends):
+    generator = torch.Generator().manual_seed(0)
+    a, b = (torch.randint(-9, 9, shape, generator=generator).float() for shape in [(3, K), (K, 5)])
+    expected = reference(a.double(), b.double(), ends)
+    a[:, max(ends) :] = torch.nan
+    if len(ends) == 3:
+        a[0, 0] = expected[0, 0] = torch.nan  # it stays in its own group
+    results = []
+    (problem,) = lowered(lambda: results.append(ours(a, b, offsets(ends))))
+    assert problem["groups"] == len(ends) + 20
+    torch.testing.assert_close(results[0].double(), expected, rtol=0, atol=0, equal_nan=True)

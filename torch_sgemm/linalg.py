@@ -83,7 +83,8 @@ def _needs_our_op(*tensors: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return True
     needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    return needs_gradient and max(tensors[0].shape[-2:], default=0) >= _C.smallest_solver_order()
+    order, columns = (max(x.shape[-2:], default=0) for x in (tensors[0], tensors[-1]))
+    return needs_gradient and _C.may_take_solver(order, columns)
 
 
 def _torchs_cholesky(a: Tensor, upper: bool) -> tuple[Tensor, ...]:

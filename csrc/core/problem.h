@@ -87,6 +87,9 @@ struct Problem {
   // A hint for when it is_gram(): the caller does not care whether the rest of D is
   // computed or left as it is.
   Triangle needed = Triangle::kBoth;
+  // A hint: an error that is tiny beside the row's and the column's largest entries will do,
+  // however small the result.
+  bool is_normwise = false;
 
   // Whether B is A's own transposed view.
   SGEMM_HOST_DEVICE bool is_gram() const {

@@ -70,6 +70,14 @@ bool runs_groups(const Device& device) {
   });
 }
 
+int64_t slice_length(const GroupedProblem& p, const Device& device) {
+  constexpr int64_t kLeastLength = 2048, kWaves = 4, kLeastSlices = 4;  // of a mean group
+  const int64_t tiles = ceil_div(p.m, kLeastPanel) * ceil_div(p.n, kLeastPanel);
+  const int64_t length = std::max(
+      kLeastLength, round_up(p.k / ceil_div(kWaves * device.sm_count, tiles), kGroupChunk));
+  return p.axis == GroupedAxis::kDepth && p.k / p.groups >= kLeastSlices * length ? length : 0;
+}
+
 GroupPanel group_panel(const GroupedProblem& whole, const GroupedPlan& plan, const Panel& first) {
   Problem p{whole.groups, whole.m, whole.n, whole.k, 1, 0, whole.a, whole.b, {}, whole.d};
   p = p.from(first.batch, first.m, first.n);

@@ -8,6 +8,10 @@ namespace sgemm {
 // Grouped products run only on tensor cores, and only where those beat float32 FMA.
 bool runs_groups(const Device& device);
 
+// Where groups of K are long and their tiles few, they are better cut into slices of at most this
+// length, which fill the GPU and keep the sums short. Otherwise 0.
+int64_t slice_length(const GroupedProblem& problem, const Device& device);
+
 struct GroupedPlan {
   const Kernel* kernel;
   Tile tile;

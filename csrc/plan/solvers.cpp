@@ -10,8 +10,12 @@ constexpr int64_t kMostLeavesInPanel = 16;
 // For a narrower update, a second product costs more than computing both triangles.
 constexpr int64_t kMostLeavesInOneUpdate = 4;
 
+constexpr int64_t kSmallestOrder = 128;
 // Leaves take 32 right-hand sides to a block.
 constexpr int64_t kColumnsThatFillGpu = 4096;
+
+// With more right-hand sides, its batched solver overflows a grid, and is silently wrong.
+constexpr int64_t kMostColumnsOfCublas = 8 * 65535;
 
 Input as_input(Output x) { return {x.data, x.row_stride, x.col_stride, x.batch_stride}; }
 
@@ -59,6 +63,7 @@ void update(const Factoring& f, Range rows, Range cols, Range done, const Steps&
                           factor.from(0, cols.first, done.first).transposed(),
                           f.matrix.from(0, rows.first, cols.first));
   if (rows.first == cols.first && rows.end == cols.end) p.needed = Triangle::kLower;
+  p.is_normwise = true;  // as the factor's contract is
   steps.multiply(p, Sums::kShort);
 }
 
@@ -110,6 +115,7 @@ void invert_factored(const System& s, const Steps& steps) {
 }
 
 bool beats_torch(const Sizes& s) {
+  if (s.batch > 1 && s.columns > kMostColumnsOfCublas) return true;
   if (s.order < kSmallestOrder) return false;
   // Passes run one after another, so each must fill the GPU.
   if (s.run < s.batch) return s.run * s.columns >= kColumnsThatFillGpu;

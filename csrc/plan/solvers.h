@@ -32,15 +32,13 @@ void solve_factored(const System& system, const Steps& steps);
 // The same where x is the identity. The result is exactly symmetric.
 void invert_factored(const System& system, const Steps& steps);
 
-// Calls on smaller matrices are all torch's.
-constexpr int64_t kSmallestOrder = 128;
-
 struct Sizes {
   int64_t batch, order;
   int64_t columns;  // right-hand sides of each matrix; the order where there are none
   int64_t run;      // the fewest matrices that one pass of the recursion may get
 };
 
+// Or is right where torch is not.
 bool beats_torch(const Sizes& sizes);
 
 }  // namespace sgemm::linalg

@@ -1,7 +1,11 @@
 #include "torch/grouped.h"
 
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/mm.h>
+#include <ATen/ops/segment_reduce.h>
 
 #include <algorithm>
 #include <limits>
@@ -56,6 +60,38 @@ void launch_groups([[maybe_unused]] const GroupedProblem& problem, c10::Device d
     execute_groups(problem, plan, context);
 #endif
   });
+}
+
+const Device* facts_of(const Tensor& a) {
+  return a.is_cuda()        ? &gpu_facts(a.device())
+         : is_intercepted() ? current_interception()->device
+                            : nullptr;
+}
+
+void multiply_groups(const Tensor& a, const Tensor& b, const Tensor& ends, const Tensor& d) {
+  const GroupedProblem problem = problem_of(a, b, ends, d);
+  if (is_intercepted()) note_storages({a, b, ends, d});
+  is_intercepted() ? current_interception()->groups(problem) : launch_groups(problem, a.device());
+}
+
+// Cuts the groups of K at each multiple of `length` too, and adds up each group's slices in order.
+// Returns false if there is no room for them.
+bool multiply_in_slices(const Tensor& a, const Tensor& b, const Tensor& given_ends, int64_t length,
+                        const Tensor& d) {
+  const int64_t k = a.size(1), groups = d.size(0), slices = groups + k / length;
+  const size_t bytes = (slices + groups) * d[0].nbytes();
+  Tensor partials;
+  const auto allocate = [&] { partials = at::empty({slices, d.size(1), d.size(2)}, d.options()); };
+  if (bytes > room_for_copies() || !try_allocating(bytes, d.device(), allocate)) return false;
+  const HeldCopies held(bytes);
+
+  const Tensor ends = std::get<0>(given_ends.clamp(0, k).cummax(0));
+  const Tensor cuts = at::arange(length, k + 1, length, ends.options()).minimum(ends[-1]);
+  multiply_groups(a, b, std::get<0>(at::cat({ends, cuts}).sort()), partials);
+  Tensor firsts = at::arange(groups + 1, ends.options());
+  firsts.slice(0, 1).add_(ends.floor_divide(length));
+  d.copy_(at::segment_reduce(partials, "sum", {}, {}, firsts, 0, /*unsafe=*/true));
+  return true;
 }
 
 // torch's route: the offsets on the host, and its mm for each group. Its own op would refuse most
@@ -117,9 +153,7 @@ Tensor GroupedProduct::new_result() const {
 }
 
 Outcome GroupedProduct::coverage() const {
-  const Device* device = a.is_cuda()        ? &gpu_facts(a.device())
-                         : is_intercepted() ? current_interception()->device
-                                            : nullptr;
+  const Device* device = facts_of(a);
   if (device && device->code_capability == 0) return Outcome::kNoCode;
   if (!device || !runs_groups(*device)) return Outcome::kNoTensorCores;
   const int64_t largest = std::max({a.size(-2), a.size(-1), b.size(-1), offs.numel()});
@@ -137,9 +171,8 @@ Tensor GroupedProduct::run() const {
     multiply_each_group(*this, d);
   } else {
     const Tensor ends = offs.to(a.device()).contiguous();
-    const GroupedProblem problem = problem_of(a, b, ends, d);
-    if (is_intercepted()) note_storages({a, b, ends, d});
-    is_intercepted() ? current_interception()->groups(problem) : launch_groups(problem, a.device());
+    const int64_t slice = slice_length(problem_of(a, b, ends, d), *facts_of(a));
+    if (slice == 0 || !multiply_in_slices(a, b, ends, slice, d)) multiply_groups(a, b, ends, d);
   }
   return d;
 }

@@ -37,7 +37,7 @@ inline void bind_solvers(pybind11::module_& module) {
   module.attr("LEAF_ORDER") = linalg::kLeafOrder;
   module.def("solve_by_name", &solve_by_name);
   module.def("force_solvers", &force_solvers);
-  module.def("smallest_solver_order", &smallest_solver_order);
+  module.def("may_take_solver", &may_take_solver);
   module.def("intercept_solvers", [](pybind11::handle stand_in, const std::function<void()>& work) {
     intercept_solvers(steps_of(stand_in), work);
   });

@@ -9,11 +9,11 @@ namespace sgemm {
 // those win, and are not counted.
 void solve_by_name(const std::function<void()>& work);
 
+// False if no batch of such matrices would be ours.
+bool may_take_solver(int64_t order, int64_t columns);
+
 // For tests, on every thread: takes calls of any size, with leaves of this order. 0 ends that.
 void force_solvers(int64_t leaf_order);
-
-// Calls on smaller matrices are all torch's.
-int64_t smallest_solver_order();
 
 // For tests: runs `work`, in which `steps` solve for this thread's CPU tensors.
 void intercept_solvers(const linalg::Steps& steps, const std::function<void()>& work);

@@ -241,12 +241,14 @@ void solve_by_name(const std::function<void()>& work) {
   work();
 }
 
+bool may_take_solver(int64_t order, int64_t columns) {
+  return forced_leaf_order || linalg::beats_torch({2, order, columns, 2});
+}
+
 void force_solvers(int64_t leaf_order) {
   TORCH_CHECK_VALUE(leaf_order >= 0 && leaf_order <= linalg::kLeafOrder, "no such leaf");
   forced_leaf_order = leaf_order;
 }
-
-int64_t smallest_solver_order() { return forced_leaf_order ? 1 : linalg::kSmallestOrder; }
 
 void intercept_solvers(const Steps& steps, const std::function<void()>& work) {
   const auto restore = set_for_scope(intercepted_steps, &steps);

@@ -54,6 +54,8 @@ def test_reasons():
         ((), (128, 1), False),
         ((2,), (128, 1), True),
         ((2,), (127, 8), False),
+        ((2,), (2, 524_280), False),
+        ((2,), (2, 524_281), True),  # cuBLAS is wrong from here on
         ((2, 1), (3, 128, 8), False),  # two passes, both small
         ((2, 1), (3, 128, 1400), True),
     ],

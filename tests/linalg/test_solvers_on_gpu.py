@@ -79,6 +79,19 @@ def test_grids_that_pass_65535(batch, columns):
     assert solve_error([lower], x, b) <= 4 * 2**-24
 
 
+@pytest.mark.parametrize("columns", [524_280, 524_281, 1_100_000])
+@pytest.mark.parametrize(("batch", "order"), [(1, 2), (2, 2), (9, 5), (2, 100)])
+def test_very_many_right_hand_sides_are_solved_whoever_takes_them(batch, order, columns):
+    lower = torch.linalg.cholesky(positive_definite("covariance", order, (batch,), "cuda"))
+    b = torch.randn(batch, order, columns, device="cuda")
+    with torch_sgemm.enable():
+        left = torch.linalg.solve_triangular(lower, b, upper=False)
+        right = torch.linalg.solve_triangular(lower.mT, b.mT, upper=True, left=False)
+        both = torch.cholesky_solve(b, lower)
+    for factors, x in [([lower], left), ([lower], right.mT), ([lower, lower.mT], both)]:
+        assert solve_error(factors, x[..., -999:], b[..., -999:]) <= 16 * 2**-24
+
+
 @pytest.mark.usefixtures("gpu_memory")
 def test_over_2_to_the_31_entries_within_the_cap_on_workspace():
     order = 46_400
