@@ -1,5 +1,6 @@
 """torch's own convolutions under enable()."""
 
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -23,6 +24,7 @@ from op_routes import (
     assert_near,
     precise,
     randn,
+    run_python,
     switch,  # noqa: F401
 )
 from torch.utils.checkpoint import checkpoint
@@ -135,6 +137,41 @@ def test_only_the_flag_of_cudnns_convolutions_counts(device):
         assert all("TF32" in why for (why,) in step(layer, layer.tensors(device))[1])
         torch.backends.cudnn.conv.fp32_precision = "ieee"
         assert step(layer, layer.tensors(device))[1] == ALL_TAKEN
+
+
+@on_our_routes
+@pytest.mark.parametrize("layout", [torch.clone, channels_last])
+def test_without_cudnn_the_flag_of_the_products_counts(device, layout, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+    layer = LAYERS["2d"]
+    tensors = [
+        layout(x.detach()).requires_grad_() if x.dim() == 4 else x for x in layer.tensors(device)
+    ]
+    with cudnn_tf32(True):
+        results, reasons = step(layer, tensors)
+        expected = with_gradients(layer.torchs, *tensors)
+        with torch_precision("tf32"):
+            assert step(layer, tensors)[1] == [{"TF32 is allowed": 1}] * 3
+    assert reasons == ALL_TAKEN and results[0].stride() == expected[0].stride()
+    assert_near(results, expected)
+
+
+def test_with_tf32_overridden_no_flag_counts(monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    run_python(f"""
+        import sys
+        sys.path.insert(0, {str(Path(__file__).parent)!r})
+        import torch
+        from convolution_routes import lowered, torch_sgemm
+        from torch_sgemm._extension import _C
+
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+        x = torch.ones(2, 2, 3)
+        with torch_sgemm.enable() as counts:
+            _C.override_aten("auto", on_cpu=True)
+            lowered(lambda: (torch.conv1d(x, x), x[0] @ x[0].T))
+        assert counts.report().count("1 taken, 0 left") == 2, counts.report()
+    """)
 
 
 @on_our_routes

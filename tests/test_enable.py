@@ -5,6 +5,7 @@ import pickle
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from op_routes import (
     ACTIVATIONS,
     DTYPES,
     assert_near,
+    compute,
     invented_hopper,
     on_our_routes,
     precise,
@@ -222,6 +224,21 @@ def test_only_auto_leaves_torch_the_complex_products_it_would_lose(
     for kernel in ["ieee", "invariant", "smem"]:
         with enable(kernel):
             assert is_ours(lambda: a @ b)
+
+
+@pytest.mark.parametrize("capability", [90, 100, 103, 120])
+def test_emulation_in_bfloat16_is_left_to_torch_where_it_works(request, capability):
+    flags = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, flags, "fp32_precision", flags.fp32_precision))
+    try:
+        flags.fp32_precision = "bfx9"
+    except RuntimeError:
+        pytest.skip("this torch has no bfx9")
+    x, device = torch.ones(2, 2), invented_hopper(capability=capability)
+    for kernel, is_left in [("auto", capability in (100, 103)), ("ieee", False)]:
+        with enable(kernel) as counts:
+            _C.intercept_problems(compute, lambda: x @ x, device=device)
+        assert (counts.passed_on, "bfx9" in counts.report()) == (is_left, is_left)
 
 
 def test_torchs_kernels_may_come_and_go_around_enable():

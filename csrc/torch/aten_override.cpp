@@ -84,6 +84,8 @@ Outcome judge(const Call& call, Choice choice) {
     warn_of_tf32();
     return Outcome::kTf32;
   }
+  if (choice.policy == Policy::kAuto && device && cublas_emulates_float32(*device))
+    return Outcome::kEmulated;
   if (!a.is_complex()) return Outcome::kTaken;
   if (choice.policy == Policy::kAuto && device &&
       !complex_beats_torch(call.product(), call.entries(), *device)) {

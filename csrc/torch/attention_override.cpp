@@ -30,7 +30,7 @@ bool is_given(const OptionalTensor& x) { return x && x->defined(); }
 // These ops' tensors are (batch, tokens, heads, size).
 Tensor heads_first(const Tensor& x) { return x.transpose(1, 2); }
 
-// torch's kernel raises an error for others.
+// torch's kernel fails on others.
 bool is_aligned(const Tensor& x) {
   bool aligned = x.stride(3) == 1 && reinterpret_cast<uintptr_t>(x.const_data_ptr()) % 16 == 0;
   for (int64_t dim = 0; dim < 3; ++dim) aligned &= stride_of(x, dim - 4) % 4 == 0;

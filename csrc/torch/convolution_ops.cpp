@@ -1,4 +1,5 @@
 // How the dispatcher reaches convolutions: as sgemm::_convolution, and under enable() as aten's.
+#include <ATen/Context.h>
 #include <ATen/ops/_convolution.h>
 #include <ATen/ops/_convolution_mode.h>
 #include <ATen/ops/convolution.h>
@@ -77,16 +78,22 @@ Tensor same_by_name(const Tensor& input, const Tensor& weight, const OptionalTen
 
 // Under enable() --------------------------------------------------------------------------------
 
+// kTaken unless torch may use TF32. Without cuDNN, its convolutions are products in cuBLAS.
+Outcome judge_precision(bool uses_cudnn, bool cudnn_may_use_tf32) {
+  if (!uses_cudnn) return user_allows_tf32() ? Outcome::kTf32 : Outcome::kTaken;
+  return cudnn_may_use_tf32 && !tf32_is_overridden() ? Outcome::kCudnnTf32 : Outcome::kTaken;
+}
+
 // A call of aten's, and the sums that it asks for.
 class Routing {
  public:
   // `grad` is that of the layer's result, in a backward pass.
-  Routing(DispatchKeySet keys, const Layer& layer, bool allows_tf32, const Tensor& grad = {})
+  Routing(DispatchKeySet keys, const Layer& layer, Outcome of_precision, const Tensor& grad = {})
       : keys_(past_overrides(keys)), grad_(grad) {
     const std::optional<Choice> choice = Switch::choice_for(keys_);
     if (!choice) return;
     const bool is_auto = choice->policy == Policy::kAuto;
-    outcome_ = is_auto ? judge_layer(layer, allows_tf32) : Outcome::kNeedsAuto;
+    outcome_ = is_auto ? judge_layer(layer, of_precision) : Outcome::kNeedsAuto;
   }
 
   // Those that reach torch's kernel.
@@ -106,12 +113,13 @@ class Routing {
   }
 
  private:
-  Outcome judge_layer(const Layer& layer, bool allows_tf32) {
+  Outcome judge_layer(const Layer& layer, Outcome of_precision) {
     if (!layer.input.defined() || !layer.weight.defined()) return Outcome::kUnusual;
     if (!layer.is_float32()) return Outcome::kNotFloat32;
     if (!runs_our_kernels(layer.input)) return Outcome::kUnusual;
     if (!has_convolution_kernels(layer.input.device())) return Outcome::kNoWgmma;
-    if (allows_tf32) return Outcome::kCudnnTf32;  // torch's default, so it does not warn
+    // TF32 is cuDNN's default, so it does not warn.
+    if (of_precision != Outcome::kTaken) return of_precision;
     if (layer.is_empty()) return Outcome::kEmptyOrHuge;
     try {
       forward_ = layer.forward();
@@ -142,7 +150,7 @@ Tensor forward_override(DispatchKeySet keys, const Tensor& input, const Tensor& 
   static Tally& tally = tally_of("convolution");
   const Routing routing(
       keys, {input, weight, bias, stride, padding, dilation, transposed, output_padding, groups},
-      allow_tf32);
+      judge_precision(cudnn_enabled, allow_tf32));
   if (Tensor result = routing.take(tally); result.defined()) return result;
   return at::_ops::_convolution::redispatch(routing.keys(), input, weight, bias, stride, padding,
                                             dilation, transposed, output_padding, groups, benchmark,
@@ -161,7 +169,7 @@ std::tuple<Tensor, Tensor, Tensor> backward_override(DispatchKeySet keys, const 
   const Routing routing(
       keys,
       {input, weight, std::nullopt, stride, padding, dilation, transposed, output_padding, groups},
-      cudnn_allows_tf32(), grad);
+      judge_precision(at::globalContext().userEnabledCuDNN(), cudnn_allows_tf32()), grad);
   const auto in_torch = [&](std::array<bool, 3> mask) {
     return at::_ops::convolution_backward::redispatch(routing.keys(), grad, input, weight,
                                                       bias_sizes, stride, padding, dilation,

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 
 #include <atomic>
+#include <cstdlib>
 #include <mutex>
 
 #include "torch/hooks.h"
@@ -30,6 +31,7 @@ constexpr const char* kReasons[] = {
     "torch is faster at these sizes",
     "there is no memory for the workspace",
     "the dtype is not float32 or complex64",
+    "fp32_precision is 'bfx9', which is faster on this GPU",
     "torch is faster on a complex product that is small or bound by memory",
     "there is no memory for copies of the operands",
     "a head size is over 256",
@@ -48,6 +50,10 @@ struct Tallies {
   std::mutex mutex;
   std::map<std::string, Tally> by_op;
 }& tallies = *new Tallies;
+
+at::Float32Precision products_precision() {
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL);
+}
 
 }  // namespace
 
@@ -68,10 +74,20 @@ Outcome run_if_there_is_room(c10::function_ref<void()> run) {
   }
 }
 
+bool tf32_is_overridden() {
+  static const char* const value = std::getenv("NVIDIA_TF32_OVERRIDE");
+  static const bool is_zero = value && std::string_view(value) == "0";
+  return is_zero;
+}
+
 bool user_allows_tf32() {
   return !at::NoTF32Guard::should_disable_tf32() &&
-         at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-             at::Float32Precision::TF32;
+         products_precision() == at::Float32Precision::TF32 && !tf32_is_overridden();
+}
+
+bool cublas_emulates_float32(const Device& device) {
+  return (device.capability == 100 || device.capability == 103) &&
+         at::precision2str(products_precision()) == "bfx9";
 }
 
 std::map<std::pair<std::string, std::string>, int64_t> override_counts() {

@@ -24,6 +24,7 @@ enum class Outcome {
   kNoWorkspace,
   // Products' own.
   kDtype,
+  kEmulated,
   kSlowComplex,
   kNoRoomForCopies,
   // Attention's own.
@@ -52,7 +53,14 @@ void count(Tally& tally, Outcome outcome);
 // torch is to be deterministic its error is passed up.
 Outcome run_if_there_is_room(c10::function_ref<void()> run);
 
+// NVIDIA_TF32_OVERRIDE=0, under which cuBLAS and cuDNN use none, whatever torch's flags say.
+bool tf32_is_overridden();
+
+// In cuBLAS.
 bool user_allows_tf32();
+
+// Whether cuBLAS emulates float32 on this GPU's bfloat16 tensor cores, as the user has asked.
+bool cublas_emulates_float32(const Device& device);
 
 // These two reasons silence enable() for a whole program, so each warns once.
 void warn_of_tf32();
