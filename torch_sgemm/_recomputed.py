@@ -15,5 +15,6 @@ def recomputed_share(a: Tensor, b: Tensor) -> float:
         plan = _plans.uncut(_plans.candidates(problem, "fp16x3", workspace_cap=2**62))[0]
         workspace = torch.zeros(plan.workspace_bytes, dtype=torch.uint8, device=a.device)
         _plans.run(problem, plan, workspace)
-    counts = workspace[_C.fp16x3_failure_counts(problem, plan)].view(torch.int16)
+    words = workspace[_C.fp16x3_failure_counts(problem, plan)].view(torch.int16)
+    counts = words & 0x7FFF  # the sign marks NaN
     return int(counts.sum()) / max(result.numel() * plan.k_slices, 1)

@@ -121,6 +121,13 @@ __device__ __forceinline__ float estimate_loss(const Census& census, Summation s
   return fmaf(count.later, of_later, count.own * kLossPerTruncation);
 }
 
+// Adding s u of a result that is rounded already moves it by 0, 1 or 2 ulps, depending on where
+// in its binade it lies. This gives the s for which that comes to `loss` u on average.
+__device__ __forceinline__ float share_for_rounded(float loss) {
+  constexpr float kMeanUlp = 1.4427f;  // in u: 1 / ln 2
+  return loss < kMeanUlp ? fmaf(loss, 0.5f / kMeanUlp, 0.5f) : loss * (1.5f / kMeanUlp);
+}
+
 __device__ __forceinline__ Shrinkage shrinkage_of(const Census& census, float share) {
   return {census.bits % 4 ? share : -share};
 }

@@ -1,5 +1,6 @@
 """What sanitize.py runs besides plain products."""
 
+import itertools
 from functools import partial
 
 import torch
@@ -26,6 +27,15 @@ def run_grams(gpu):
         workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
         _C.execute(problem, plan, with_fewer_sms(gpu.facts, 1), 0, workspace.data_ptr())
         assert Reference(a, a.T).worst(d.cpu()) <= 1
+
+
+def run_exact_products():
+    """Selections on either side, among rows and columns of wide integers."""
+    for kernel, k in itertools.product(("tf32x3", "fp16x3"), (45, 300)):
+        a, b = torch.randint(-9, 9, (150, k)).float(), torch.randint(9999, (k, 141)).float()
+        a[-40:], b[:, -40:] = torch.eye(k)[-40:], torch.eye(k)[:, -40:]
+        result = getattr(torch.ops.sgemm, kernel)(a.cuda(), b.cuda())
+        assert torch.equal(result.cpu().double(), a.double() @ b.double())
 
 
 def run_groups(gpu):
@@ -57,7 +67,8 @@ def run_attention(size):
         AttentionCase(21, 35, size - 3, mask="bias"),
     )
     few = case.but(queries=2, mask="boolean", backward=False)
-    for each in (case, small, plain, repaired, short, few):
+    others = [small.but(family=family) for family in ("pooled_gradient", "large_offsets")]
+    for each in (case, small, plain, repaired, short, few, *others):
         inputs = each.inputs()
         assert Contract(inputs).failures(inputs.run(on_gpu)) == {}, each
     assert small.inputs().but(dropout_p=0.5).run(on_gpu)["dQ"].isfinite().all()
@@ -106,7 +117,7 @@ def other_ops(gpu):
     ops = [("groups", partial(run_groups, gpu))]
     ops += [("solvers", partial(run_solvers, order)) for order in (33, 300)]
     if gpu.facts.has_wgmma:
-        ops.append(("grams", partial(run_grams, gpu)))
+        ops += [("grams", partial(run_grams, gpu)), ("exact", run_exact_products)]
         ops += [("attention", partial(run_attention, size)) for size in (32, 64, 128, 256)]
         ops += [("convolutions", partial(run_convolutions, case)) for case in CONVOLUTIONS]
     return ops

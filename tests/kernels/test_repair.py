@@ -1,6 +1,9 @@
 """Results that tensor cores cannot give are recomputed once each, wherever they lie."""
 
+import math
+
 import pytest
+import torch
 from cases import IN_PLACE, Case, Product, same_bits, untransposed
 from machines import KERNELS, tiles_of
 
@@ -60,3 +63,17 @@ def test_failures_among_a_blocks_many_tiles(machine, kernel, tile, k, every, mon
     result, strayed = run(product, kernel, tile)
     reference = Reference(product.a, product.b, product.addend, 2.0**-110, 1)
     assert reference.worst(result) <= 1 and not strayed
+
+
+@pytest.mark.parametrize("bad", [None, math.inf, math.nan])
+@pytest.mark.parametrize("shift", [-150, -17, 0, 64, 131])
+def test_bands_that_decay_to_zero(machine, kernel, tile, shift, bad):
+    """fp16x3's repair skips the terms where a patch has only zeros, unless they meet Inf or NaN."""
+    product = Product(machine, Case(200, 140, 300, a="aligned"))
+    places = torch.arange(300, device=machine.device)
+    product.a[0] = (-(((places[:200, None] - places) / 3) ** 2)).exp()
+    product.b[0] = (-(((places[:, None] - places[:140] - shift) / 2) ** 2)).exp()
+    if bad:
+        product.a[0, 5, 290] = product.b[0, 3, 139] = bad
+    result, strayed = run(product, kernel, tile)
+    assert Reference(product.a, product.b).worst(result) <= 1 and not strayed

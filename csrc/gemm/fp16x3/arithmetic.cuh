@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "gemm/fp16x3/fp16x3.h"
+#include "tile/exactness.cuh"
 #include "tile/shrinkage.cuh"
 #include "tile/split.cuh"
 
@@ -45,12 +46,16 @@ __device__ __forceinline__ float floor_of(unsigned largest, const unsigned& tiny
   return largest == 0 ? -INFINITY : kFloorPerTiny * tiny_count;
 }
 
+// `seen` and `line` are for classified().
+template <class Line>
 __device__ __forceinline__ Scale scale_of(unsigned largest, const unsigned& tiny_count,
-                                          const Census& census, Summation sums, DenseRow dense) {
+                                          const Census& census, Summation sums, DenseRow dense,
+                                          Sighting seen, Line line) {
   const RowScaling scaled(largest);
   const float share = estimate_loss(census, sums, dense) * (kUnitRoundoff * kLowScale);
+  seen.doubtful_bits |= tiny_count > 0;
   return {scaled.first_inverse(), scaled.second_inverse(), floor_of(largest, tiny_count),
-          shrinkage_of(census, share)};
+          classified(shrinkage_of(census, share), census, seen, line)};
 }
 
 // A scaled result, from its two sums. What truncation took from the first goes back in before the

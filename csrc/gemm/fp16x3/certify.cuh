@@ -40,6 +40,7 @@ class Certifier {
         record_(work.record) {
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) col_scales_[j] = work.b.scales[lane() + 32 * j];
+    unsigned kinds = 0;
     // A range has at most 64 rows. Both loads come first, so that they wait together.
     const int first = first_group * kGroupRows, end = end_group * kGroupRows;
     const int upper = first + lane(), lower = min(upper + 32, end - 1);
@@ -47,23 +48,28 @@ class Certifier {
       const Scale scales[] = {work.a.scales[upper], work.a.scales[lower]};
       staged.row_scales[upper] = scales[0];
       if (upper + 32 < end) staged.row_scales[lower] = scales[1];
+      kinds = bits_of(scales[0].shrinkage) | bits_of(scales[1].shrinkage);
     }
+    for (const Scale& col : col_scales_) kinds |= bits_of(col.shrinkage);
+    needs_care_ = __any_sync(~0u, needs_care(kinds));
     __syncwarp();
   }
 
   __device__ __forceinline__ void store() {
     const bool has_rows = p_.d.col_stride == 1 && (p_.beta == 0 || p_.c.col_stride == 1);
-    int group = has_rows ? store_whole_groups() : first_group_;
+    int group = has_rows && !needs_care_ ? store_whole_groups() : first_group_;
     int failures = 0;  // lane g keeps those of group g
     for (; group < end_group_ && group * kGroupRows < p_.m; ++group) {
-      const unsigned word = store_entries(group);
+      bool has_nan = false;
+      const unsigned word = store_entries(group, has_nan);
       if (__any_sync(~0u, word)) {
-        const int count = record(group, word);
+        const int count = record(group, word) | (__any_sync(~0u, has_nan) ? kHasNan : 0);
         if (lane() == group) failures = count;
       }
     }
     if (lane() >= first_group_ && lane() < end_group_)
       w_.failure_counts[record_ + lane()] = failures;
+    if (needs_care_) store_selected();
   }
 
  private:
@@ -153,7 +159,7 @@ class Certifier {
   }
 
   // Any strides and edges. Returns a word of the group's FailureMask to each of the first lanes.
-  __device__ __forceinline__ unsigned store_entries(int group) {
+  __device__ __forceinline__ unsigned store_entries(int group, bool& has_nan) {
     float addends[kGroupRows][kColumns] = {};
     if (p_.beta != 0) {
       for_each_entry(group, p_.c, [&](int i, int j, const float* from, bool inside) {
@@ -165,14 +171,51 @@ class Certifier {
     for_each_entry(group, p_.d, [&](int i, int j, float* to, bool inside) {
       if (j == 0) row = staged_.row_scales[group * kGroupRows + i];
       const float scaled = staged_at(group, i, j);
-      const float result =
-          finish<Functor>(p_, unscaled(scaled, row, col_scales_[j]), addends[i][j]);
-      const bool passed = is_certified(scaled, row, col_scales_[j]);
-      if (inside & passed) *to = result;
+      const Scale& col = col_scales_[j];
+      const float product = unscaled(scaled, row, col);
+      bool passed = is_certified(scaled, row, col);
+      has_nan |= is_nan(scaled, row, col);
+      if (needs_care_) {
+        inside &= selected(scaled, row, col) < 0;
+        passed &= !may_have_missed_integer(product, row.shrinkage, col.shrinkage);
+      }
+      if (inside & passed) *to = finish<Functor>(p_, product, addends[i][j]);
       const unsigned word = __ballot_sync(~0u, inside & !passed);
       if (lane() == i * kColumns + j) own_word = word;
     });
     return own_word;
+  }
+
+  static __device__ __forceinline__ bool is_nan(float scaled, const Scale& row, const Scale& col) {
+    return isnan(scaled + (row.floor + col.floor));
+  }
+
+  // The k of the result's one term, or negative.
+  static __device__ __forceinline__ int selected(float scaled, const Scale& row, const Scale& col) {
+    return is_nan(scaled, row, col) ? -1 : selected_by(row.shrinkage, col.shrinkage);
+  }
+
+  // The results that store_entries() passed over. A row's loads all come before its stores.
+  __device__ __forceinline__ void store_selected() {
+    const int end = at_most(p_.m, end_group_ * kGroupRows);
+#pragma unroll 1
+    for (int row = first_group_ * kGroupRows; row < end; ++row) {
+      float results[kColumns];
+      int ks[kColumns];
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j) {
+        const int col = lane() + 32 * j;
+        const float scaled = staged_at(row / kGroupRows, row % kGroupRows, j);
+        ks[j] = col < p_.n ? selected(scaled, staged_.row_scales[row], col_scales_[j]) : -1;
+        if (ks[j] < 0) continue;
+        const float addend = p_.beta != 0 ? p_.c(row, col) : 0;
+        results[j] = finish<Functor>(p_, one_term(p_, row, col, ks[j]), addend);
+      }
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j) {
+        if (ks[j] >= 0) p_.d(row, lane() + 32 * j) = results[j];
+      }
+    }
   }
 
   // Writes the group's mask, and returns how many of its results failed.
@@ -189,6 +232,7 @@ class Certifier {
   const int first_group_, end_group_;
   const int64_t record_;
   Scale col_scales_[kColumns];
+  bool needs_care_;  // see exactness.cuh
 };
 
 // The same range of the tile's mirror image, if it has one. The whole tile must be staged.

@@ -42,13 +42,19 @@ struct alignas(16) Scale {
   float first, second;
   // A scaled result is certified if it is at least its row's floor plus its column's.
   float floor;
-  Shrinkage shrinkage;  // times kLowScale, since it joins the cross products
+  Shrinkage shrinkage;  // times kLowScale, since it joins the cross products; see exactness.cuh too
+};
+
+// Where a row's nonzero entries lie, in eights of k.
+struct alignas(8) Span {
+  unsigned first, end;
 };
 
 // A, or B transposed. Rows are padded with zeros to whole tiles, and K to whole chunks.
 struct SplitOperand {
   Slab* slabs;     // parts x tiles x steps, or null
   Scale* scales;   // parts x tiles x kTile
+  Span* spans;     // as many
   unsigned parts;  // fewer than the problem's if the batch shares this operand
   unsigned tiles;
 
@@ -58,10 +64,12 @@ struct SplitOperand {
   SGEMM_HOST_DEVICE const Scale* scales_from(unsigned part, unsigned row) const {
     return scales + tile_index(part, 0) * kTile + row;
   }
+  SGEMM_HOST_DEVICE Span* span_of(const Scale* scale) const { return spans + (scale - scales); }
 };
 
 // Which results of a tile were not certified, and so not stored, for kGroupRows of its rows.
 constexpr int kGroupRows = 4, kGroups = kTile / kGroupRows;
+constexpr unsigned kHasNan = 1 << 15;  // so that even zeros may be terms that matter
 struct FailureMask {
   uint32_t bits[kGroupRows][kTile / 32];
 };
@@ -70,7 +78,7 @@ struct Workspace {
   SplitOperand a, b;
   int steps;
   int64_t groups;
-  uint16_t* failure_counts;  // for each group
+  uint16_t* failure_counts;  // for each group, with kHasNan
   FailureMask* masks;        // written only for groups that have failures
   size_t bytes;
 
@@ -85,8 +93,8 @@ inline SplitOperand lay_out_operand(int64_t parts, int64_t rows, int64_t steps_o
                                     Arena& arena) {
   const int64_t tiles = ceil_div(rows, kTile);
   return {steps_of_all_parts > 0 ? arena.take<Slab>(tiles * steps_of_all_parts) : nullptr,
-          arena.take<Scale>(parts * tiles * kTile), static_cast<unsigned>(parts),
-          static_cast<unsigned>(tiles)};
+          arena.take<Scale>(parts * tiles * kTile), arena.take<Span>(parts * tiles * kTile),
+          static_cast<unsigned>(parts), static_cast<unsigned>(tiles)};
 }
 
 inline void lay_out_failures(int64_t tiles, Arena& arena, Workspace& w) {

@@ -226,13 +226,19 @@ __device__ __forceinline__ void run_multiplier(Storage& shared, const Direct& di
     wait_for_previous_kernel();
     const TileWork work = schedule.work(p, w, tile);
     TileShrinkage shrinkage(direct.is_b ? work.a.scales : work.b.scales);
-    const Scale scale = rows.finish(direct.dense_row);
+    const int row = own_row() + threadIdx.x % 2;
+    Span span;
+    const Scale scale = rows.finish(direct.dense_row, !p.is_normwise, span, [&] {
+      const Problem own = schedule.work(p, w, tile).p;
+      return row_of(direct.is_b ? own.transposed() : own, row);
+    });
     // Every tile of these rows comes to the same scales, so it does not matter whose are read.
     Scale* const scales = const_cast<Scale*>(direct.is_b ? work.b.scales : work.a.scales);
-    if (threadIdx.x % 4 < 2) scales[own_row() + threadIdx.x % 2] = scale;
+    if (threadIdx.x % 4 < 2)
+      scales[row] = scale, *(direct.is_b ? w.b : w.a).span_of(scales + row) = span;
 #pragma unroll
-    for (int row = 0; row < 2; ++row)
-      shrinkage.rows[row] = {__shfl_sync(~0u, scale.shrinkage.signed_share, row, 2)};
+    for (int i = 0; i < 2; ++i)
+      shrinkage.rows[i] = {__shfl_sync(~0u, scale.shrinkage.signed_share, i, 2)};
     shrinkage.join(total, cross);
     pin_registers(total);  // or this would wait until the certifiers are done
 

@@ -76,7 +76,9 @@ class RunningRow {
   }
 
   // `octet` counts the row's octets before this chunk.
-  __device__ __forceinline__ void take_whole_census(const Pairs& pairs, unsigned octet) {
+  __device__ __forceinline__ void take_whole_census(const Pairs& pairs, Extremes chunk,
+                                                    unsigned octet) {
+    if (chunk.largest > 0 && is_fractional(chunk.largest)) doubt_ |= kHasFraction;
 #pragma unroll
     for (int i = 0; i < kChunkOctets; ++i) {
       count(pairs[i], 1);
@@ -92,7 +94,10 @@ class RunningRow {
   __device__ __forceinline__ Census census() const {
     return {counts_ & 0xffff, counts_ >> 16, bits_, first_, end_};
   }
-  __device__ __forceinline__ unsigned tiny_count() const { return doubt_ / kDoubtOfTiny; }
+  __device__ __forceinline__ unsigned tiny_count() const {
+    return doubt_ % kHasFraction / kDoubtOfTiny;
+  }
+  __device__ __forceinline__ bool has_fraction() const { return doubt_ & kHasFraction; }
   // The bits of an entry that the scale makes 2^14, which stands for the row's largest.
   __device__ __forceinline__ unsigned largest() const {
     return static_cast<unsigned>(2 * kBias + 14 - biased_exponent(scale_)) << 23;
@@ -103,6 +108,7 @@ class RunningRow {
   static constexpr unsigned kEnoughToSample = 8;
   // Sums that have fallen by this many powers of two may underflow, and count as one tiny entry.
   static constexpr unsigned kDoubtOfTiny = 64;
+  static constexpr unsigned kHasFraction = 1u << 31;  // in doubt_, to spare a register
 
   static __device__ __forceinline__ int biased_exponent(float x) { return __float_as_int(x) >> 23; }
 
@@ -131,7 +137,7 @@ class RunningSplit {
       return rows_[0].may_have_tiny(of[0]) || rows_[1].may_have_tiny(of[1]);
     };
     const bool few[] = {rows_[0].has_seen_few(), rows_[1].has_seen_few()};
-    bool samples = true;
+    bool samples[] = {true, true};
     if (__any_sync(~0u, overflows || may_have_tiny() || few[0] || few[1])) {
       if (__any_sync(~0u, overflows)) {
         const float factors[] = {rows_[0].make_room(of[0].largest),
@@ -140,28 +146,40 @@ class RunningSplit {
       }
       if (__any_sync(~0u, may_have_tiny()))
         rows_[0].count_tiny(raw[0]), rows_[1].count_tiny(raw[1]);
-      samples =
-          !__any_sync(~0u, (few[0] && of[0].any_nonzero()) || (few[1] && of[1].any_nonzero()));
-      if (!samples)
-        rows_[0].take_whole_census(raw[0], octet), rows_[1].take_whole_census(raw[1], octet);
+      // Each row decides for itself, so that its bits do not depend on its neighbours.
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        samples[row] = !(few[row] && of[row].any_nonzero());
+        if (!samples[row]) rows_[row].take_whole_census(raw[row], of[row], octet);
+      }
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      if (samples) rows_[row].take_sample(raw[row], of[row], octet);
+      if (samples[row]) rows_[row].take_sample(raw[row], of[row], octet);
 #pragma unroll
       for (float2& pair : raw[row]) pair.x *= rows_[row].scale(), pair.y *= rows_[row].scale();
     }
   }
 
   // Of the first row in even lanes, and of the second in odd ones.
-  __device__ __forceinline__ Scale finish(DenseRow dense) const {
+  template <class Line>
+  __device__ __forceinline__ Scale finish(DenseRow dense, bool counts_tiny, Span& span,
+                                          Line line) const {
     const bool odd = threadIdx.x % 2;
     const RunningRow first = rows_[0], second = rows_[1];
     const RunningRow own = either(odd, second, first), other = either(odd, first, second);
     const Census census = census_of_four_lanes(own.census(), other.census());
     unsigned tiny = own.tiny_count() + __shfl_xor_sync(~0u, other.tiny_count(), 1);
     tiny += __shfl_xor_sync(~0u, tiny, 2);
-    return scale_of(census.end > 0 ? own.largest() : 0, tiny, census, kRunningSummation, dense);
+    unsigned fractions =
+        own.has_fraction() | __shfl_xor_sync(~0u, unsigned{other.has_fraction()}, 1);
+    fractions |= __shfl_xor_sync(~0u, fractions, 2);
+    // The census has only a sample's bits, but an integer has no more than its size allows.
+    const float largest = __uint_as_float(own.largest());
+    const Sighting seen{fractions != 0, largest > 0x1p21f ? 1u : largest > 0x1p10f ? 4u : 0u, 1};
+    span = {census.first, census.end};
+    return scale_of(census.end > 0 ? own.largest() : 0, counts_tiny ? tiny : 0, census,
+                    kRunningSummation, dense, seen, line);
   }
 
  private:

@@ -18,13 +18,15 @@ __device__ __forceinline__ bool takes_finished_strips(const Problem& p) {
          (p.beta == 0 || (p.c.row_stride == 0 && p.c.col_stride == 1));
 }
 
-// A scale as one number, for a row that has no tiny entry and is of moderate size; otherwise NaN.
-// The product of two is a normal number, so it gives the bits of unscaled().
+// A scale as one number, for a row that has no tiny entry, needs no care and is of moderate size;
+// otherwise NaN. The product of two is a normal number, so it gives the bits of unscaled().
 __device__ __forceinline__ float moderate_factor(const Scale* of_row) {
   const Scale scale = *of_row;
   const bool is_moderate = (scale.first >= 0x1p-28f) & (scale.first < 0x1p24f);
   static_assert(0x1p24f * 0x1p24f <= kMayOverflow);
-  return is_moderate & (scale.floor <= 0) ? scale.first * scale.second : NAN;
+  return is_moderate & (scale.floor <= 0) & !needs_care(bits_of(scale.shrinkage))
+             ? scale.first * scale.second
+             : NAN;
 }
 
 // Turns a warp's scaled sums into results, or returns false and leaves them for a Certifier. An

@@ -25,6 +25,7 @@ struct Arguments {
   unsigned k_slices, strips_of_a;
   int steps, strip_rows, cluster_blocks;
   DenseRow dense_row;
+  bool counts_tiny;
   GroupedAxis axis;  // these two are for grouped products
   GroupList list;
 };
@@ -113,12 +114,15 @@ __device__ __forceinline__ void write_halves(const Octet& octet, RowScaling scal
 struct Share {
   int row_in_strip, row_in_tile, piece;
   int first, end, stride;
+  int64_t length;  // of the whole row
   Slab* slabs;
   Scale* scale;  // null unless this thread writes it
+  Span* span;
 };
 
 __device__ __forceinline__ void split_share(const OctetReader& reader, const Share& share,
-                                            int cluster_blocks, DenseRow dense_row) {
+                                            int cluster_blocks, DenseRow dense_row,
+                                            bool counts_tiny) {
   Storage& shared = dynamic_shared<Storage>();
   const int first_unheld = share.first + kHeld * share.stride;
 
@@ -174,7 +178,8 @@ __device__ __forceinline__ void split_share(const OctetReader& reader, const Sha
   const RowScaling scaled(top);
   // Tiny entries are rare, so they are counted by reading again: unrolled, this code would push
   // what follows out of the part of a kernel that is fetched ahead.
-  const bool has_tiny = survey.least_nonzero() > 0 && scaled(survey.least_nonzero()) < kTiny;
+  const bool has_tiny =
+      counts_tiny && survey.least_nonzero() > 0 && scaled(survey.least_nonzero()) < kTiny;
   unsigned tiny = 0;
 #pragma unroll 1
   for (int step = has_tiny ? share.first : first_unheld; step < share.end; step += share.stride) {
@@ -197,8 +202,11 @@ __device__ __forceinline__ void split_share(const OctetReader& reader, const Sha
   }
   cluster_blocks > 1 ? cluster_wait() : __syncthreads();
   if (share.scale) {
+    const Sighting seen{is_fractional(__uint_as_float(top)), 0, 1};
     *share.scale =
-        scale_of(top, shared.tiny_count[share.row_in_strip], census, kSummation, dense_row);
+        scale_of(top, shared.tiny_count[share.row_in_strip], census, kSummation, dense_row, seen,
+                 [&] { return LineView{{reader.first, 0, reader.stride}, share.length}; });
+    *share.span = {census.first, census.end};
   }
 }
 
@@ -265,15 +273,17 @@ __global__ void __launch_bounds__(kMostThreads, 2) split(const __grid_constant__
   share.first = rank * steps_in_block + quad / args.strip_rows;
   share.end = min(source.steps, static_cast<int>(rank + 1) * steps_in_block);
   share.stride = blockDim.x / 4 / args.strip_rows;
+  share.length = source.k;
   share.slabs = job.to.slabs + source.first_slab;
   share.scale = share.first == 0 && share.piece == 0 ? job.to.scales + padded_row : nullptr;
+  share.span = job.to.spans + padded_row;
 
   const int length =
       source.is_padding ? 0 : at_most(source.k, share.end * kStepK) - 8 * share.piece;
   const bool aligned =
       kIsGrouped ? source.from.has_rows_of_fours(source.k) : job.from.has_rows_of_fours(args.k);
   split_share({&source.from(0, 8 * share.piece), job.from.col_stride, length, aligned}, share,
-              args.cluster_blocks, source.dense_row);
+              args.cluster_blocks, source.dense_row, args.counts_tiny);
 }
 
 // The blocks are shaped for rows of `usual_steps`, and can split any.
@@ -306,6 +316,7 @@ void launch_strips(const Problem& p, const Workspace& w, int usual_steps, const 
                             strip_rows,
                             cluster_blocks,
                             DenseRow(context.slices.length, kSummation),
+                            !p.is_normwise,
                             panel.axis,
                             panel.list};
   const bool splits_b = !context.prepared_b && w.b.slabs != w.a.slabs;

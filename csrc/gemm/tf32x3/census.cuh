@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gemm/tf32x3/products.cuh"
+#include "tile/exactness.cuh"
 #include "tile/lanes.cuh"
 #include "tile/shrinkage.cuh"
 #include "tile/team.cuh"
@@ -12,16 +13,19 @@ namespace sgemm::tf32x3 {
 constexpr unsigned kEightsInStep = kStepK / 8;
 constexpr Summation kSummation{8, 4, kStepK, true, 0.3f};
 
-// A result is rounded already, so adding s u of it moves it by 0, 1 or 2 ulps, depending on where
-// in its binade it lies. This gives the s for which that comes to `loss` u on average.
-__device__ __forceinline__ float share_for_rounded(float loss) {
-  constexpr float kMeanUlp = 1.4427f;  // in u: 1 / ln 2
-  return loss < kMeanUlp ? fmaf(loss, 0.5f / kMeanUlp, 0.5f) : loss * (1.5f / kMeanUlp);
+// Registers are short, so the sign bit of a census's `bits` says whether it has seen a fraction.
+constexpr unsigned kHasFraction = 1u << 31;
+
+__device__ __forceinline__ unsigned marked(unsigned bits, float entry) {
+  return is_fractional(entry) ? bits | kHasFraction : bits & ~kHasFraction;
 }
 
-__device__ __forceinline__ Shrinkage conclude(const Census& census, DenseRow dense) {
-  return shrinkage_of(census,
-                      share_for_rounded(estimate_loss(census, kSummation, dense)) * kUnitRoundoff);
+// line() gives the LineView.
+template <class Line>
+__device__ __forceinline__ Shrinkage conclude(const Census& census, DenseRow dense, Line line) {
+  const float share = share_for_rounded(estimate_loss(census, kSummation, dense)) * kUnitRoundoff;
+  return classified(shrinkage_of(census, share), census,
+                    {census.bits >= kHasFraction, 0, kEightsInStep}, line);
 }
 
 // Of a multiplier thread's two rows, which it shares with three neighbours.
@@ -34,19 +38,21 @@ class RowCensus {
 #pragma unroll
       for (const auto& four : a)
         bits |= __float_as_uint(four[row]) | __float_as_uint(four[row + 2]);
-      note_entries(rows_[row], bits, eights_, eights_ + kEightsInStep);
+      note_entries(rows_[row], marked(bits, a[0][row]), eights_, eights_ + kEightsInStep);
       count_entry(rows_[row], a[0][row]);
     }
     eights_ += kEightsInStep;
   }
 
   // Even lanes conclude the first row and odd ones the second, and then they trade.
-  __device__ __forceinline__ void finish(DenseRow dense, Shrinkage (&to)[2]) const {
+  template <class Tile>
+  __device__ __forceinline__ void finish(Tile tile, DenseRow dense, Shrinkage (&to)[2]) const {
     const bool odd = threadIdx.x % 2;
     const Census first = rows_[0], second = rows_[1];
     const Census census =
         census_of_four_lanes(either(odd, second, first), either(odd, first, second));
-    const float share = conclude(census, dense).signed_share;
+    const float share =
+        conclude(census, dense, [&] { return row_of(tile(), first_row() + 8 * odd); }).signed_share;
 #pragma unroll
     for (int row = 0; row < 2; ++row) to[row] = {__shfl_sync(~0u, share, row, 2)};
   }
@@ -67,15 +73,18 @@ class ColumnCensus {
     for (const float4& piece : pieces) {
       for (const float x : {piece.x, piece.y, piece.z, piece.w}) bits |= __float_as_uint(x);
     }
-    note_entries(census_, bits, eights_, eights_ + kEightsInStep);
+    const float sum =
+        (pieces[0].x + pieces[0].y) + (pieces[0].z + pieces[0].w);  // of integers, is one
+    note_entries(census_, marked(bits, sum), eights_, eights_ + kEightsInStep);
     eights_ += kEightsInStep;
     if (kColumns < kLoaders && column.first_piece() > 0) return;
     for (const float x : {pieces[0].x, pieces[0].y, pieces[0].z, pieces[0].w})
       count_entry(census_, x);
   }
 
-  // All loaders call it, and it starts on the next tile.
-  __device__ __forceinline__ void finish(DenseRow dense, Census (&partial)[kLoaders],
+  // All loaders call it, and it starts on the next tile. tile() gives the Problem of this one.
+  template <class Tile>
+  __device__ __forceinline__ void finish(Tile tile, DenseRow dense, Census (&partial)[kLoaders],
                                          Shrinkage (&to)[kColumns]) {
     if constexpr (kColumns < kLoaders) {
       partial[threadIdx.x] = census_;
@@ -86,7 +95,8 @@ class ColumnCensus {
       for (int other = kColumns; other < kLoaders; other += kColumns) {
         census_ = merged(census_, partial[threadIdx.x + other]);
       }
-      to[ColumnPieces<kColumns>::col()] = conclude(census_, dense);
+      const int col = ColumnPieces<kColumns>::col();
+      to[col] = conclude(census_, dense, [&] { return row_of(tile().transposed(), col); });
     }
     Warpgroup::sync_first();  // only for racecheck; see docs/testing.md
     *this = {};

@@ -6,6 +6,7 @@
 
 #include "gemm/tf32x3/products.cuh"
 #include "tile/epilogue.cuh"
+#include "tile/exactness.cuh"
 #include "tile/lanes.cuh"
 #include "tile/shrinkage.cuh"
 
@@ -61,6 +62,40 @@ __device__ __forceinline__ void restore(Results<kGroups>& results, const Shrinka
 
 // Every failure of the split or the scale ends in Inf or NaN, so finite results are right.
 __device__ __forceinline__ bool has_failed(float result) { return !(fabsf(result) < INFINITY); }
+
+// Reads the results of selections, and fails integers that may be off; see exactness.cuh.
+template <int kGroups, class Tile>
+__device__ __forceinline__ void keep_exact(Tile tile, Results<kGroups>& results,
+                                           const Shrinkage (&rows)[2], const Shrinkage* cols) {
+  unsigned kinds = bits_of(rows[0]) | bits_of(rows[1]);
+#pragma unroll
+  for (int col = 0; col < 8 * kGroups; col += 32)
+    kinds |= bits_of(cols[(col + threadIdx.x % 32) % (8 * kGroups)]);
+  if (__builtin_expect(!__any_sync(~0u, needs_care(kinds)), true)) return;
+  const Problem p = tile();
+  // The results go round through their registers, so that this rare loop need not be unrolled.
+#pragma unroll 1
+  for (int i = 0; i < kGroups; ++i) {
+    float four[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const int row = first_row() + j / 2 * 8,
+                col = results.first_col() + i / 2 * 16 + i % 2 * 2 + j % 2;
+      const int k = selected_by(rows[j / 2], cols[col]);
+      float x = results.at[0][j];
+      if (k >= 0) {
+        if (row < p.m && col < p.n && !has_failed(x)) x = one_term(p, row, col, k);
+      } else if (may_have_missed_integer(x, rows[j / 2], cols[col])) {
+        x = NAN;
+      }
+      four[j] = x;
+    }
+#pragma unroll
+    for (int j = 0; j < 4 * kGroups; ++j) {
+      results.at[j / 4][j % 4] = j + 4 < 4 * kGroups ? results.at[j / 4 + 1][j % 4] : four[j % 4];
+    }
+  }
+}
 
 // Returns whether the warp has any.
 template <class S>

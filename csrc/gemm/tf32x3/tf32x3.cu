@@ -44,6 +44,13 @@ __device__ __forceinline__ DenseRow dense_row_of(const Arguments<S, Scheduler>& 
   return args.dense_row;
 }
 
+template <class S, class Scheduler>
+__device__ __forceinline__ Problem problem_afresh(const Arguments<S, Scheduler>& args,
+                                                  unsigned tile) {
+  const auto& again = afresh(args);
+  return again.scheduler.problem(again.problem, tile);
+}
+
 template <class S, class Scheduler, class Copiers>
 __device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments<S, Scheduler>& args,
                                             Round<S>& round, Copiers copiers) {
@@ -69,7 +76,8 @@ __device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments<
 
     census.add_step(pieces);
     if (!loader.pop()) continue;
-    census.finish(dense_row_of(args, counted_tile), shared.partial_census, shared.of_columns[odd]);
+    census.finish([&] { return problem_afresh(args, counted_tile); },
+                  dense_row_of(args, counted_tile), shared.partial_census, shared.of_columns[odd]);
     counted_tile += gridDim.x;
     for (int group = 0; group < S::kM / 64; ++group) {
       with_concluded(group, odd, [](int id) { barrier_arrive(id, kReadyThreads); });
@@ -119,9 +127,11 @@ __device__ __forceinline__ bool run_multipliers(Storage<S>& shared,
     };
     args.a.along_k ? multiply_steps(std::true_type{}) : multiply_steps(std::false_type{});
     Shrinkage of_rows[2];
-    census.finish(dense_row_of(args, round.tile()), of_rows);
+    const auto tile = [&] { return problem_afresh(args, round.tile()); };
+    census.finish(tile, dense_row_of(args, round.tile()), of_rows);
     with_concluded(group, odd, [](int id) { barrier_sync(id, kReadyThreads); });
     restore(total, of_rows, shared.of_columns[odd]);
+    keep_exact(tile, total, of_rows, shared.of_columns[odd]);
     odd ^= 1;
     any_failed |= log_failures(total, shared.failures, round.slot());
     store_tile<Functor, S>(p, total, shared.operands.b[(stage > 0 ? stage : S::kStages) - 1]);
