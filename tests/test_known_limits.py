@@ -6,12 +6,9 @@ If one of these fails because the error has changed, change the manual too.
 import pytest
 import torch
 from emulator.attention import EmulatedAttention
-from emulator.convolution import EmulatedConvolution
 
 from torch_sgemm import _attention_contract as attention
-from torch_sgemm import _convolution_contract as convolution
 from torch_sgemm._accuracy import UNIT_ROUNDOFF, contract_error
-from torch_sgemm._bias import slope
 
 
 def test_a_chain_of_fmas_misses_the_bound_on_a_toeplitz_matrix(emulator):
@@ -30,10 +27,3 @@ def test_many_equal_logits_far_below_the_peak(emulator):
     inputs = normal.but(query=0 * normal.query, value=normal.value.abs(), mask=bias)
     errors = attention.Contract(inputs).normwise_errors(inputs.run(EmulatedAttention(emulator)))
     assert errors["result"] / UNIT_ROUNDOFF == pytest.approx(31, rel=0.1)
-
-
-def test_the_correction_is_too_large_for_a_tiny_image(emulator):
-    inputs = convolution.Case(1, 64, 64, (2, 2), bias=False, family="positive").inputs()
-    result = EmulatedConvolution(emulator).run(inputs)["dWeight"]
-    bias = slope(result, convolution.Contract(inputs).exact("dWeight"))
-    assert bias == pytest.approx(2.6, rel=0.1)

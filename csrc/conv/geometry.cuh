@@ -14,13 +14,14 @@ namespace sgemm::conv {
 // Tap `phase + shift * period` of output o reads the input's point `o + shift * shift_step` in that
 // phase, where point q of a phase is the input at `q * stride + phase * dilation - padding`.
 struct FoldedAxis {
-  int64_t period, phases, shifts, shift_step;
+  int64_t period, phases, shifts, whole_shifts, shift_step;
   int64_t pitch;  // points from one line to the next
 
   explicit FoldedAxis(const Axis& x) {
     const int64_t common = std::gcd(x.stride, x.dilation);
     period = x.stride / common, shift_step = x.dilation / common;
     phases = std::min(period, x.taps), shifts = ceil_div(x.taps, period);
+    whole_shifts = (x.taps - phases) / period + 1;
 
     // The padding that a line begins with can also end the line before it.
     const auto points_in = [&](int64_t span) {
@@ -104,6 +105,29 @@ class Geometry {
   Lattice shifts() const {
     return Lattice(1, 0,
                    [&](int i) { return ticks(axes_[i].shifts, axes_[i].shift_step, line(i)); });
+  }
+
+  // The places of shifts() that no phase lacks.
+  Bounds whole_shifts() const {
+    Bounds bounds;
+    for (int i = 0; i < kAxes; ++i) bounds.sizes[i] = axes_[i].whole_shifts * axes_[i].shift_step;
+    return bounds;
+  }
+
+  // The share of the folded weights that exist.
+  float weight_density() const {
+    float share = 1;
+    for (int i = 0; i < kAxes; ++i)
+      share *= 1.f * p_.axes[i].taps / (axes_[i].phases * axes_[i].shifts);
+    return share;
+  }
+
+  // About how many entries one of the input's channels has in each phase.
+  float points_in_phase() const {
+    float count = p_.batch;
+    for (int i = 0; i < kAxes; ++i)
+      count *= std::min(axes_[i].pitch, ceil_div(p_.axes[i].inputs, p_.axes[i].stride));
+    return count;
   }
 
   // The last shift's offset.

@@ -46,54 +46,20 @@ class Halves {
   Planes all_;
 };
 
-// Of entries that share a scale.
-struct alignas(8) Note {
-  unsigned largest;  // the bits of the largest finite magnitude
-  unsigned tiny;     // how many lose bits
-
-  __device__ __forceinline__ Scale scale() const {
-    const RowScaling scaled(largest);
-    return {scaled.first_inverse(), scaled.second_inverse(), fp16x3::floor_of(largest, tiny)};
-  }
-};
-
-// The same number of notes for each group.
-class Notes {
+// The same number of these for each group.
+template <class T>
+class PerGroup {
  public:
-  Notes(int64_t groups, int64_t count, Arena& arena)
-      : count_(count), notes_(arena.take<Note>(groups * count)) {}
+  PerGroup(int64_t groups, int64_t count, Arena& arena)
+      : count_(count), all_(arena.take<T>(groups * count)) {}
 
-  __device__ __forceinline__ Note& at(unsigned group, unsigned index) const {
-    return notes_[int64_t{group} * count_ + index];
+  __device__ __forceinline__ T& at(unsigned group, unsigned index) const {
+    return all_[int64_t{group} * count_ + index];
   }
 
  private:
   unsigned count_;
-  Note* notes_;
-};
-
-// A census of a whole operand, where a product takes one of each row.
-struct Tally {
-  unsigned entries, nonzero, negative, bits;
-  // An instruction that adds only zeros truncates nothing, and padding makes many such. So for the
-  // weights, `entries` leaves those out, and this counts their pairs with the others in a chunk.
-  unsigned spared;
-
-  __device__ __forceinline__ float per_entry() const { return __fdividef(1, max(entries, 1u)); }
-
-  // That of a long row with the same shares of each sign, and a zero wherever either operand would
-  // have one by chance.
-  __device__ __forceinline__ Shrinkage shrinkage(const Tally& other) const {
-    constexpr int kLength = 1024;
-    const DenseRow dense(kLength, fp16x3::kSummation);
-    const float share = dense.counted * per_entry() * (other.nonzero * other.per_entry());
-    const Census census{static_cast<unsigned>(fmaf(nonzero, share, 0.5f)),
-                        static_cast<unsigned>(fmaf(negative, share, 0.5f)), bits, 0, kLength / 8};
-    const float lost_followers = 0.5f * spared * fp16x3::kSummation.instruction_k * per_entry();
-    const float loss = estimate_loss(census, fp16x3::kSummation, dense) *
-                       (1 - __fdividef(lost_followers, 1 + dense.followers));
-    return shrinkage_of(census, loss * (kUnitRoundoff * kLowScale));
-  }
+  T* all_;
 };
 
 // The line of points is cut into segments, which lie side by side in the halves. A shift then moves

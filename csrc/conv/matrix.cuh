@@ -18,7 +18,12 @@ struct Place {
   unsigned at[kAxes];  // negative ones wrap
   unsigned outer;      // the index that is no coordinate: an image, or a channel
 
-  static __device__ __forceinline__ Place nowhere() { return {0, {4 * kCoordinateLimit}}; }
+  static __device__ __forceinline__ Place nowhere() { return at_offset(0, false); }
+
+  // nvcc 13.0 compiles `exists ? Place{offset} : nowhere()` to the coordinates of nowhere().
+  static __device__ __forceinline__ Place at_offset(int64_t offset, bool exists) {
+    return {exists ? offset : 0, {exists ? 0 : unsigned{4 * kCoordinateLimit}, 0, 0}, 0};
+  }
 };
 
 struct Bounds {

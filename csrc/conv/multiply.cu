@@ -10,11 +10,15 @@
 namespace sgemm::conv {
 namespace {
 
-using fp16x3::is_last_tile, fp16x3::kCertifiers, fp16x3::kMultipliers, fp16x3::kThreads;
+using fp16x3::is_last_tile, fp16x3::kThreads;
+
+constexpr int kLoader = fp16x3::kMultipliers + fp16x3::kCertifiers;  // the last warp
 
 template <int kRows>
 struct Storage {
-  static constexpr int kBusyMultipliers = kRows / 16, kStages = kRows < kTile ? 5 : 4;
+  // The multipliers that a short tile leaves idle help to certify.
+  static constexpr int kMultipliers = kRows / 16, kCertifiers = kLoader - kMultipliers;
+  static constexpr int kStages = kRows < kTile ? 5 : 4;
   using Cursor = typename StageRing<kStages>::Cursor;
 
   fp16x3::Stage stages[kStages];
@@ -63,15 +67,12 @@ __device__ __forceinline__ void run_loader(Storage<kRows>& shared, const Product
   }
 }
 
-// One estimate serves every result.
-struct UniformShrinkage {
-  Shrinkage share;
-
+// The lines' censuses are not there yet, so the correction waits for the store.
+struct Uncorrected {
   __device__ __forceinline__ void join(fp16x3::Accumulator& total,
                                        const fp16x3::Accumulator& cross) const {
-    fp16x3::for_each_result([&](int i, int j) {
-      total[i][j] = fp16x3::joined(total[i][j], cross[i][j], share, share);
-    });
+    fp16x3::for_each_result(
+        [&](int i, int j) { total[i][j] = fmaf(cross[i][j], 1 / kLowScale, total[i][j]); });
   }
 };
 
@@ -79,22 +80,19 @@ template <int kRows>
 __device__ __forceinline__ Share share_last_tile(Storage<kRows>& shared, int index) {
   shared.last_tile_full.arrive();
   shared.last_tile_full.wait(0);
-  return {index, kCertifiers + shared.kBusyMultipliers};
+  return {index, kLoader};
 }
 
 template <int kRows, class Product>
 __device__ __forceinline__ void run_multiplier(Storage<kRows>& shared, const Product& product,
                                                int warp) {
-  const Tally* tallies = product.tiles.tallies;
-  const UniformShrinkage shrinkage{
-      share_to_add(tallies[0].shrinkage(tallies[1]), tallies[1].shrinkage(tallies[0]))};
   StagedSums<kRows>& staged = shared.staged;
   typename Storage<kRows>::Cursor cursor;
   unsigned tile = blockIdx.x;
   for (unsigned parity = 0;; tile += gridDim.x, parity ^= 1) {
     fp16x3::Accumulator total = {};
     const int steps = product.tiles.corner(tile).k_count;
-    fp16x3::multiply_tile(shared, cursor, steps, warp / 4 * 64, shrinkage, total);
+    fp16x3::multiply_tile(shared, cursor, steps, warp / 4 * 64, Uncorrected{}, total);
     shared.tile_free.wait(parity ^ 1);
     const unsigned lane = threadIdx.x % 32;
     // One address and 64 constants, or the compiler would work out each address anew.
@@ -105,13 +103,13 @@ __device__ __forceinline__ void run_multiplier(Storage<kRows>& shared, const Pro
     if (is_last_tile(product.tiles, tile)) break;
     shared.tile_full.arrive();
   }
-  staged.store(product, tile, share_last_tile(shared, kCertifiers + warp));
+  staged.store(product, tile, share_last_tile(shared, shared.kCertifiers + warp));
 }
 
 template <int kRows, class Product>
 __device__ __forceinline__ void run_certifier(Storage<kRows>& shared, const Product& product,
                                               int warp) {
-  constexpr int kBarrier = 1, kTeam = 32 * kCertifiers;
+  constexpr int kBarrier = 1, kCertifiers = Storage<kRows>::kCertifiers, kTeam = 32 * kCertifiers;
   for (unsigned tile = blockIdx.x, parity = 0;; tile += gridDim.x, parity ^= 1) {
     shared.staged.lines.fill(product, product.tiles.corner(tile), 32 * warp + threadIdx.x % 32,
                              kTeam);
@@ -136,12 +134,12 @@ template <int kRows, class Product>
 __global__ void __launch_bounds__(kThreads, 1) multiply(const __grid_constant__ Product product) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   auto& shared = dynamic_shared<Storage<kRows>>();
-  constexpr int kBusy = Storage<kRows>::kBusyMultipliers;
+  constexpr int kMultipliers = Storage<kRows>::kMultipliers;
   if (threadIdx.x == 0) {
-    shared.ring.init(kBusy);
-    shared.tile_full.init(32 * kBusy);
-    shared.tile_free.init(32 * kCertifiers);
-    shared.last_tile_full.init(32 * (kBusy + kCertifiers));
+    shared.ring.init(kMultipliers);
+    shared.tile_full.init(32 * kMultipliers);
+    shared.tile_free.init(32 * shared.kCertifiers);
+    shared.last_tile_full.init(32 * kLoader);
     publish_barriers();
   }
   __syncthreads();
@@ -151,14 +149,14 @@ __global__ void __launch_bounds__(kThreads, 1) multiply(const __grid_constant__ 
   const int warp = uniform(threadIdx.x / 32);
   if (warp >= kMultipliers) {
     shrink_registers_to<fp16x3::kOtherRegisters>();
-    if (warp < kMultipliers + kCertifiers) {
+    if (warp < kLoader) {
       run_certifier(shared, product, warp - kMultipliers);
     } else {
       run_loader(shared, product);
     }
   } else {
     grow_registers_to<fp16x3::kMultiplierRegisters>();
-    if (warp < kBusy) run_multiplier(shared, product, warp);
+    run_multiplier(shared, product, warp);
   }
 #endif
 }

@@ -51,9 +51,8 @@ struct Patch {
   }
 
   // Each thread names the point in its lane's slot of its warp's segment. Absent entries become 0.
-  // Returns how many of this thread's were present. It waits for the previous kernel.
-  __device__ __forceinline__ unsigned gather(const Matrix& from, const Corner& corner,
-                                             unsigned point) {
+  // It waits for the previous kernel.
+  __device__ __forceinline__ void gather(const Matrix& from, const Corner& corner, unsigned point) {
     const int lane = threadIdx.x % 32, segment = threadIdx.x / 32;
     if (segment == 0) channels[lane] = from.channels.place(corner.channel + lane);
     __syncthreads();
@@ -79,7 +78,6 @@ struct Patch {
     commit_copies();
     wait_for_copies<0>();
     __syncthreads();
-    return __popc(own.present);
   }
 
   __device__ __forceinline__ unsigned present_at(const Place& point, const Matrix& from,

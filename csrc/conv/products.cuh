@@ -3,6 +3,7 @@
 //   a(), b()             where the halves of a tile's step lie, B's in kRunsOfB runs;
 //   col_of()             which column of the tile a row of B's stage stands for;
 //   row(), col()         the Line of each row and column of a tile;
+//   share()              how much of their sum truncation has taken;
 //   results(), bounds()  where the lines' places point, and which entries exist;
 //   has_plain_rows()     whether only its column decides if an entry of the first rows() exists;
 //   tensor_a(), _b()     the operands themselves, in which the repair finds a factor at the sum of
@@ -10,7 +11,7 @@
 #pragma once
 
 #include "conv/geometry.cuh"
-#include "conv/halves.cuh"
+#include "conv/tally.cuh"
 #include "ptx/grid_dependency.cuh"
 #include "runtime/launch.cuh"
 #include "tile/tile_scheduler.cuh"
@@ -20,24 +21,27 @@ namespace sgemm::conv {
 struct Line {
   Scale scale;
   Place place;
-  float bias;  // of a row
+  float bias;     // of a correlation's row
+  float density;  // of the weight's sums
 };
 
 // What both products have.
 struct Tiles : TileScheduler<16> {
-  Tally* tallies;      // of A and of B
   unsigned* failures;  // how many results of each tile were not certified
 
   Tiles(int64_t groups, int64_t rows, int64_t cols, int64_t steps, int tile_rows, Slices slices,
         const Device& device, Arena& arena)
       : TileScheduler({groups, rows, cols, steps},
                       {device, nullptr, {tile_rows, kTile, 1}, slices}),
-        tallies(arena.take<Tally>(2)),
         failures(arena.take<unsigned>(tiles())) {}
 };
 
 // It stands in the place of such a result until the repair. No arithmetic gives a signalling NaN.
 constexpr unsigned kFailed = 0x7F800001;
+
+// An instruction that adds only zeros truncates nothing, and padding makes many such. Each pair of
+// an idle and a busy one in a chunk spares this share of the busy one's loss.
+constexpr float kLossOfIdlePair = 0.2f;
 
 // The output or the input. Rows are its channels and columns its points, and a step of K is 32 of
 // the other one's channels under one shift. A tile has 16 points from each of 8 segments.
@@ -51,16 +55,20 @@ struct Correlation {
   unsigned groups, biases;  // in each group
   Lattice shifts;
   Divisor shift_count;
+  Bounds whole_shifts;
   unsigned reach;
   Segments segments;
   unsigned blocks, steps;  // of 32 channels; of K, and so even
   unsigned tile_rows, padded_rows;
+  // The shares of a busy instruction's terms, and of its loss, that padding leaves.
+  float filled, unspared;
 
   // The workspace. Its first part must start as zeros.
   Tiles tiles;
-  Notes of_images, of_slots;  // a slot's `largest` says only whether it has a nonzero entry
+  PerGroup<unsigned> of_images;  // the bits of the largest magnitude
+  PerGroup<Tally> of_slots;
   size_t zeroed_bytes;
-  Notes of_rows;
+  PerGroup<Scale> of_rows;
   Halves weights, points;
 
   Correlation(const Problem& p, const Device& device, Arena& arena)
@@ -79,21 +87,30 @@ struct Correlation {
 
   __device__ __forceinline__ Line row(const TileCorner& at, int i) const {
     const Place place = target.channels.place(at.row + i);
-    return {of_rows.at(at.matrix, at.row + i).scale(), place,
+    return {of_rows.at(at.matrix, at.row + i), place,
             bias ? bias[(int64_t{at.matrix} * biases + place.outer) * bias_stride] : 0};
   }
   // All that a point of the result reads lies in its own image, or is zero.
   __device__ __forceinline__ Line col(const TileCorner& at, int i) const {
     const unsigned segment = i / kPoints, slot = at.col / kSegments + i % kPoints;
     const Place place = target.points.place(segments.point(segment, slot + segments.lead));
-    const unsigned largest = of_images.at(at.matrix, place.outer).largest;
-    Note read{};
+    // Under the other shifts, some of the entries meet no weight, and so are no terms.
+    Tally all{}, of_terms{};
+    unsigned counted = 0;
 #pragma unroll 3
     for (unsigned shift = 0; shift < shifts.count; ++shift) {
-      const Note note = of_slots.at(at.matrix, (slot + slots_to(shift)) * kSegments + segment);
-      read.largest |= note.largest, read.tiny += note.tiny;
+      const Tally one = of_slots.at(at.matrix, (slot + slots_to(shift)) * kSegments + segment);
+      all.counts += one.counts, all.bits |= one.bits, all.tiny += one.tiny;
+      if (whole_shifts.hold(shifts.place(shift), {})) of_terms.counts += one.counts, ++counted;
     }
-    return {Note{read.largest ? largest : 0, read.tiny}.scale(), place};
+    const float density = __fdividef(of_terms.nonzero() * filled, counted * source.channels.count);
+    const float loss = all.loss(density, of_terms.sign()) * unspared;
+    return {
+        all.scale(of_images.at(at.matrix, place.outer), share_for_rounded(loss) * kUnitRoundoff),
+        place};
+  }
+  static __device__ __forceinline__ float share(const Line& row, const Line& col) {
+    return share_to_add(row.scale.shrinkage, col.scale.shrinkage);
   }
 
   __device__ __forceinline__ float* results(const TileCorner& at) const {
@@ -142,12 +159,16 @@ struct Correlation {
         biases(is_transposed ? p.in_channels : p.out_channels),
         shifts(geometry.shifts()),
         shift_count(shifts.count),
+        whole_shifts(geometry.whole_shifts()),
         reach(geometry.reach()),
         segments(cut_into_segments()),
         blocks(ceil_div(source.channels.count, kStepK)),
         steps(round_up(blocks * shifts.count, 2)),
         tile_rows(choose_tile_rows(device)),
         padded_rows(round_up(target.channels.count, tile_rows)),
+        filled((is_transposed ? 1 : geometry.weight_density()) * source.channels.count /
+               (16 * instructions())),
+        unspared(1 - instructions() % 2 * 2 * kLossOfIdlePair / instructions()),
         tiles(groups, padded_rows, segments.length * kSegments, steps, tile_rows, {1, steps},
               device, arena),
         of_images(groups, p.batch, arena),
@@ -156,6 +177,9 @@ struct Correlation {
         of_rows(groups, padded_rows, arena),
         weights(groups, steps, padded_rows, arena),
         points(groups, blocks, int64_t{segments.slots} * kSegments, arena) {}
+
+  // For each shift.
+  unsigned instructions() const { return ceil_div(source.channels.count, 16); }
 
   Segments cut_into_segments() const {
     const unsigned length = ceil_div(target.points.count, kTile) * kPoints;
@@ -191,6 +215,29 @@ struct Correlation {
   }
 };
 
+// Of one operand of the weight's sums.
+struct ChannelCensus {
+  PerGroup<unsigned> largest;
+  PerGroup<Tally> tallies;
+  float per_entry;
+
+  ChannelCensus(int64_t groups, int64_t channels, float entries, Arena& arena)
+      : largest(groups, channels, arena),
+        tallies(groups, channels, arena),
+        per_entry(1 / entries) {}
+
+  // Its share is the loss against a dense operand, in u. A tap does not read the channel's edges,
+  // so the steps are too coarse for those to matter.
+  __device__ __forceinline__ Line line(unsigned group, unsigned channel, Place place) const {
+    const auto in_steps = [](float x) { return rintf(8 * x) / 8; };
+    const Tally tally = tallies.at(group, channel);
+    const float density = in_steps(__saturatef(tally.nonzero() * per_entry));
+    return {
+        tally.scale(largest.at(group, channel), tally.loss(1, in_steps(tally.sign()) * density)),
+        place, 0, density};
+  }
+};
+
 // The weight. Rows are the output's channels, and columns the input's under each shift in turn. A
 // step of K is one point from each of 32 segments. Slices of K go to `partials`.
 struct WeightSums {
@@ -206,7 +253,7 @@ struct WeightSums {
 
   // The workspace. Its first part must start as zeros.
   Tiles tiles;
-  Notes of_rows, of_channels;
+  ChannelCensus of_rows, of_channels;
   size_t zeroed_bytes;
   Halves outputs, inputs;
   float* partials;  // groups x slices x rows x cols
@@ -232,14 +279,18 @@ struct WeightSums {
 
   __device__ __forceinline__ Line row(const TileCorner& at, int i) const {
     const unsigned row = at.row + i;
-    return {of_rows.at(at.matrix, row).scale(),
-            row < rows() ? Place{int64_t{row} * cols} : Place::nowhere()};
+    return of_rows.line(at.matrix, row, Place::at_offset(int64_t{row} * cols, row < rows()));
   }
   __device__ __forceinline__ Line col(const TileCorner& at, int i) const {
     const unsigned col = at.col + i;
     const auto [shift, channel] = column_at(col);
-    return {of_channels.at(at.matrix, channel).scale(),
-            col < cols && weight.entry(0, shift, channel) ? Place{col} : Place::nowhere()};
+    const bool exists = col < cols && weight.entry(0, shift, channel);
+    return of_channels.line(at.matrix, channel, Place::at_offset(col, exists));
+  }
+  // Both operands are often sparse, between two ReLUs.
+  static __device__ __forceinline__ float share(const Line& row, const Line& col) {
+    const float loss = share_to_add(row.scale.shrinkage, col.scale.shrinkage);
+    return share_for_rounded(loss * chance_of_loss(15 * row.density * col.density)) * kUnitRoundoff;
   }
 
   __device__ __forceinline__ float* results(const TileCorner& at) const {
@@ -289,8 +340,8 @@ struct WeightSums {
         cols(shifts.count * padded_channels.value()),
         steps(of_output.length),
         tiles(groups, padded_rows, cols, steps, tile_rows, choose_slices(device), device, arena),
-        of_rows(groups, padded_rows, arena),
-        of_channels(groups, padded_channels.value(), arena),
+        of_rows(groups, padded_rows, 1.f * kSegments * steps, arena),
+        of_channels(groups, padded_channels.value(), geometry.points_in_phase(), arena),
         zeroed_bytes(arena.bytes),
         outputs(groups, of_output.slots, padded_rows, arena),
         inputs(groups, of_input.slots, padded_channels.value(), arena),

@@ -10,12 +10,13 @@ namespace sgemm::conv {
 namespace {
 
 constexpr int kSide = 16, kThreads = kSide * kSide;
-constexpr int kMostSingles = 16;  // more take longer than the whole tile
+constexpr int kRows = kTile / 2, kResident = 2;  // a block takes so many rows of a tile
+constexpr int kMostSingles = 16;                 // more take longer than the whole tile
 
 struct Storage {
   TileLines lines;
   Place in_tensors[2][kTile];  // of the rows and of the columns, in one step
-  alignas(16) float a[kSide][kTile + 4], b[kSide][kTile + 4];  // for each of kSide terms
+  alignas(16) float a[kSide][kRows + 4], b[kSide][kTile + 4];  // for each of kSide terms
   unsigned singles[kMostSingles], count;
   float of_warps[kThreads / 32];
 };
@@ -25,11 +26,13 @@ struct Storage {
 template <class Product>
 class TileRepair {
  public:
-  __device__ __forceinline__ TileRepair(Storage& shared, const Product& product, unsigned tile)
+  __device__ __forceinline__ TileRepair(Storage& shared, const Product& product, unsigned tile,
+                                        int first_row)
       : shared_(shared),
         product_(product),
         at_(product.tiles.corner(tile)),
-        terms_(at_.k_count * kStepK) {
+        terms_(at_.k_count * kStepK),
+        first_row_(first_row) {
     __syncthreads();
     shared.lines.fill(product, at_, threadIdx.x, kThreads);
     if (threadIdx.x == 0) shared.count = 0;
@@ -39,8 +42,7 @@ class TileRepair {
   __device__ __forceinline__ void run_singly() {
     constexpr int kInFlight = 16;
 #pragma unroll 1
-    for (unsigned first = threadIdx.x; first < product_.tile_rows * kTile;
-         first += kInFlight * kThreads) {
+    for (unsigned first = threadIdx.x; first < kRows * kTile; first += kInFlight * kThreads) {
       unsigned bits[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -59,8 +61,9 @@ class TileRepair {
       float sum = 0;
       for (unsigned term = threadIdx.x; term < terms_; term += kThreads) {
         const unsigned step = term / kStepK, run = col / (kTile / Product::kRunsOfB);
-        const float* a = product_.tensor_a().entry(at_.matrix, product_.row_in_a(at_, row, step),
-                                                   product_.term_in_a(at_, term));
+        const float* a =
+            product_.tensor_a().entry(at_.matrix, product_.row_in_a(at_, first_row_ + row, step),
+                                      product_.term_in_a(at_, term));
         const float* b = product_.tensor_b().entry(at_.matrix, product_.col_in_b(at_, col, step),
                                                    product_.term_in_b(at_, term, run));
         if (a && b) sum = fmaf(*a, *b, sum);
@@ -78,15 +81,15 @@ class TileRepair {
 
   // A thread owns runs of 4 x 4 results, half a tile apart. It multiplies a batch of kSide terms
   // while it waits for the next.
-  template <int kRows>
   __device__ __forceinline__ void run_whole() {
     float sums[kRows / kSide][kOwn];
-    // The tile's places without a result start as NaN, so that they do not keep the loop going.
-    uint64_t exists = 0;
-#pragma unroll 1
+    // The places without a failed result start as NaN, so that they do not keep the loop going.
+    unsigned failed = 0;
+#pragma unroll 8
     for (int i = 0; i < kRows / kSide * kOwn; ++i)
-      exists |= uint64_t{result_at(own_row(i), own_col(i)) != nullptr} << i;
-    for_each_own(sums, [&](float& sum, int i) { sum = exists >> i & 1 ? 0 : NAN; });
+      failed |= unsigned{has_failed(own_row(i), own_col(i))} << i;
+    if (!__syncthreads_or(failed)) return;
+    for_each_own(sums, [&](float& sum, int i) { sum = failed >> i & 1 ? 0 : NAN; });
     Factors<kRows / kSide> of_a;
     Factors<kOwn> of_b;
     bool has_special = false;
@@ -105,7 +108,9 @@ class TileRepair {
       if (!__syncthreads_or(has_number) || next == terms_) break;  // NaN is final
       has_special = of_a.stage(shared_.a[own_term()]) | of_b.stage(shared_.b[own_term()]);
     }
-    for_each_own(sums, [&](float sum, int i) { store(own_row(i), own_col(i), sum); });
+    for_each_own(sums, [&](float sum, int i) {
+      if (failed >> i & 1) store(own_row(i), own_col(i), sum);
+    });
   }
 
  private:
@@ -114,7 +119,7 @@ class TileRepair {
 
   // Of the thread's sum with that index.
   static __device__ __forceinline__ int own_row(int i) {
-    return threadIdx.x / kSide * 4 + i / kOwn % 4 + i / kOwn / 4 * (kTile / 2);
+    return threadIdx.x / kSide * 4 + i / kOwn;
   }
   static __device__ __forceinline__ int own_col(int i) {
     return threadIdx.x % kSide * 4 + i % 4 + i % kOwn / 4 * (kTile / 2);
@@ -181,9 +186,9 @@ class TileRepair {
 
   __device__ __forceinline__ void place_lines(unsigned step) {
     const int line = threadIdx.x % kTile;
-    shared_.in_tensors[threadIdx.x / kTile][line] = threadIdx.x < kTile
-                                                        ? product_.row_in_a(at_, line, step)
-                                                        : product_.col_in_b(at_, line, step);
+    shared_.in_tensors[threadIdx.x / kTile][line] =
+        threadIdx.x < kTile ? product_.row_in_a(at_, first_row_ + line % kRows, step)
+                            : product_.col_in_b(at_, line, step);
   }
 
   template <int kCount>
@@ -213,46 +218,51 @@ class TileRepair {
 
   // Null if the tile has no result there.
   __device__ __forceinline__ float* result_at(int row, int col) const {
-    const Place &a = shared_.lines.rows[row].place, &b = shared_.lines.cols[col].place;
+    const Place &a = shared_.lines.rows[first_row_ + row].place, &b = shared_.lines.cols[col].place;
     return product_.bounds().hold(a, b) ? product_.results(at_) + (a.offset + b.offset) : nullptr;
   }
 
+  __device__ __forceinline__ bool has_failed(int row, int col) const {
+    const float* result = result_at(row, col);
+    return result && __float_as_uint(*result) == kFailed;
+  }
+
   __device__ __forceinline__ void store(int row, int col, float sum) const {
-    if (float* result = result_at(row, col)) *result = sum + shared_.lines.rows[row].bias;
+    if (float* result = result_at(row, col))
+      *result = sum + shared_.lines.rows[first_row_ + row].bias;
   }
 
   Storage& shared_;
   const Product& product_;
   const TileCorner at_;
   const unsigned terms_;
+  const int first_row_;
 };
 
 #endif  // sm_90a
 
 // Blocks that find no failure, as nearly all do, read one count for each of their tiles at once.
 template <class Product>
-__global__ void __launch_bounds__(kThreads, 1) repair(const __grid_constant__ Product product) {
+__global__ void __launch_bounds__(kThreads, kResident)
+    repair(const __grid_constant__ Product product) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   let_next_kernel_start();
   wait_for_previous_kernel();
   const Tiles& tiles = product.tiles;
+  const unsigned in_tile = product.tile_rows / kRows;
+  const int64_t parts = int64_t{tiles.tiles()} * in_tile;
   bool has_failures = false;
-  for (int64_t tile = blockIdx.x + int64_t{threadIdx.x} * gridDim.x; tile < tiles.tiles();
-       tile += kThreads * gridDim.x) {
-    has_failures |= tiles.failures[tile] > 0;
+  for (int64_t part = blockIdx.x + int64_t{threadIdx.x} * gridDim.x; part < parts;
+       part += kThreads * gridDim.x) {
+    has_failures |= tiles.failures[part / in_tile] > 0;
   }
   if (!__syncthreads_or(has_failures)) return;
-  for (unsigned tile = blockIdx.x; tile < tiles.tiles(); tile += gridDim.x) {
-    const unsigned failures = tiles.failures[tile];
+  for (int64_t part = blockIdx.x; part < parts; part += gridDim.x) {
+    const unsigned failures = tiles.failures[part / in_tile];
     if (failures == 0) continue;
-    TileRepair<Product> repair(dynamic_shared<Storage>(), product, tile);
-    if (failures <= kMostSingles) {
-      repair.run_singly();
-    } else if (product.tile_rows < kTile) {
-      repair.template run_whole<kTile / 2>();
-    } else {
-      repair.template run_whole<kTile>();
-    }
+    TileRepair<Product> repair(dynamic_shared<Storage>(), product, part / in_tile,
+                               part % in_tile * kRows);
+    failures <= kMostSingles ? repair.run_singly() : repair.run_whole();
   }
 #endif
 }
@@ -261,7 +271,8 @@ __global__ void __launch_bounds__(kThreads, 1) repair(const __grid_constant__ Pr
 
 template <class Product>
 void launch_repair(const Product& product, const Context& context) {
-  const int blocks = at_most(product.tiles.tiles(), context.device.sm_count);
+  const int64_t parts = int64_t{product.tiles.tiles()} * product.tile_rows / kRows;
+  const int blocks = at_most(parts, kResident * context.device.sm_count);
   launch(repair<Product>, starting_early({blocks, kThreads, sizeof(Storage)}), context, product);
 }
 

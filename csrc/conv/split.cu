@@ -14,9 +14,8 @@ struct Job {
   Matrix from;
   Segments segments;
   Halves to;
-  Notes scales;       // of images or of channels
-  Notes tiny_counts;  // of slots or of channels
-  Tally* tally;
+  PerGroup<unsigned> largest;  // the bits of a magnitude, for each image or channel
+  PerGroup<Tally> tallies;     // for each slot or channel
 };
 
 // A block of the survey takes a run of consecutive points. The runs go along eight segments at a
@@ -38,36 +37,40 @@ struct Runs {
 struct SurveyStorage {
   Patch patch;
   unsigned largest[kThreads];  // of the block's images or channels
-  Tally tally;
+  Tally tallies[kChannels];
 };
 
 template <Sum kSum>
 __device__ __forceinline__ void survey(SurveyStorage& shared, const Job& job, const Runs& runs,
                                        unsigned block) {
-  auto& [patch, largest, tally] = shared;
+  auto& [patch, largest, tallies] = shared;
   const Corner corner(runs.blocks, block);
   const unsigned first_point = runs.first_point(corner);
   if (first_point >= job.from.points.count) return;
   const int lane = threadIdx.x % 32, segment = threadIdx.x / 32;
   largest[threadIdx.x] = 0;
-  if (threadIdx.x == 0) tally = {};
-  Survey seen;
-  seen.entries = patch.gather(job.from, corner, first_point + threadIdx.x);
+  if (segment == 0) tallies[lane] = {};
+  patch.gather(job.from, corner, first_point + threadIdx.x);
 
   constexpr bool kByImage = kSum == Sum::kOverChannels;
+  float own = 0;
+  Tally seen{};
 #pragma unroll 8
   for (int i = 0; i < 32; ++i) {
-    seen.add(kByImage ? patch.at(i, segment, lane) : patch.at(lane, segment, i));
+    const float x = kByImage ? patch.at(i, segment, lane) : patch.at(lane, segment, i);
+    own = fmaxf(own, finite_size(x));
+    if (!kByImage) seen.add(x);
   }
   const unsigned first = kByImage ? patch.points[0].image : corner.channel;
-  if (seen.largest > 0) {
+  if (own > 0) {
     atomicMax(&largest[kByImage ? patch.points[threadIdx.x].image - first : lane],
-              __float_as_uint(seen.largest));
+              __float_as_uint(own));
   }
-  seen.add_to(*job.tally, tally);
-  if (largest[threadIdx.x]) {
-    atomicMax(&job.scales.at(corner.group, first + threadIdx.x).largest, largest[threadIdx.x]);
-  }
+  if (!kByImage) seen.add_to(tallies[lane]);
+  __syncthreads();
+  if (largest[threadIdx.x])
+    atomicMax(&job.largest.at(corner.group, first + threadIdx.x), largest[threadIdx.x]);
+  if (!kByImage && segment == 0) tallies[lane].add_to(job.tallies.at(corner.group, first + lane));
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -111,26 +114,28 @@ __global__ void __launch_bounds__(kThreads)
     Octet octet;
     if constexpr (kSum == Sum::kOverChannels) {
       const int segment = lane % 8, piece = lane / 8;
-      unsigned bits = 0;
+      Tally seen{};
 #pragma unroll
-      for (int k = 0; k < 8; ++k) {
-        bits |= __float_as_uint(octet.x[k] = patch.at(8 * piece + k, segment, own));
-      }
+      for (int k = 0; k < 8; ++k) seen.add(octet.x[k] = patch.at(8 * piece + k, segment, own));
       const unsigned image = patch.points[segment * kSlots + own].image;
-      const RowScaling scaled(job.scales.at(corner.group, image).largest);
+      const RowScaling scaled(job.largest.at(corner.group, image));
       job.to.from(corner.group, corner.channel / kChannels, slot)
           .write(octet, scaled, segment, piece);
-      Note& note = job.tiny_counts.at(corner.group, slot * kSegments + segment);
-      if (bits << 1) note.largest = 1;
-      if (const unsigned tiny = count_tiny(octet, scaled)) atomicAdd(&note.tiny, tiny);
+      unsigned counts = seen.nonzero() | seen.negative() << 8 | count_tiny(octet, scaled) << 16;
+      for (const int lanes : {8, 16}) {
+        counts += __shfl_xor_sync(~0u, counts, lanes),
+            seen.bits |= __shfl_xor_sync(~0u, seen.bits, lanes);
+      }
+      const Tally all{counts % 256 | 1ull * (counts / 256 % 256) << 32, seen.bits, counts >> 16};
+      if (piece == 0) all.add_to(job.tallies.at(corner.group, slot * kSegments + segment));
     } else {
 #pragma unroll
       for (int k = 0; k < 8; ++k) octet.x[k] = patch.at(lane, k, own);
-      Note& note = job.scales.at(corner.group, corner.channel + lane);
-      const RowScaling scaled(note.largest);
+      const RowScaling scaled(job.largest.at(corner.group, corner.channel + lane));
       job.to.from(corner.group, slot, corner.channel / 8)
           .write(octet, scaled, lane, corner.segment / kSegments);
-      if (const unsigned tiny = count_tiny(octet, scaled)) atomicAdd(&note.tiny, tiny);
+      if (const unsigned tiny = count_tiny(octet, scaled))
+        atomicAdd(&job.tallies.at(corner.group, corner.channel + lane).tiny, tiny);
     }
   }
 }
@@ -162,7 +167,7 @@ void launch_by_channel(const Job& job, int64_t groups, unsigned padded_channels,
 
 void launch_split(const Correlation& x, const Context& context) {
   launch_clear(x.zeroed_bytes, context);
-  const Job job{x.source, x.segments, x.points, x.of_images, x.of_slots, x.tiles.tallies + 1};
+  const Job job{x.source, x.segments, x.points, x.of_images, x.of_slots};
   const Runs runs(x.source, x.kSegments);
   const int64_t rows = int64_t{x.groups} * x.padded_rows;
   launch(survey_images, starting_early({rows + runs.blocks.count(x.groups), kThreads}), context,
@@ -174,11 +179,10 @@ void launch_split(const Correlation& x, const Context& context) {
 
 void launch_split(const WeightSums& x, const Context& context) {
   launch_clear(x.zeroed_bytes, context);
-  launch_by_channel({x.output, x.of_output, x.outputs, x.of_rows, x.of_rows, x.tiles.tallies},
+  launch_by_channel({x.output, x.of_output, x.outputs, x.of_rows.largest, x.of_rows.tallies},
                     x.groups, x.padded_rows, context);
-  launch_by_channel(
-      {x.input, x.of_input, x.inputs, x.of_channels, x.of_channels, x.tiles.tallies + 1}, x.groups,
-      x.padded_channels.value(), context);
+  launch_by_channel({x.input, x.of_input, x.inputs, x.of_channels.largest, x.of_channels.tallies},
+                    x.groups, x.padded_channels.value(), context);
 }
 
 }  // namespace sgemm::conv

@@ -27,27 +27,43 @@ struct StagedSums {
     const TileCorner corner = product.tiles.corner(tile);
     float* results = product.results(corner);
     const int rows = min(unsigned{kRows}, product.rows() - corner.row);
+    unsigned kinds = 0;
+    for (int i = threadIdx.x % 32; i < kTile; i += 32) {
+      kinds |=
+          bits_of(lines.rows[i % kRows].scale.shrinkage) | bits_of(lines.cols[i].scale.shrinkage);
+    }
+    const bool is_careful = __any_sync(~0u, needs_care(kinds));
     const unsigned failures =
-        product.stores_along_rows() ? store_any<true>(results, product.bounds(), share)
-        : product.has_plain_rows()  ? store_plain_rows(results, product.bounds(), rows, share)
-                                    : store_any<false>(results, product.bounds(), share);
+        product.stores_along_rows()
+            ? store_any<Product, true>(results, product.bounds(), share, is_careful)
+        : product.has_plain_rows() && !is_careful
+            ? store_plain_rows<Product>(results, product.bounds(), rows, share)
+            : store_any<Product, false>(results, product.bounds(), share, is_careful);
     if (failures) atomicAdd(&product.tiles.failures[tile], failures);
   }
 
  private:
-  // What to store for one sum.
-  static __device__ __forceinline__ float finish(float scaled, const Line& row, const Scale& col,
-                                                 bool exists, unsigned& failures) {
-    const bool passed = is_certified(scaled, row.scale, col);
-    const float result = unscaled(scaled, row.scale, col) + row.bias;
+  // What to store for one sum. With care, those that float32 would have exactly go to the repair.
+  template <class Product>
+  static __device__ __forceinline__ float finish(float scaled, const Line& row, const Line& col,
+                                                 bool exists, bool is_careful, unsigned& failures) {
+    bool passed = is_certified(scaled, row.scale, col.scale);
+    const float sum =
+        unscaled(fmaf(scaled, Product::share(row, col), scaled), row.scale, col.scale);
+    if (is_careful) {
+      const Shrinkage of_row = row.scale.shrinkage, of_col = col.scale.shrinkage;
+      passed &= (selected_by(of_row, of_col) < 0 || scaled == 0) &&
+                !may_have_missed_integer(sum, of_row, of_col);
+    }
     failures += exists & !passed;
-    return passed ? result : __uint_as_float(kFailed);
+    return passed ? sum + row.bias : __uint_as_float(kFailed);
   }
 
   // Lanes take neighbours in memory: rows if kAlongRows, and else columns. Returns this thread's
   // count of failures.
-  template <bool kAlongRows>
-  __device__ __forceinline__ unsigned store_any(float* results, Bounds bounds, Share share) {
+  template <class Product, bool kAlongRows>
+  __device__ __forceinline__ unsigned store_any(float* results, Bounds bounds, Share share,
+                                                bool is_careful) {
     constexpr int kHeld = 2;
     const Line* inner = kAlongRows ? lines.rows : lines.cols;
     const Line* outer = kAlongRows ? lines.cols : lines.rows;
@@ -64,7 +80,7 @@ struct StagedSums {
           const int own = first + 32 * j;
           const float scaled = kAlongRows ? at(own, i) : at(i, own);
           const bool exists = bounds.hold(row.place, col.place);
-          const float result = finish(scaled, row, col.scale, exists, failures);
+          const float result = finish<Product>(scaled, row, col, exists, is_careful, failures);
           if (exists) results[row.place.offset + col.place.offset] = result;
         }
       }
@@ -73,17 +89,18 @@ struct StagedSums {
   }
 
   // The same along columns, in half the instructions, if the rows have no coordinates.
+  template <class Product>
   __device__ __forceinline__ unsigned store_plain_rows(float* results, Bounds bounds, int rows,
                                                        Share share) {
     constexpr int kHeld = kTile / 32;
     const unsigned lane = threadIdx.x % 32;
-    Scale cols[kHeld];
+    Line cols[kHeld];
     char* starts[kHeld];
     bool exists[kHeld];
 #pragma unroll
     for (int j = 0; j < kHeld; ++j) {
       const Line& col = lines.cols[lane + 32 * j];
-      cols[j] = col.scale, exists[j] = pinned(bounds.hold(col.place, {}));
+      cols[j] = col, exists[j] = pinned(bounds.hold(col.place, {}));
       starts[j] = reinterpret_cast<char*>(results + col.place.offset);
     }
     unsigned failures = 0;
@@ -93,7 +110,7 @@ struct StagedSums {
       float values[kHeld];
 #pragma unroll
       for (int j = 0; j < kHeld; ++j) {
-        values[j] = finish(at(i, lane + 32 * j), row, cols[j], exists[j], failures);
+        values[j] = finish<Product>(at(i, lane + 32 * j), row, cols[j], exists[j], false, failures);
       }
 #pragma unroll
       for (int j = 0; j < kHeld; ++j) {

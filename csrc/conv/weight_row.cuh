@@ -3,7 +3,7 @@
 
 #include "conv/patch.cuh"
 #include "conv/products.cuh"
-#include "conv/survey.cuh"
+#include "tile/warp_sum.cuh"
 
 namespace sgemm::conv {
 
@@ -11,22 +11,24 @@ namespace sgemm::conv {
 class WeightRow {
  public:
   __device__ __forceinline__ void split(const Correlation& product, unsigned group, unsigned row) {
-    if (threadIdx.x == 0) note_ = {}, tally_ = {};
+    if (threadIdx.x == 0) tally_ = {}, largest_ = busy_ = spared_ = 0;
     wait_for_previous_kernel();
-    Survey seen;
     for (unsigned first = 0; first < product.steps; first += kWindow) {
       gather(product, group, row, first);
-      survey(steps_from(product, first), seen);
+      survey(steps_from(product, first));
     }
-    atomicMax(&note_.largest, __float_as_uint(seen.largest));
-    seen.add_to(product.tiles.tallies[0], tally_);
-
+    __syncthreads();
     for (unsigned first = 0; first < product.steps; first += kWindow) {
       if (product.steps > kWindow) gather(product, group, row, first);
       write(product, group, row, first);
     }
     __syncthreads();
-    if (threadIdx.x == 0) product.of_rows.at(group, row) = note_;
+    if (threadIdx.x > 0) return;
+    const float per_busy = __fdividef(1, max(busy_, 1u));
+    const float loss = tally_.loss(tally_.nonzero() * per_busy / 16, tally_.sign()) *
+                       (1 - kLossOfIdlePair * spared_ * per_busy);
+    product.of_rows.at(group, row) =
+        tally_.scale(largest_, share_for_rounded(loss) * kUnitRoundoff);
   }
 
  private:
@@ -50,8 +52,11 @@ class WeightRow {
     __syncthreads();
   }
 
-  __device__ __forceinline__ void survey(unsigned steps, Survey& seen) const {
+  __device__ __forceinline__ void survey(unsigned steps) {
     const int lane = threadIdx.x % 32;
+    Tally seen{};
+    float largest = 0;
+    unsigned all_busy = 0, spared = 0;
     for (unsigned chunk = threadIdx.x / 32; chunk < steps / 2; chunk += kThreads / 32) {
       unsigned busy = 0;  // of the chunk's four instructions
 #pragma unroll
@@ -59,27 +64,30 @@ class WeightRow {
         const float x = values_[2 * chunk + step][lane];
         const unsigned nonzero = __ballot_sync(~0u, x != 0);
         busy += (nonzero << 16 != 0) + (nonzero >> 16 != 0);
-        seen.add(x);
+        seen.add(x), largest = fmaxf(largest, finite_size(x));
       }
-      if (lane < 16) seen.entries += busy;
-      seen.spared += busy * (4 - busy);
+      all_busy += busy, spared += busy * (4 - busy);
     }
+    seen.counts = sum_over_warp(seen.counts), seen.bits = __reduce_or_sync(~0u, seen.bits);
+    atomicMax(&largest_, __float_as_uint(largest));
+    if (lane == 0) seen.add_to(tally_), atomicAdd(&busy_, all_busy), atomicAdd(&spared_, spared);
   }
 
   __device__ __forceinline__ void write(const Correlation& product, unsigned group, unsigned row,
                                         unsigned first) {
-    const RowScaling scaled(note_.largest);
+    const RowScaling scaled(largest_);
     const unsigned piece = threadIdx.x % 4;
     for (unsigned step = threadIdx.x / 4; step < steps_from(product, first); step += kThreads / 4) {
       const auto octet = *reinterpret_cast<const fp16x3::Octet*>(&values_[step][8 * piece]);
       product.weights.from(group, first + step, 0).write(octet, scaled, row, piece);
-      if (const unsigned tiny = count_tiny(octet, scaled)) atomicAdd(&note_.tiny, tiny);
+      if (const unsigned tiny = count_tiny(octet, scaled)) atomicAdd(&tally_.tiny, tiny);
     }
   }
 
   alignas(16) float values_[kWindow][kStepK];
-  Note note_;
   Tally tally_;
+  unsigned largest_;
+  unsigned busy_, spared_;  // instructions with a nonzero weight, and their pairs with idle ones
 };
 
 }  // namespace sgemm::conv

@@ -45,12 +45,10 @@ def test_small_integers_are_exact(device, case):
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @pytest.mark.parametrize("taps", [1, 3])
-def test_the_identity_filter_keeps_22_bits(device, taps, layout):
+def test_the_identity_filter_is_exact(device, taps, layout):
     case = Case(3, 72, 72, (19, 21), taps, padding=taps // 2, bias=False, layout=layout)
     inputs = case.inputs(device)
     torch.nn.init.dirac_(inputs.weight)
-    for x in (inputs.input, inputs.gradient):
-        x.mul_(2**20).round_().clamp_(1 - 2**22, 2**22 - 1)
     outputs = ours(inputs)
     assert torch.equal(outputs["result"], inputs.input)
     assert torch.equal(outputs["dInput"], inputs.gradient)

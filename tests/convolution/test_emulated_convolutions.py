@@ -100,6 +100,68 @@ def test_small_integers_are_exact(kernels, case):
         assert torch.equal(output.double(), contract.exact(name)), name
 
 
+GEOMETRIES = [SMALL, STRIDED, STRIDED.but(transposed=True), SMALL.but(layout="channels_last")]
+
+
+def assert_exact(kernels, inputs, *names):
+    contract, outputs = Contract(inputs), kernels.run(inputs)
+    for name in names:
+        assert torch.equal(outputs[name].double(), contract.exact(name)), name
+
+
+def keep_one_of_each(x, dim):
+    """Leaves a single 1 for each index of `dim`."""
+    rows = x.movedim(dim, 0).flatten(1)
+    lone = (rows == rows.amax(1, keepdim=True)).float()
+    x.movedim(dim, 0).copy_(lone.view(x.movedim(dim, 0).shape))
+
+
+@each("case", GEOMETRIES[:2] + GEOMETRIES[3:], ids=str)
+def test_a_dirac_filter_gives_every_bit_back(kernels, case):
+    inputs = case.but(bias=False).inputs()
+    keep_one_of_each(inputs.weight, 0)
+    assert_exact(kernels, inputs, "result")
+
+
+@each("case", GEOMETRIES, ids=str)
+def test_an_impulse_reads_out_the_other_operand(kernels, case):
+    inputs = case.but(bias=False).inputs()
+    keep_one_of_each(inputs.input, 0)
+    assert_exact(kernels, inputs, "result")
+    inputs = case.but(bias=False).inputs()
+    keep_one_of_each(inputs.gradient, 1)
+    assert_exact(kernels, inputs, "dWeight")
+
+
+@each("case", GEOMETRIES, ids=str)
+@each(("large", "other"), [(2049, 2049), (2**23 + 1, 1), (70_001, 201)])
+def test_integers_are_exact_up_to_2_to_the_24(kernels, case, large, other):
+    inputs = case.but(bias=False).inputs().map(lambda x: x.sign() * (x.abs() > 1))
+    inputs.input[0, 0, 2, 3], inputs.gradient[0, 0, 1, 1] = large, other
+    inputs.weight[0, 0] = other
+    assert_exact(kernels, inputs, "result", "dInput", "dWeight")
+
+
+@each("stride", [1, 2, 3])
+@each("change", [torch.Tensor.zero_, torch.Tensor.abs_, lambda x: x.mul_(100).round_()])
+def test_values_outside_a_sum_change_none_of_its_bits(kernels, stride, change):
+    case = Case(2, 40, 24, (61,), filter=5, padding=0, stride=stride)
+    inputs = case.inputs()
+    expected, kept = kernels.run(inputs), 8
+    change(inputs.input[1]), change(inputs.input[..., (kept - 1) * stride + 5 :])
+    change(inputs.gradient[1]), change(inputs.gradient[..., kept:]), change(inputs.weight[12:, 20:])
+    outputs = kernels.run(inputs)
+    for name, part in [
+        ("result", (0, slice(12), slice(kept))),
+        ("dInput", (0, slice(20), slice(kept * stride))),
+    ]:
+        assert torch.equal(outputs[name][part], expected[name][part]), name
+
+    inputs = case.inputs()
+    change(inputs.input[:, 20:]), change(inputs.gradient[:, 12:])
+    assert torch.equal(kernels.run(inputs)["dWeight"][:12, :20], expected["dWeight"][:12, :20])
+
+
 def test_a_nan_leaves_the_other_images_exact(kernels):
     inputs = SMALL.but(bias=False).inputs().map(lambda x: (100 * x).round())
     exact = Contract(inputs).exact("result")
@@ -153,3 +215,8 @@ def test_the_contract_fails_without_the_guard(tmp_path):
             inputs = SMALL.but(family=family).inputs()
             outputs = EmulatedConvolution(faulty).run(inputs)
             assert Contract(inputs).failures(outputs).keys() == outputs.keys()
+
+
+def test_a_tiny_image_is_not_corrected_as_a_long_sum(kernels):
+    inputs = Case(1, 64, 64, (2, 2), bias=False, family="positive").inputs()
+    assert abs(slope(kernels.run(inputs)["dWeight"], Contract(inputs).exact("dWeight"))) < 1
