@@ -14,6 +14,7 @@ from torch_sgemm._timing import Timing
 
 SECONDS = 0.005
 LEAST_SPEEDUP = 0.95  # under enable()
+MOST_OF_TORCHS_TIME = 2.5  # on hostile values
 MOST_DIFFERENCE = 1e-3  # it catches a gross fault; the tests hold the contract
 
 

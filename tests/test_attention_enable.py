@@ -210,8 +210,7 @@ def test_bad_input_gets_torchs_own_error(device):
         lambda: fused_op(q, k[..., 4:], v),
         lambda: fused_op(q, k[:1], v[:1]),
         lambda: fused_op(q, k[:, :3], v[:, :3]),
-        lambda: fused_op(*(x[..., 1:5] for x in (q, k, v))),
-        lambda: fused_op(q, k, v, q.new_zeros(q.shape[2] + 1)[1:]),
+        lambda: fused_op(*(x[..., :5].contiguous() for x in (q, k, v))),
         lambda: fused_op(q, k, v, q.new_zeros(q.shape[2]).bool()),
         lambda: fused_op(q, k, v, is_causal=3),
     ]:

@@ -7,6 +7,7 @@ backward. On the CPU, stand-ins compute the launches, and attention is not fused
 import contextlib
 import functools
 import itertools
+import traceback
 from types import SimpleNamespace
 
 import attention_routes
@@ -122,7 +123,7 @@ PROGRAMS = {
     "cholesky": program(
         "cholesky", lambda x: linalg.cholesky(definite(x), upper=True), (2, 40, 40)
     ),
-    "not definite": program([], lambda x: linalg.cholesky(-definite(x)), (40, 40)),
+    "not definite": program([], lambda x: linalg.cholesky(-definite(x)).diagonal(), (40, 40)),
     "failed factor": program(
         ["cholesky", "cholesky_solve"], solve_after_a_failure, (512, 512), (512, 3)
     ),
@@ -204,6 +205,9 @@ def observe(function, inputs, switches):
         tensors += [x.grad for x in leaves if x.grad is not None]
     except RuntimeError as error:
         seen["error"] = type(error), str(error).splitlines()[0]
+        traceback.clear_frames(
+            error.__traceback__
+        )  # or a checkpoint's hooks stay on, in torch 2.11
     seen["layouts"] = [(x.shape, x.stride(), x.dtype) for x in tensors]
     seen["next random numbers"] = torch.rand(4, device=inputs[0].device).tolist()
     return tensors, seen, taken
@@ -239,7 +243,9 @@ def small_calls_are_taken():
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_only_the_last_bits_differ(device, name, way):
-    if (name, device) == ("failed factor", "cpu"):
+    # torch 2.11's compiler drops the check of `info`.
+    shows_failure = name == "failed factor" or (name == "not definite" and "compiled" in way)
+    if shows_failure and device == "cpu":
         pytest.skip("LAPACK leaves a finite factor, where cuSOLVER leaves NaN")
     program = PROGRAMS[name]
     shapes = [[n if device == "cuda" or n < 512 else n // 64 for n in x] for x in program.shapes]
@@ -258,7 +264,7 @@ def test_only_the_last_bits_differ(device, name, way):
             assert_alike(*pair)
     reachable = program.ops - (set() if device == "cuda" else {ATTENTION, BACKWARD})
     assert "error" in torchs or reachable <= others[-1][2]
-    assert ("error" in torchs) == name.startswith(("bad ", "not ")) or name in (
-        "activation",
-        "groups",
-    )
+    if name.startswith("bad ") or (name, way) == ("not definite", "eager"):
+        assert "error" in torchs
+    elif name not in ("not definite", "activation", "groups"):  # which torch may refuse or not
+        assert "error" not in torchs

@@ -12,7 +12,7 @@ from torch_sgemm._bench.attention import baseline, ours
 from torch_sgemm._bench.display import Table
 from torch_sgemm._bench.gpu import Gpu
 
-from ..timing import time_sides, verdict
+from ..timing import MOST_OF_TORCHS_TIME, time_sides, verdict
 
 SHAPES = [
     AttentionShape(1, 16, 16, 2048, 2048, 128, "causal", backward=True),
@@ -31,7 +31,6 @@ FAMILIES = [
     "units_in_one_head",
     "faint_channels",
 ]
-MOST_OF_TORCHS_TIME = 4
 
 
 def hostile_inputs(shape: AttentionShape, device: torch.device) -> Iterator[tuple[str, Inputs]]:

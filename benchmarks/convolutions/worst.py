@@ -13,7 +13,7 @@ from torch_sgemm._bench.gpu import Gpu
 from torch_sgemm._convolution_contract import FAMILIES, Contract, Inputs
 from torch_sgemm._convolution_shapes import ConvolutionShape
 
-from ..timing import SECONDS, verdict
+from ..timing import MOST_OF_TORCHS_TIME, SECONDS, verdict
 
 SHAPES = [
     ConvolutionShape(16, 64, 64, "56x56", 3),
@@ -21,7 +21,6 @@ SHAPES = [
     ConvolutionShape(16, 128, 256, "56x56", 3, stride=2),
     ConvolutionShape(16, 256, 1024, "28x28", 1),
 ]
-MOST_OF_TORCHS_TIME = 4
 
 
 def hostile_inputs(shape: ConvolutionShape, device: torch.device) -> Iterator[tuple[str, Inputs]]:

@@ -294,10 +294,16 @@ HARMLESS = [
 
 @each(
     "family",
-    ["relu_in_v_and_gradient", "pooled_with_a_large_channel", "large_offsets", "large_entries"],
+    ["relu_in_v_and_gradient", "large_offsets", "large_entries"],
 )
 def test_everyday_values_stay_on_the_halves(attention, family):
     check(attention, Case(70, 130, 128, heads=1, mask="causal", family=family))
+    assert not attention.plain_backward.any()
+
+
+def test_so_does_a_large_channel_under_a_pooled_gradient(attention):
+    (inputs,) = HARD_INPUTS["a_pooled_gradient_beside_a_large_channel"]("cpu")
+    inputs.run(attention)
     assert not attention.plain_backward.any()
 
 

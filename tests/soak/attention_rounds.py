@@ -1,5 +1,6 @@
 """Attention. torch's backends take all the calls as one batch, and each call has its own limits."""
 
+import math
 import random
 
 import torch
@@ -11,16 +12,37 @@ from torch_sgemm._attention_contract.inputs import with_four_dimensions
 
 from .rounds import Round, inputs_of_call, stacked_inputs, tensors_of
 
+FRESH_DRAWS = 20
+
+
+def _our_error_and_torchs(exact, output, torchs, _):
+    theirs = exact.torchs_errors(torchs)
+    return {
+        f"{exact.name} {part}": torch.stack([x, theirs[part]])
+        for part, x in exact.errors(output).items()
+    }
+
 
 class Attention(Round):
     def __init__(self, seed, device):
         rng, case = random.Random(-seed), random_case(seed)
-        self.case = case = case.but(family=rng.choice([case.family, rng.choice(list(FAMILIES))]))
+        case = case.but(family=rng.choice([case.family, rng.choice(list(FAMILIES))]))
         channels = case.size + (case.value_size or case.size)
         of_a_head = case.queries * case.keys + (case.queries + case.keys) * channels
-        self.calls = self.calls_for(case.batch * case.heads * of_a_head)
-        self.has_gradients = case.backward
-        self.inputs = stacked_inputs(case, self.calls, device)
+        self.has_gradients, self._device = case.backward, device
+        self._draw(case, self.calls_for(case.batch * case.heads * of_a_head))
+
+    def _draw(self, case, calls):
+        self.case, self.calls = case, calls
+        self.inputs = stacked_inputs(case, calls, self._device)
+
+    def missed_by_chance(self, figures):
+        """On fresh draws, which replace the round's, our median error is within twice torch's."""
+        self._draw(self.case.but(seed=self.case.seed + 1), FRESH_DRAWS)
+        outputs, _ = self.run(launched_by=lambda work: work())
+        errors = self._of_each_call(outputs, _our_error_and_torchs)
+        medians = (errors[name].nan_to_num(math.inf).median(0).values for name in figures)
+        return all(own <= 2 * torchs for own, torchs in medians)
 
     def call(self, index):
         return inputs_of_call(self.inputs, index).run(ours)
@@ -40,6 +62,12 @@ class Attention(Round):
         return outputs
 
     def shares(self, outputs):
+        def shares_of(exact, output, torchs, masked):
+            return exact.shares(output, exact.limits(torchs), masked)
+
+        return self._of_each_call(outputs, shares_of)
+
+    def _of_each_call(self, outputs, figures_of):
         batch = self._as_one_batch()
         peers = (
             references.math_backend(batch, torch.float64),
@@ -50,11 +78,11 @@ class Attention(Round):
         few_scores, masked = contract.has_few_scores(batch), contract.is_masked(batch)
 
         @torch.vmap
-        def shares_of_call(outputs, exacts, sizes, *torchs):
-            shares = {}
+        def of_call(outputs, exacts, sizes, *torchs):
+            figures = {}
             for name, output in outputs.items():
                 exact = contract.Exact(name, exacts[name], sizes[name], few_scores)
-                shares |= exact.shares(output, exact.limits(list(torchs)), masked)
-            return shares
+                figures |= figures_of(exact, output, list(torchs), masked)
+            return figures
 
-        return shares_of_call(outputs, *map(self._for_each_call, peers))
+        return of_call(outputs, *map(self._for_each_call, peers))

@@ -50,6 +50,10 @@ class Round:
         """By name, each call's error as a share of what the contract allows."""
         raise NotImplementedError
 
+    def missed_by_chance(self, figures):
+        """Only a limit that comes from torch's own error, which falls at random too, can be."""
+        return False
+
     def run(self, launched_by=launched_by):
         """The outputs of all the calls, and what each one launched."""
         outputs = []

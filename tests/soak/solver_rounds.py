@@ -51,7 +51,10 @@ class _SolverRound(Round):
     most_calls = 32
 
     def __init__(self, seed, device):
-        rng, smallest = random.Random(seed), _C.smallest_solver_order()
+        rng, smallest = (
+            random.Random(seed),
+            next(n for n in range(1, 1000) if _C.may_take_solver(n, n)),
+        )
         near_a_block = max(smallest, 32 * rng.randint(4, 17) + rng.randint(-1, 1))
         order = rng.choice([near_a_block, *[rng.randint(smallest, x) for x in (160, 300, 800)]])
         self.case = case = SolverCase(

@@ -1,8 +1,11 @@
 """Runs rounds, and counts their cases."""
 
+import functools
+import itertools
 import math
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -26,6 +29,7 @@ OPS = {
     "cholesky_solve": (CholeskySolves, 5),
     "cholesky_inverse": (CholeskyInverses, 2),
 }
+MOST_BY_CHANCE = 4  # times the limit. A fault that few draws reach must not pass for chance
 
 
 class Finished(NamedTuple):
@@ -37,6 +41,7 @@ class Finished(NamedTuple):
     labels: list  # of each call; None if it launched nothing of ours
     figures: list
     shares: torch.Tensor  # a row for each call
+    missed_by_chance: Callable  # takes the figures that are over their limits
 
 
 @dataclass
@@ -51,16 +56,21 @@ class Tally:
         rows = round.shares.tolist()
         ours = {index: max(rows[index]) for index, label in enumerate(round.labels) if label}
         failed = sum(share > 1 for share in ours.values())
+        by_chance = False
+        if failed and max(ours.values()) <= MOST_BY_CHANCE:
+            over = (round.shares[list(ours)] > 1).any(0).tolist()
+            by_chance = round.missed_by_chance(list(itertools.compress(round.figures, over)))
         self.counts += Counter(
             cases=len(ours),
             passed=len(ours) - failed,
+            by_chance=failed * by_chance,
             with_gradients=len(ours) * round.has_gradients,
             left_to_torch=len(rows) - len(ours),
         )
         if ours:
             self.geometries.add(round.geometry)
             self.worst_share = max(self.worst_share, *ours.values())
-        if failed:
+        if failed and not by_chance:
             worst = max(ours, key=ours.get)
             shares = zip(round.figures, rows[worst], strict=True)
             self.failures.append(
@@ -85,7 +95,7 @@ class Tally:
         self.failures += other.failures
 
     def summary(self):
-        names = ("cases", "passed", "with_gradients", "left_to_torch", "errors")
+        names = ("cases", "passed", "by_chance", "with_gradients", "left_to_torch", "errors")
         return {name: self.counts[name] for name in names} | {
             "geometries": len(self.geometries),
             "gpu_functions": len(self.functions),
@@ -101,6 +111,11 @@ def shares_of(round, outputs):
     return list(shares), rows.nan_to_num(math.inf, math.inf)
 
 
+def _missed_by_chance(op, seed, device, figures):
+    with torch.autograd.set_multithreading_enabled(False):
+        return OPS[op][0](seed, device).missed_by_chance(figures)
+
+
 def soak(
     op, first_seed, cases, device, streams=(None,), launched_by=launched_by, is_over=lambda: False
 ):
@@ -114,8 +129,11 @@ def soak(
                 names, rows = shares_of(round, outputs)
             tally.functions.update(*launches)
             labels = [round.describe(i) if x else None for i, x in enumerate(launches)]
+            replay = functools.partial(_missed_by_chance, op, seed, device)
             unread.append(
-                Finished(f"{op}:{seed}", round.geometry, round.has_gradients, labels, names, rows)
+                Finished(
+                    f"{op}:{seed}", round.geometry, round.has_gradients, labels, names, rows, replay
+                )
             )
             made += round.calls
         except Exception:

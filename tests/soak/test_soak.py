@@ -12,7 +12,7 @@ from torch_sgemm._attention_contract import Contract
 from . import solver_rounds
 from .attention_rounds import Attention
 from .rounds import inputs_of_call, launched_by
-from .tally import OPS, shares_of, soak
+from .tally import MOST_BY_CHANCE, OPS, shares_of, soak
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Using padding='same'"),
@@ -78,6 +78,22 @@ def test_one_wrong_entry_fails_its_call_alone(op, machine, monkeypatch):
         (failure,) = tally.failures
         assert failure["replay"] == f"{op}:{seed}:1"
         assert {figure.split()[0] for figure in failure["shares"]} == {name}
+
+
+@pytest.mark.parametrize("always", [False, True])
+def test_a_small_miss_is_chance_only_if_fresh_draws_do_not_show_it(monkeypatch, always):
+    right, seed = Attention.call, SEEDS["attention"]
+    first_case = Attention(seed, "cpu").case
+
+    def off(self, index):
+        outputs = right(self, index)
+        is_off = always or (index == 1 and self.case == first_case)
+        return outputs | {"dV": outputs["dV"] * (1 + is_off * 48 * 2**-24)}
+
+    monkeypatch.setattr(Attention, "call", off)
+    tally = soak("attention", seed, CALLS, "cpu", launched_by=as_if_ours)
+    assert 1 < tally.worst_share < MOST_BY_CHANCE
+    assert (tally.counts["by_chance"], len(tally.failures)) == ((0, 1) if always else (1, 0))
 
 
 def test_a_call_that_launches_nothing_of_ours_is_no_case():

@@ -78,13 +78,17 @@ class Exact:
         difference = self.difference(output)
         return {part: (_norms(difference, part) / n).max() for part, n in self.norms.items()}
 
-    def limits(self, torchs: list[Outputs]) -> dict[str, Tensor]:
-        """From the worst of torch's backends. One that gives no number excuses nothing."""
+    def torchs_errors(self, torchs: list[Outputs]) -> dict[str, Tensor]:
+        """Of the worst of its backends. One that gives no number excuses nothing."""
         errors = [self.errors(outputs[self.name]) for outputs in torchs if self.name in outputs]
         return {
-            part: _TIMES_TORCH * torch.stack([x[part] for x in errors]).nan_to_num(0, 0).max()
-            + _ALLOWANCE
+            part: torch.stack([x[part] for x in errors]).nan_to_num(0, 0).max()
             for part in self.norms
+        }
+
+    def limits(self, torchs: list[Outputs]) -> dict[str, Tensor]:
+        return {
+            part: _TIMES_TORCH * x + _ALLOWANCE for part, x in self.torchs_errors(torchs).items()
         }
 
     def shares(self, output: Tensor, limits: dict[str, Tensor], masked: bool) -> dict[str, Tensor]:

@@ -239,12 +239,6 @@ def _pooled_gradient(x: Values, draw: Draw) -> None:
 
 
 @_family
-def _pooled_with_a_large_channel(x: Values, draw: Draw) -> None:
-    _pooled_gradient(x, draw)
-    x.value[..., 0] *= 1e4
-
-
-@_family
 def _relu_in_v_and_gradient(x: Values, draw: Draw) -> None:
     x.value.relu_()
     x.gradient.relu_()

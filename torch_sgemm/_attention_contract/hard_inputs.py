@@ -154,6 +154,13 @@ def _a_query_that_dwarfs_the_others_and_sees_one_key(device: Device) -> Iterator
         yield inputs.but(fused_is_right=False)
 
 
+@_hard_input
+def _a_pooled_gradient_beside_a_large_channel(device: Device) -> Iterator[Inputs]:
+    inputs = Case(70, 130, 128, heads=1, family="pooled_gradient").inputs(device)
+    inputs.value[..., 0] *= 1e4
+    yield inputs
+
+
 def _with_one_bad_entry(case: Case, device: Device) -> Iterator[Inputs]:
     for name in ("query", "key", "value", "gradient"):
         for bad in (math.nan, math.inf):
