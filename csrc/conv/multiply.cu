@@ -37,12 +37,14 @@ __device__ __forceinline__ void run_loader(Storage<kRows>& shared, const Product
   constexpr unsigned kABytes = kPlaneBytes / kTile * kRows;
   constexpr unsigned kRunBytes = kPlaneBytes / Product::kRunsOfB;
   const unsigned lane = threadIdx.x % 32;
+  const auto order = product.order();
   typename Storage<kRows>::Cursor cursor;
   for (unsigned tile = blockIdx.x; tile < product.tiles.tiles(); tile += gridDim.x) {
     const TileCorner at = product.tiles.corner(tile);
-    const unsigned steps = at.k_count;
+    const unsigned steps = order.parts() * order.steps_in_part(at);
     for (unsigned first = 0; first < steps; first += 32) {
-      const unsigned turns = min(steps - first, 32u), step = first + min(lane, turns - 1);
+      const unsigned turns = min(steps - first, 32u),
+                     step = order.step(first + min(lane, turns - 1));
       const Planes a = product.a(at, step);
       Planes b[Product::kRunsOfB];
 #pragma unroll
@@ -88,18 +90,32 @@ __device__ __forceinline__ void run_multiplier(Storage<kRows>& shared, const Pro
                                                int warp) {
   StagedSums<kRows>& staged = shared.staged;
   typename Storage<kRows>::Cursor cursor;
+  const auto order = product.order();
   unsigned tile = blockIdx.x;
   for (unsigned parity = 0;; tile += gridDim.x, parity ^= 1) {
-    fp16x3::Accumulator total = {};
-    const int steps = product.tiles.corner(tile).k_count;
-    fp16x3::multiply_tile(shared, cursor, steps, warp / 4 * 64, Uncorrected{}, total);
-    shared.tile_free.wait(parity ^ 1);
-    const unsigned lane = threadIdx.x % 32;
-    // One address and 64 constants, or the compiler would work out each address anew.
-    float* own = &staged.at(16 * warp + lane / 4, Product::col_of(lane % 4 * 2));
-    fp16x3::for_each_result([&](int i, int j) {
-      own[&staged.at(j / 2 * 8, Product::col_of(8 * i + j % 2)) - staged.sums[0]] = total[i][j];
-    });
+    for (unsigned part = 0; part < order.parts(); ++part) {
+      fp16x3::Accumulator total = {};
+      const int steps = order.steps_in_part(product.tiles.corner(tile));
+      fp16x3::multiply_tile(shared, cursor, steps, warp / 4 * 64, Uncorrected{}, total);
+      if (part == 0) shared.tile_free.wait(parity ^ 1);
+      const unsigned lane = threadIdx.x % 32;
+      // One address and 64 constants, or the compiler would work out each address anew.
+      float* own = &staged.at(16 * warp + lane / 4, Product::col_of(lane % 4 * 2));
+      const auto sum = [&](int i, int j) -> float& {
+        return own[&staged.at(j / 2 * 8, Product::col_of(8 * i + j % 2)) - staged.sums[0]];
+      };
+      if (const float* factors = order.factors(tile, part)) {
+        float2 pairs[kTile / 8];
+#pragma unroll
+        for (int i = 0; i < kTile / 8; ++i)
+          pairs[i] = reinterpret_cast<const float2*>(factors)[4 * i + lane % 4];
+        fp16x3::for_each_result([&](int i, int j) {
+          sum(i, j) = fmaf(total[i][j], j % 2 ? pairs[i].y : pairs[i].x, part ? sum(i, j) : 0);
+        });
+      } else {
+        fp16x3::for_each_result([&](int i, int j) { sum(i, j) = total[i][j]; });
+      }
+    }
     if (is_last_tile(product.tiles, tile)) break;
     shared.tile_full.arrive();
   }

@@ -1,8 +1,10 @@
 // The two products that make up convolutions. Each lays out its workspace, and tells the kernels:
 //   tiles                which tiles there are; the K of this scheduler counts steps;
 //   a(), b()             where the halves of a tile's step lie, B's in kRunsOfB runs;
+//   order()              in which parts the steps are summed;
 //   col_of()             which column of the tile a row of B's stage stands for;
 //   row(), col()         the Line of each row and column of a tile;
+//   factor()             what brings a column's sums into its scale's units;
 //   share()              how much of their sum truncation has taken;
 //   results(), bounds()  where the lines' places point, and which entries exist;
 //   has_plain_rows()     whether only its column decides if an entry of the first rows() exists;
@@ -11,9 +13,11 @@
 #pragma once
 
 #include "conv/geometry.cuh"
+#include "conv/point_scales.cuh"
 #include "conv/tally.cuh"
 #include "ptx/grid_dependency.cuh"
 #include "runtime/launch.cuh"
+#include "tile/lanes.cuh"
 #include "tile/tile_scheduler.cuh"
 
 namespace sgemm::conv {
@@ -21,8 +25,11 @@ namespace sgemm::conv {
 struct Line {
   Scale scale;
   Place place;
-  float bias;     // of a correlation's row
-  float density;  // of the weight's sums
+  float bias;  // of a correlation's row
+  union {
+    float factor;   // of a correlation's column
+    float density;  // of the weight's sums
+  };
 };
 
 // What both products have.
@@ -67,7 +74,9 @@ struct Correlation {
   Tiles tiles;
   PerGroup<unsigned> of_images;  // the bits of the largest magnitude
   PerGroup<Tally> of_slots;
+  PointSurvey survey;
   size_t zeroed_bytes;
+  PointScales point_scales;
   PerGroup<Scale> of_rows;
   Halves weights, points;
 
@@ -84,6 +93,33 @@ struct Correlation {
     const unsigned shift = shift_count.divide(step);
     return points.from(at.matrix, min(step, blocks - 1), at.col / kSegments + slots_to(shift));
   }
+
+  // Where points have their own scales, each shift is a part. Its steps must be even in number,
+  // which may take the step of zeros.
+  struct Order {
+    const Correlation& x;
+    bool by_shift;
+
+    __device__ __forceinline__ unsigned parts() const { return by_shift ? x.shifts.count : 1; }
+    __device__ __forceinline__ unsigned steps_in_part(const TileCorner& = {}) const {
+      return by_shift ? x.blocks + x.blocks % 2 : x.steps;
+    }
+    __device__ __forceinline__ unsigned step(unsigned index) const {
+      if (!by_shift) return index;
+      const unsigned block = index % steps_in_part();
+      return block < x.blocks ? block * x.shifts.count + index / steps_in_part() : x.steps - 1;
+    }
+    // For each row of B's stage, or null.
+    __device__ __forceinline__ const float* factors(unsigned tile, unsigned part) const {
+      if (!by_shift) return nullptr;
+      const TileCorner at = x.tiles.corner(tile);
+      return &x.point_scales.factors.at(at.matrix, at.col + x.slots_to(part) * kSegments);
+    }
+  };
+  __device__ __forceinline__ Order order() const {
+    return {*this, uniform(*survey.is_uneven) != 0};
+  }
+  bool can_sum_by_shift() const { return blocks % 2 == 0 || shifts.count % 2 == 1; }
 
   __device__ __forceinline__ Line row(const TileCorner& at, int i) const {
     const Place place = target.channels.place(at.row + i);
@@ -104,11 +140,27 @@ struct Correlation {
       if (whole_shifts.hold(shifts.place(shift), {})) of_terms.counts += one.counts, ++counted;
     }
     const float density = __fdividef(of_terms.nonzero() * filled, counted * source.channels.count);
-    const float loss = all.loss(density, of_terms.sign()) * unspared;
-    return {
-        all.scale(of_images.at(at.matrix, place.outer), share_for_rounded(loss) * kUnitRoundoff),
-        place};
+    const float share =
+        share_for_rounded(all.loss(density, of_terms.sign()) * unspared) * kUnitRoundoff;
+    if (!*survey.is_uneven || all.bits << 1 == 0)
+      return {all.scale(of_images.at(at.matrix, place.outer), share), place, 0, {1}};
+
+    // The largest point that it reads sets its units.
+    unsigned largest = 0;
+    float most = 0, tiny = 0;
+    for (unsigned shift = 0; shift < shifts.count; ++shift) {
+      const unsigned index = (slot + slots_to(shift)) * kSegments + segment;
+      const Tally one = of_slots.at(at.matrix, index);
+      const float factor = one.bits << 1 ? point_scales.factors.at(at.matrix, index) : 0;
+      if (factor > most) most = factor, largest = point_scales.largest.at(at.matrix, index);
+      tiny = fmaf(one.tiny, factor, tiny);
+    }
+    Line line{
+        all.scale(largest, share), place, 0, {power_of_two(-exponent_of(__float_as_uint(most)))}};
+    line.scale.floor = fmaxf(fp16x3::kFloorPerTiny * tiny * line.factor, PointScales::kLeastSum);
+    return line;
   }
+  static __device__ __forceinline__ float factor(const Line& col) { return col.factor; }
   static __device__ __forceinline__ float share(const Line& row, const Line& col) {
     return share_to_add(row.scale.shrinkage, col.scale.shrinkage);
   }
@@ -173,7 +225,9 @@ struct Correlation {
               device, arena),
         of_images(groups, p.batch, arena),
         of_slots(groups, int64_t{segments.slots} * kSegments, arena),
+        survey(groups, p.batch, source.points.count, arena),
         zeroed_bytes(arena.bytes),
+        point_scales(groups, int64_t{segments.slots} * kSegments, arena),
         of_rows(groups, padded_rows, arena),
         weights(groups, steps, padded_rows, arena),
         points(groups, blocks, int64_t{segments.slots} * kSegments, arena) {}
@@ -232,9 +286,10 @@ struct ChannelCensus {
     const auto in_steps = [](float x) { return rintf(8 * x) / 8; };
     const Tally tally = tallies.at(group, channel);
     const float density = in_steps(__saturatef(tally.nonzero() * per_entry));
-    return {
-        tally.scale(largest.at(group, channel), tally.loss(1, in_steps(tally.sign()) * density)),
-        place, 0, density};
+    const float loss = tally.loss(1, in_steps(tally.sign()) * density);
+    Line line{tally.scale(largest.at(group, channel), loss), place};
+    line.density = density;
+    return line;
   }
 };
 
@@ -268,6 +323,16 @@ struct WeightSums {
 
   static __device__ __forceinline__ int col_of(int row) { return row; }
 
+  struct Order {
+    static __device__ __forceinline__ unsigned parts() { return 1; }
+    static __device__ __forceinline__ unsigned steps_in_part(const TileCorner& at) {
+      return at.k_count;
+    }
+    static __device__ __forceinline__ unsigned step(unsigned index) { return index; }
+    static __device__ __forceinline__ const float* factors(unsigned, unsigned) { return nullptr; }
+  };
+  static __device__ __forceinline__ Order order() { return {}; }
+
   __device__ __forceinline__ Planes a(const TileCorner& at, unsigned step) const {
     return outputs.from(at.matrix, at.first_k + step, at.row / 8);
   }
@@ -287,6 +352,7 @@ struct WeightSums {
     const bool exists = col < cols && weight.entry(0, shift, channel);
     return of_channels.line(at.matrix, channel, Place::at_offset(col, exists));
   }
+  static __device__ __forceinline__ float factor(const Line&) { return 1; }
   // Both operands are often sparse, between two ReLUs.
   static __device__ __forceinline__ float share(const Line& row, const Line& col) {
     const float loss = share_to_add(row.scale.shrinkage, col.scale.shrinkage);

@@ -1,6 +1,8 @@
 // Writes a convolution's operands as float16 halves. A scale must be the same all along K, so it is
 // one for each image where K runs over channels and shifts, and one for each channel where K runs
 // over points. No block sees that much, so a survey of the tensor finds the scales first.
+#include <type_traits>
+
 #include "conv/weight_row.cuh"
 
 namespace sgemm::conv {
@@ -17,6 +19,16 @@ struct Job {
   PerGroup<unsigned> largest;  // the bits of a magnitude, for each image or channel
   PerGroup<Tally> tallies;     // for each slot or channel
 };
+
+// What a sum over channels needs besides.
+struct ImageJob : Job {
+  PointSurvey survey;
+  PointScales scales;
+  bool may_scale_points;
+};
+
+template <Sum kSum>
+using JobOf = std::conditional_t<kSum == Sum::kOverChannels, ImageJob, Job>;
 
 // A block of the survey takes a run of consecutive points. The runs go along eight segments at a
 // time, as the split's patches do. The split goes the other way, and so begins with what is in L2.
@@ -36,19 +48,19 @@ struct Runs {
 
 struct SurveyStorage {
   Patch patch;
-  unsigned largest[kThreads];  // of the block's images or channels
+  unsigned largest[kThreads], faintest[kThreads];  // of the block's images or channels
   Tally tallies[kChannels];
 };
 
 template <Sum kSum>
-__device__ __forceinline__ void survey(SurveyStorage& shared, const Job& job, const Runs& runs,
-                                       unsigned block) {
-  auto& [patch, largest, tallies] = shared;
+__device__ __forceinline__ void survey(SurveyStorage& shared, const JobOf<kSum>& job,
+                                       const Runs& runs, unsigned block) {
+  auto& [patch, largest, faintest, tallies] = shared;
   const Corner corner(runs.blocks, block);
   const unsigned first_point = runs.first_point(corner);
   if (first_point >= job.from.points.count) return;
   const int lane = threadIdx.x % 32, segment = threadIdx.x / 32;
-  largest[threadIdx.x] = 0;
+  largest[threadIdx.x] = faintest[threadIdx.x] = 0;
   if (segment == 0) tallies[lane] = {};
   patch.gather(job.from, corner, first_point + threadIdx.x);
 
@@ -62,15 +74,29 @@ __device__ __forceinline__ void survey(SurveyStorage& shared, const Job& job, co
     if (!kByImage) seen.add(x);
   }
   const unsigned first = kByImage ? patch.points[0].image : corner.channel;
-  if (own > 0) {
-    atomicMax(&largest[kByImage ? patch.points[threadIdx.x].image - first : lane],
-              __float_as_uint(own));
+  const unsigned index = kByImage ? patch.points[threadIdx.x].image - first : lane;
+  if (own > 0) atomicMax(&largest[index], __float_as_uint(own));
+  if constexpr (kByImage) {
+    float of_four = own;
+    for (const int lanes : {1, 2}) of_four = fmaxf(of_four, __shfl_xor_sync(~0u, of_four, lanes));
+    if (own > 0 && job.may_scale_points) {
+      atomicMax(&job.survey.of_points.at(corner.group, first_point + threadIdx.x),
+                __float_as_uint(own));
+      if (lane % 4 == 0 && corner.channel + kChannels <= job.from.channels.count)
+        atomicMax(&faintest[index], ~__float_as_uint(of_four));
+    }
+  } else {
+    seen.add_to(tallies[lane]);
   }
-  if (!kByImage) seen.add_to(tallies[lane]);
   __syncthreads();
   if (largest[threadIdx.x])
     atomicMax(&job.largest.at(corner.group, first + threadIdx.x), largest[threadIdx.x]);
-  if (!kByImage && segment == 0) tallies[lane].add_to(job.tallies.at(corner.group, first + lane));
+  if constexpr (kByImage) {
+    if (faintest[threadIdx.x])
+      atomicMax(&job.survey.faintest.at(corner.group, first + threadIdx.x), faintest[threadIdx.x]);
+  } else if (segment == 0) {
+    tallies[lane].add_to(job.tallies.at(corner.group, first + lane));
+  }
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -82,7 +108,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // The first blocks split the weights, whose scattered reads then hide behind the survey.
 __global__ void __launch_bounds__(kThreads)
-    survey_images(const __grid_constant__ Job job, const __grid_constant__ Runs runs,
+    survey_images(const __grid_constant__ ImageJob job, const __grid_constant__ Runs runs,
                   const __grid_constant__ Correlation product) {
   __shared__ union {
     WeightRow row;
@@ -100,7 +126,7 @@ __global__ void __launch_bounds__(kThreads)
 // A warp writes the 512 bytes of one slot at a time, in each plane.
 template <Sum kSum>
 __global__ void __launch_bounds__(kThreads)
-    split(const __grid_constant__ Job job, const __grid_constant__ Blocks blocks) {
+    split(const __grid_constant__ JobOf<kSum> job, const __grid_constant__ Blocks blocks) {
   __shared__ Patch patch;
   let_next_kernel_start();
   const Corner corner(blocks, gridDim.x - 1 - blockIdx.x);
@@ -118,7 +144,15 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
       for (int k = 0; k < 8; ++k) seen.add(octet.x[k] = patch.at(8 * piece + k, segment, own));
       const unsigned image = patch.points[segment * kSlots + own].image;
-      const RowScaling scaled(job.largest.at(corner.group, image));
+      const unsigned of_image = job.largest.at(corner.group, image);
+      const unsigned point = job.segments.point(segment, slot);
+      unsigned of_point = of_image;
+      if (job.survey.needs_scales(corner.group, image, of_image) && point < job.from.points.count) {
+        of_point = job.survey.of_points.at(corner.group, point);
+        if (piece == 0 && !*job.survey.is_uneven) atomicOr(job.survey.is_uneven, 1);
+      }
+      const RowScaling scaled(job.scales.choose(corner.group, slot * kSegments + segment, of_point,
+                                                of_image, corner.channel == 0 && piece == 0));
       job.to.from(corner.group, corner.channel / kChannels, slot)
           .write(octet, scaled, segment, piece);
       unsigned counts = seen.nonzero() | seen.negative() << 8 | count_tiny(octet, scaled) << 16;
@@ -167,7 +201,10 @@ void launch_by_channel(const Job& job, int64_t groups, unsigned padded_channels,
 
 void launch_split(const Correlation& x, const Context& context) {
   launch_clear(x.zeroed_bytes, context);
-  const Job job{x.source, x.segments, x.points, x.of_images, x.of_slots};
+  const ImageJob job{{x.source, x.segments, x.points, x.of_images, x.of_slots},
+                     x.survey,
+                     x.point_scales,
+                     x.can_sum_by_shift()};
   const Runs runs(x.source, x.kSegments);
   const int64_t rows = int64_t{x.groups} * x.padded_rows;
   launch(survey_images, starting_early({rows + runs.blocks.count(x.groups), kThreads}), context,

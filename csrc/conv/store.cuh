@@ -27,12 +27,13 @@ struct StagedSums {
     const TileCorner corner = product.tiles.corner(tile);
     float* results = product.results(corner);
     const int rows = min(unsigned{kRows}, product.rows() - corner.row);
-    unsigned kinds = 0;
+    bool is_careful = false;
     for (int i = threadIdx.x % 32; i < kTile; i += 32) {
-      kinds |=
-          bits_of(lines.rows[i % kRows].scale.shrinkage) | bits_of(lines.cols[i].scale.shrinkage);
+      const Line &row = lines.rows[i % kRows], &col = lines.cols[i];
+      is_careful |= needs_care(bits_of(row.scale.shrinkage) | bits_of(col.scale.shrinkage)) |
+                    (Product::factor(col) != 1);
     }
-    const bool is_careful = __any_sync(~0u, needs_care(kinds));
+    is_careful = __any_sync(~0u, is_careful);
     const unsigned failures =
         product.stores_along_rows()
             ? store_any<Product, true>(results, product.bounds(), share, is_careful)
@@ -47,6 +48,7 @@ struct StagedSums {
   template <class Product>
   static __device__ __forceinline__ float finish(float scaled, const Line& row, const Line& col,
                                                  bool exists, bool is_careful, unsigned& failures) {
+    if (is_careful) scaled *= Product::factor(col);
     bool passed = is_certified(scaled, row.scale, col.scale);
     const float sum =
         unscaled(fmaf(scaled, Product::share(row, col), scaled), row.scale, col.scale);

@@ -19,6 +19,14 @@ __device__ __forceinline__ void split_to_tf32(float x, float& high, float& low) 
   low = fmaf(x, kTf32Scale, -high);
 }
 
+__device__ __forceinline__ float power_of_two(int exponent) {
+  return __int_as_float((exponent + 127) << 23);
+}
+
+__device__ __forceinline__ int exponent_of(unsigned bits) {
+  return bits >> 23 ? static_cast<int>(bits >> 23) - 127 : -118 - __clz(bits);
+}
+
 // float16 has few exponents, so each row is scaled until its largest entry is in [2^14, 2^15).
 class RowScaling {
  public:
@@ -34,13 +42,6 @@ class RowScaling {
   __device__ __forceinline__ float second_inverse() const { return power_of_two(rest_); }
 
  private:
-  static __device__ __forceinline__ float power_of_two(int exponent) {
-    return __int_as_float((exponent + 127) << 23);
-  }
-  static __device__ __forceinline__ int exponent_of(unsigned bits) {
-    return bits >> 23 ? static_cast<int>(bits >> 23) - 127 : -118 - __clz(bits);
-  }
-
   int half_, rest_;       // of the exponent
   float first_, second_;  // their product may be no float32
 };

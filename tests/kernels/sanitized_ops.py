@@ -96,6 +96,7 @@ def run_convolutions(case):
         ("contiguous", "normal"),
         ("channels_last", "few_dwarfed"),
         ("contiguous", "many_dwarfed"),
+        ("contiguous", "uneven_pixels"),
         ("channels_last", "one_nan_pixel"),
     ]:
         inputs = case.but(layout=layout, family=family).inputs()
