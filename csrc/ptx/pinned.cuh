@@ -19,13 +19,4 @@ __device__ __forceinline__ Storage& pinned_shared(Storage& shared) {
   return *static_cast<Storage*>(__cvta_shared_to_generic(__shfl_sync(~0u, address, 0)));
 }
 
-// The opposite, for a rare path: the compiler cannot tell that this is `object`, and so works out
-// nothing from it early, in registers that the usual path needs.
-template <class T>
-__device__ __forceinline__ const T& afresh(const T& object) {
-  const T* address = &object;
-  asm volatile("" : "+l"(address));
-  return *address;
-}
-
 }  // namespace sgemm

@@ -45,14 +45,14 @@ class RowCensus {
   }
 
   // Even lanes conclude the first row and odd ones the second, and then they trade.
-  template <class Tile>
-  __device__ __forceinline__ void finish(Tile tile, DenseRow dense, Shrinkage (&to)[2]) const {
+  __device__ __forceinline__ void finish(const Problem& tile, DenseRow dense,
+                                         Shrinkage (&to)[2]) const {
     const bool odd = threadIdx.x % 2;
     const Census first = rows_[0], second = rows_[1];
     const Census census =
         census_of_four_lanes(either(odd, second, first), either(odd, first, second));
     const float share =
-        conclude(census, dense, [&] { return row_of(tile(), first_row() + 8 * odd); }).signed_share;
+        conclude(census, dense, [&] { return row_of(tile, first_row() + 8 * odd); }).signed_share;
 #pragma unroll
     for (int row = 0; row < 2; ++row) to[row] = {__shfl_sync(~0u, share, row, 2)};
   }

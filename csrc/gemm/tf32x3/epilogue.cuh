@@ -64,15 +64,14 @@ __device__ __forceinline__ void restore(Results<kGroups>& results, const Shrinka
 __device__ __forceinline__ bool has_failed(float result) { return !(fabsf(result) < INFINITY); }
 
 // Reads the results of selections, and fails integers that may be off; see exactness.cuh.
-template <int kGroups, class Tile>
-__device__ __forceinline__ void keep_exact(Tile tile, Results<kGroups>& results,
+template <int kGroups>
+__device__ __forceinline__ void keep_exact(const Problem& p, Results<kGroups>& results,
                                            const Shrinkage (&rows)[2], const Shrinkage* cols) {
   unsigned kinds = bits_of(rows[0]) | bits_of(rows[1]);
 #pragma unroll
   for (int col = 0; col < 8 * kGroups; col += 32)
     kinds |= bits_of(cols[(col + threadIdx.x % 32) % (8 * kGroups)]);
   if (__builtin_expect(!__any_sync(~0u, needs_care(kinds)), true)) return;
-  const Problem p = tile();
   // The results go round through their registers, so that this rare loop need not be unrolled.
 #pragma unroll 1
   for (int i = 0; i < kGroups; ++i) {

@@ -44,13 +44,6 @@ __device__ __forceinline__ DenseRow dense_row_of(const Arguments<S, Scheduler>& 
   return args.dense_row;
 }
 
-template <class S, class Scheduler>
-__device__ __forceinline__ Problem problem_afresh(const Arguments<S, Scheduler>& args,
-                                                  unsigned tile) {
-  const auto& again = afresh(args);
-  return again.scheduler.problem(again.problem, tile);
-}
-
 template <class S, class Scheduler, class Copiers>
 __device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments<S, Scheduler>& args,
                                             Round<S>& round, Copiers copiers) {
@@ -76,7 +69,7 @@ __device__ __forceinline__ void run_loaders(Storage<S>& shared, const Arguments<
 
     census.add_step(pieces);
     if (!loader.pop()) continue;
-    census.finish([&] { return problem_afresh(args, counted_tile); },
+    census.finish([&] { return args.scheduler.problem(args.problem, counted_tile); },
                   dense_row_of(args, counted_tile), shared.partial_census, shared.of_columns[odd]);
     counted_tile += gridDim.x;
     for (int group = 0; group < S::kM / 64; ++group) {
@@ -127,11 +120,10 @@ __device__ __forceinline__ bool run_multipliers(Storage<S>& shared,
     };
     args.a.along_k ? multiply_steps(std::true_type{}) : multiply_steps(std::false_type{});
     Shrinkage of_rows[2];
-    const auto tile = [&] { return problem_afresh(args, round.tile()); };
-    census.finish(tile, dense_row_of(args, round.tile()), of_rows);
+    census.finish(p, dense_row_of(args, round.tile()), of_rows);
     with_concluded(group, odd, [](int id) { barrier_sync(id, kReadyThreads); });
     restore(total, of_rows, shared.of_columns[odd]);
-    keep_exact(tile, total, of_rows, shared.of_columns[odd]);
+    keep_exact(p, total, of_rows, shared.of_columns[odd]);
     odd ^= 1;
     any_failed |= log_failures(total, shared.failures, round.slot());
     store_tile<Functor, S>(p, total, shared.operands.b[(stage > 0 ? stage : S::kStages) - 1]);

@@ -9,9 +9,4 @@ Storage& pinned_shared(Storage& shared) {
   return shared;
 }
 
-template <class T>
-const T& afresh(const T& object) {
-  return object;
-}
-
 }  // namespace sgemm
