@@ -1,8 +1,9 @@
-// Recomputes in float32 FMA, from the tensors themselves, the results that were not certified: a
-// few of a tile one by one, and more of them with the whole tile. A term with an absent factor is
-// left out, so Inf and NaN reach only the results that read them.
+// Recomputes from the tensors themselves the results that were not certified: a few of a tile one
+// by one, and more of them with the whole tile, on the float64 tensor cores. A term with an absent
+// factor is left out, so Inf and NaN reach only the results that read them.
 #include "conv/products.cuh"
-#include "tile/outer_product.cuh"
+#include "ptx/async_copy.cuh"
+#include "ptx/mma.cuh"
 #include "tile/vector_access.cuh"
 #include "tile/warp_sum.cuh"
 
@@ -13,10 +14,15 @@ constexpr int kSide = 16, kThreads = kSide * kSide;
 constexpr int kRows = kTile / 2, kResident = 2;  // a block takes so many rows of a tile
 constexpr int kMostSingles = 16;                 // more take longer than the whole tile
 
+// The factors of kSide terms.
+struct Batch {
+  alignas(16) float a[kSide][kRows + 4], b[kSide][kTile + 4];
+};
+
 struct Storage {
   TileLines lines;
   Place in_tensors[2][kTile];  // of the rows and of the columns, in one step
-  alignas(16) float a[kSide][kRows + 4], b[kSide][kTile + 4];  // for each of kSide terms
+  Batch batches[2];
   unsigned singles[kMostSingles], count;
   float of_warps[kThreads / 32];
 };
@@ -79,36 +85,36 @@ class TileRepair {
     }
   }
 
-  // A thread owns runs of 4 x 4 results, half a tile apart. It multiplies a batch of kSide terms
-  // while it waits for the next.
+  // A thread owns 4 x 8 results. It multiplies a batch of kSide terms while it waits for the next.
   __device__ __forceinline__ void run_whole() {
-    float sums[kRows / kSide][kOwn];
+    Sums sums;
     // The places without a failed result start as NaN, so that they do not keep the loop going.
     unsigned failed = 0;
 #pragma unroll 8
     for (int i = 0; i < kRows / kSide * kOwn; ++i)
       failed |= unsigned{has_failed(own_row(i), own_col(i))} << i;
     if (!__syncthreads_or(failed)) return;
-    for_each_own(sums, [&](float& sum, int i) { sum = failed >> i & 1 ? 0 : NAN; });
-    Factors<kRows / kSide> of_a;
-    Factors<kOwn> of_b;
+    for_each_own(sums, [&](double& sum, int i) { sum = failed >> i & 1 ? 0 : NAN; });
     bool has_special = false;
     for (unsigned next = 0;; next += kSide) {
+      const Batch& ready = shared_.batches[next / kSide % 2];
+      Batch& coming = shared_.batches[1 - next / kSide % 2];
       if (next % kStepK == 0) place_lines(next / kStepK);
       has_special = __syncthreads_or(has_special);
-      if (next < terms_) fetch(next + own_term(), of_a, of_b);
+      const unsigned present = next < terms_ ? fetch(next + own_term(), coming) : 0;
       bool has_number = true;
       if (has_special) {
-        add_batch<1>(sums, [](auto&... all) { add_present_products(all...); });
+        add_present_products(sums, ready);
         has_number = false;
-        for_each_own(sums, [&](float sum, int) { has_number |= sum == sum; });
+        for_each_own(sums, [&](double sum, int) { has_number |= sum == sum; });
       } else if (next > 0) {
-        add_batch<4>(sums, [](auto&... all) { add_outer_product(all...); });
+        add_products(sums, ready);
       }
+      wait_for_copies<0>();
       if (!__syncthreads_or(has_number) || next == terms_) break;  // NaN is final
-      has_special = of_a.stage(shared_.a[own_term()]) | of_b.stage(shared_.b[own_term()]);
+      has_special = mark_absent(coming, present);
     }
-    for_each_own(sums, [&](float sum, int i) {
+    for_each_own(sums, [&](double sum, int i) {
       if (failed >> i & 1) store(own_row(i), own_col(i), sum);
     });
   }
@@ -117,29 +123,57 @@ class TileRepair {
   static constexpr int kOwn = kTile / kSide;
   static constexpr unsigned kAbsent = 0x80000000;  // -0, since a zero that is there becomes +0
 
+  // A warp has 32 x 32 of them, as 2 x 4 of mma's results whose rows and columns interleave.
+  using Sums = double[2][4][4];
+
+  static __device__ __forceinline__ int warps_row() { return threadIdx.x / 128 * 32; }
+  static __device__ __forceinline__ int warps_col() { return threadIdx.x / 32 % 4 * 32; }
+
   // Of the thread's sum with that index.
   static __device__ __forceinline__ int own_row(int i) {
-    return threadIdx.x / kSide * 4 + i / kOwn;
+    return warps_row() + threadIdx.x % 32 / 4 * 4 + i / kOwn;
   }
   static __device__ __forceinline__ int own_col(int i) {
-    return threadIdx.x % kSide * 4 + i % 4 + i % kOwn / 4 * (kTile / 2);
+    return warps_col() + threadIdx.x % 4 * kOwn + i % kOwn;
   }
 
   // Calls visit(sum, its index).
-  template <int kCount, class Visit>
-  static __device__ __forceinline__ void for_each_own(float (&sums)[kCount][kOwn], Visit visit) {
+  template <class Visit>
+  static __device__ __forceinline__ void for_each_own(Sums& sums, Visit visit) {
 #pragma unroll
-    for (int i = 0; i < kCount * kOwn; ++i) visit(sums[i / kOwn][i % kOwn], i);
+    for (int i = 0; i < 4 * kOwn; ++i) visit(sums[i / 16][i % 4][i / 4 % 4], i);
   }
 
-  template <int kUnrolled, int kCount, class Add>
-  __device__ __forceinline__ void add_batch(float (&sums)[kCount][kOwn], Add add) const {
-#pragma unroll kUnrolled
+  // The order of the terms is free, so a thread gives each instruction two neighbours.
+  __device__ __forceinline__ void add_products(Sums& sums, const Batch& batch) const {
+#pragma unroll
+    for (int eight = 0; eight < kSide; eight += 8) {
+      float a[2][4], b[2][4];
+#pragma unroll
+      for (int k = 0; k < 2; ++k) {
+        const int term = eight + threadIdx.x % 4 * 2 + k;
+        read_runs<4>(a[k], &batch.a[term][own_row(0)]);
+        read_runs<4>(b[k], &batch.b[term][warps_col() + threadIdx.x % 32 / 4 * 4]);
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int row = i / 4 * 2, col = i % 4;
+        mma_float64(sums[i / 4][col], {a[0][row], a[0][row + 1], a[1][row], a[1][row + 1]},
+                    {b[0][col], b[1][col]});
+      }
+    }
+  }
+
+  __device__ __forceinline__ void add_present_products(Sums& sums, const Batch& batch) const {
+#pragma unroll 1
     for (int term = 0; term < kSide; ++term) {
-      float a[kCount], b[kOwn];
-      read_runs<kTile / 2>(a, &shared_.a[term][own_row(0)]);
-      read_runs<kTile / 2>(b, &shared_.b[term][own_col(0)]);
-      add(sums, a, b);
+      float a[4], b[kOwn];
+      read_runs<4>(a, &batch.a[term][own_row(0)]);
+      read_runs<4>(b, &batch.b[term][own_col(0)]);
+      for_each_own(sums, [&](double& sum, int i) {
+        const float x = a[i / kOwn], y = b[i % kOwn];
+        if (__float_as_uint(x) != kAbsent && __float_as_uint(y) != kAbsent) sum += double{x} * y;
+      });
     }
   }
 
@@ -151,38 +185,14 @@ class TileRepair {
     return threadIdx.x / 8 % 4 + threadIdx.x / 64 * 4 + index * kSide;
   }
 
-  // One term's factors for this thread's rows or columns.
-  template <int kCount>
-  struct Factors {
-    float values[kCount];
-    unsigned present;  // a bit for each
-
-    // Those from `first` to `end`.
-    __device__ __forceinline__ void read(const Matrix& from, unsigned group, const Place* lines,
-                                         const Place& term, int first, int end) {
-      const float* data = from.of_group(group) + term.offset;
-      if (first == 0) present = 0;
+  // Calls visit(the place of one of this thread's factors, whether it is of B, its index there).
+  template <class Visit>
+  static __device__ __forceinline__ void for_each_factor(Batch& batch, Visit visit) {
 #pragma unroll
-      for (int i = first; i < end; ++i) {
-        const Place line = lines[own_line(i)];
-        const bool is_present = from.bounds.hold(line, term);
-        const float* address = data + line.offset;
-        values[i] = is_present ? *address : 0;
-        present |= unsigned{is_present} << i;
-      }
-    }
-
-    // Returns whether any is Inf or NaN.
-    __device__ __forceinline__ bool stage(float* to) const {
-      bool has_special = false;
+    for (int i = 0; i < kRows / kSide; ++i) visit(batch.a[own_term()][own_line(i)], false, i);
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        to[own_line(i)] = present >> i & 1 ? values[i] + 0.f : __uint_as_float(kAbsent);
-        has_special |= !(fabsf(values[i]) < INFINITY);
-      }
-      return has_special;
-    }
-  };
+    for (int i = 0; i < kOwn; ++i) visit(batch.b[own_term()][own_line(i)], true, i);
+  }
 
   __device__ __forceinline__ void place_lines(unsigned step) {
     const int line = threadIdx.x % kTile;
@@ -191,29 +201,31 @@ class TileRepair {
                             : product_.col_in_b(at_, line, step);
   }
 
-  template <int kCount>
-  __device__ __forceinline__ void fetch(unsigned term, Factors<kCount>& of_a,
-                                        Factors<kOwn>& of_b) const {
-    const auto& [rows, cols] = shared_.in_tensors;
-    of_a.read(product_.tensor_a(), at_.matrix, rows, product_.term_in_a(at_, term), 0, kCount);
+  // Starts the copies, and returns a bit for each factor that is present.
+  __device__ __forceinline__ unsigned fetch(unsigned term, Batch& batch) const {
     constexpr int kInRun = kOwn / Product::kRunsOfB;
-#pragma unroll
-    for (int run = 0; run < Product::kRunsOfB; ++run) {
-      of_b.read(product_.tensor_b(), at_.matrix, cols, product_.term_in_b(at_, term, run),
-                run * kInRun, (run + 1) * kInRun);
-    }
+    unsigned present = 0;
+    Place of_term = product_.term_in_a(at_, term);
+    for_each_factor(batch, [&](float& to, bool is_b, int i) {
+      if (is_b && i % kInRun == 0) of_term = product_.term_in_b(at_, term, i / kInRun);
+      const Matrix& from = is_b ? product_.tensor_b() : product_.tensor_a();
+      const Place line = shared_.in_tensors[is_b][own_line(i)];
+      const bool is_present = from.bounds.hold(line, of_term);
+      copy_async<1>(&to, from.of_group(at_.matrix) + of_term.offset + line.offset, is_present);
+      present |= unsigned{is_present} << (is_b * kOwn + i);
+    });
+    commit_copies();
+    return present;
   }
 
-  template <int kCount>
-  static __device__ __forceinline__ void add_present_products(float (&sums)[kCount][kOwn],
-                                                              const float (&a)[kCount],
-                                                              const float (&b)[kOwn]) {
-#pragma unroll
-    for (int i = 0; i < kCount * kOwn; ++i) {
-      const float x = a[i / kOwn], y = b[i % kOwn];
-      float& sum = sums[i / kOwn][i % kOwn];
-      if (__float_as_uint(x) != kAbsent && __float_as_uint(y) != kAbsent) sum = fmaf(x, y, sum);
-    }
+  // Returns whether any of this thread's factors is Inf or NaN.
+  static __device__ __forceinline__ bool mark_absent(Batch& batch, unsigned present) {
+    bool has_special = false;
+    for_each_factor(batch, [&](float& x, bool is_b, int i) {
+      has_special |= !(fabsf(x) < INFINITY);
+      x = present >> (is_b * kOwn + i) & 1 ? x + 0.f : __uint_as_float(kAbsent);
+    });
+    return has_special;
   }
 
   // Null if the tile has no result there.
