@@ -83,4 +83,10 @@ __device__ __forceinline__ float unscaled(float scaled, const Scale& row, const 
   return scaled * (row.first * col.first) * (row.second * col.second);
 }
 
+// Whether float32 might have the result exactly, and the halves not; see exactness.cuh.
+__device__ __forceinline__ bool may_be_inexact(float scaled, const Scale& row, const Scale& col) {
+  return (selected_by(row.shrinkage, col.shrinkage) >= 0 && scaled != 0) ||
+         may_have_missed_integer(unscaled(scaled, row, col), row.shrinkage, col.shrinkage);
+}
+
 }  // namespace sgemm::fp16x3

@@ -69,7 +69,6 @@ class Certifier {
     }
     if (lane() >= first_group_ && lane() < end_group_)
       w_.failure_counts[record_ + lane()] = failures;
-    if (needs_care_) store_selected();
   }
 
  private:
@@ -174,48 +173,13 @@ class Certifier {
       const Scale& col = col_scales_[j];
       const float product = unscaled(scaled, row, col);
       bool passed = is_certified(scaled, row, col);
-      has_nan |= is_nan(scaled, row, col);
-      if (needs_care_) {
-        inside &= selected(scaled, row, col) < 0;
-        passed &= !may_have_missed_integer(product, row.shrinkage, col.shrinkage);
-      }
+      has_nan |= isnan(scaled + (row.floor + col.floor));
+      if (needs_care_) passed &= !may_be_inexact(scaled, row, col);
       if (inside & passed) *to = finish<Functor>(p_, product, addends[i][j]);
       const unsigned word = __ballot_sync(~0u, inside & !passed);
       if (lane() == i * kColumns + j) own_word = word;
     });
     return own_word;
-  }
-
-  static __device__ __forceinline__ bool is_nan(float scaled, const Scale& row, const Scale& col) {
-    return isnan(scaled + (row.floor + col.floor));
-  }
-
-  // The k of the result's one term, or negative.
-  static __device__ __forceinline__ int selected(float scaled, const Scale& row, const Scale& col) {
-    return is_nan(scaled, row, col) ? -1 : selected_by(row.shrinkage, col.shrinkage);
-  }
-
-  // The results that store_entries() passed over. A row's loads all come before its stores.
-  __device__ __forceinline__ void store_selected() {
-    const int end = at_most(p_.m, end_group_ * kGroupRows);
-#pragma unroll 1
-    for (int row = first_group_ * kGroupRows; row < end; ++row) {
-      float results[kColumns];
-      int ks[kColumns];
-#pragma unroll
-      for (int j = 0; j < kColumns; ++j) {
-        const int col = lane() + 32 * j;
-        const float scaled = staged_at(row / kGroupRows, row % kGroupRows, j);
-        ks[j] = col < p_.n ? selected(scaled, staged_.row_scales[row], col_scales_[j]) : -1;
-        if (ks[j] < 0) continue;
-        const float addend = p_.beta != 0 ? p_.c(row, col) : 0;
-        results[j] = finish<Functor>(p_, one_term(p_, row, col, ks[j]), addend);
-      }
-#pragma unroll
-      for (int j = 0; j < kColumns; ++j) {
-        if (ks[j] >= 0) p_.d(row, lane() + 32 * j) = results[j];
-      }
-    }
   }
 
   // Writes the group's mask, and returns how many of its results failed.

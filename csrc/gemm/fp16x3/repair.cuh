@@ -28,6 +28,41 @@ __device__ __forceinline__ Problem without_zero_terms(Problem patch, const Span*
   return patch.from(0, 0, 0, first < end ? first : 0);
 }
 
+// Stores the failed results of selections, which have one term, and takes them out of the masks.
+// Each thread takes a column. mask_of(row, word) is null if the row has no failure.
+template <class Functor, class Masks>
+__device__ __forceinline__ void store_selected(const Problem& patch, const Scale* rows,
+                                               const Scale* cols, Masks mask_of) {
+  constexpr int kInFlight = 16;
+  const int col = Warpgroup::thread(), lane = col % 32;
+  const int of_col = col < patch.n ? selected_by(cols[col].shrinkage) : -1;
+  const unsigned selecting_cols = __ballot_sync(~0u, of_col >= 0);
+#pragma unroll 1
+  for (int first = 0; first < TileRepair::kRows; first += kInFlight) {
+    const int own = first + lane;
+    const bool has_row = lane < kInFlight && own < patch.m && col - lane < patch.n;
+    uint32_t* mask = has_row ? mask_of(own, col / 32) : nullptr;
+    const int of_row = mask ? selected_by(rows[own].shrinkage) : -1;
+    const unsigned selected = mask ? *mask & (of_row >= 0 ? ~0u : selecting_cols) : 0;
+    if (!__any_sync(~0u, selected)) continue;
+    if (selected) *mask ^= selected;
+    float terms[kInFlight];
+    unsigned stores = 0;
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int k = max(__shfl_sync(~0u, of_row, i), of_col);
+      const bool is_selected = __shfl_sync(~0u, selected, i) >> lane & 1;
+      terms[i] = is_selected ? one_term(patch, first + i, col, k) : 0;
+      stores |= unsigned{is_selected} << i;
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (stores >> i & 1) store_result<Functor>(patch, first + i, col, terms[i]);
+    }
+  }
+  Warpgroup::sync();
+}
+
 // Of all the block's tiles.
 template <class Functor, class Schedule>
 __device__ __forceinline__ void repair_failures(TileRepair::Storage (&rooms)[kRepairGroups],
@@ -54,13 +89,20 @@ __device__ __forceinline__ void repair_failures(TileRepair::Storage (&rooms)[kRe
     const unsigned counts = __reduce_or_sync(
         ~0u, own_group * kGroupRows < patch.m ? w.failure_counts[first_group + own_group] : 0);
     if (counts == 0) continue;
+    const auto mask_of = [&](int row, int word) {
+      const int64_t group = first_group + row / kGroupRows;
+      return w.failure_counts[group] ? &w.masks[group].bits[row % kGroupRows][first_word + word]
+                                     : nullptr;
+    };
     if (!(counts & kHasNan)) {
+      store_selected<Functor>(patch, work.a.scales + first_row, work.b.scales + 32 * first_word,
+                              mask_of);
       patch = without_zero_terms(patch, w.a.span_of(work.a.scales) + first_row,
                                  w.b.span_of(work.b.scales) + 32 * first_word);
     }
     repair.run<Functor>(patch, [&](int row, int word) {
-      const int64_t group = first_group + row / kGroupRows;
-      return w.failure_counts[group] ? w.masks[group].bits[row % kGroupRows][first_word + word] : 0;
+      const uint32_t* mask = mask_of(row, word);
+      return mask ? *mask : 0;
     });
   }
 }

@@ -13,19 +13,13 @@ namespace sgemm::tf32x3 {
 constexpr unsigned kEightsInStep = kStepK / 8;
 constexpr Summation kSummation{8, 4, kStepK, true, 0.3f};
 
-// Registers are short, so the sign bit of a census's `bits` says whether it has seen a fraction.
-constexpr unsigned kHasFraction = 1u << 31;
-
-__device__ __forceinline__ unsigned marked(unsigned bits, float entry) {
-  return is_fractional(entry) ? bits | kHasFraction : bits & ~kHasFraction;
-}
-
-// line() gives the LineView.
+// `largest` is of the entries that were counted, and line() gives the LineView.
 template <class Line>
-__device__ __forceinline__ Shrinkage conclude(const Census& census, DenseRow dense, Line line) {
+__device__ __forceinline__ Shrinkage conclude(const Census& census, float largest, DenseRow dense,
+                                              Line line) {
   const float share = share_for_rounded(estimate_loss(census, kSummation, dense)) * kUnitRoundoff;
-  return classified(shrinkage_of(census, share), census,
-                    {census.bits >= kHasFraction, 0, kEightsInStep}, line);
+  return classified(shrinkage_of(census, share), census, {is_fractional(largest), 0, kEightsInStep},
+                    line);
 }
 
 // Of a multiplier thread's two rows, which it shares with three neighbours.
@@ -38,8 +32,9 @@ class RowCensus {
 #pragma unroll
       for (const auto& four : a)
         bits |= __float_as_uint(four[row]) | __float_as_uint(four[row + 2]);
-      note_entries(rows_[row], marked(bits, a[0][row]), eights_, eights_ + kEightsInStep);
+      note_entries(rows_[row], bits, eights_, eights_ + kEightsInStep);
       count_entry(rows_[row], a[0][row]);
+      largest_[row] = fmaxf(largest_[row], fabsf(a[0][row]));
     }
     eights_ += kEightsInStep;
   }
@@ -51,14 +46,19 @@ class RowCensus {
     const Census first = rows_[0], second = rows_[1];
     const Census census =
         census_of_four_lanes(either(odd, second, first), either(odd, first, second));
-    const float share =
-        conclude(census, dense, [&] { return row_of(tile, first_row() + 8 * odd); }).signed_share;
+    float largest = fmaxf(either(odd, largest_[1], largest_[0]),
+                          __shfl_xor_sync(~0u, either(odd, largest_[0], largest_[1]), 1));
+    largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 2));
+    const float share = conclude(census, largest, dense, [&] {
+                          return row_of(tile, first_row() + 8 * odd);
+                        }).signed_share;
 #pragma unroll
     for (int row = 0; row < 2; ++row) to[row] = {__shfl_sync(~0u, share, row, 2)};
   }
 
  private:
   Census rows_[2];
+  float largest_[2] = {};
   unsigned eights_ = 0;
 };
 
@@ -73,13 +73,11 @@ class ColumnCensus {
     for (const float4& piece : pieces) {
       for (const float x : {piece.x, piece.y, piece.z, piece.w}) bits |= __float_as_uint(x);
     }
-    const float sum =
-        (pieces[0].x + pieces[0].y) + (pieces[0].z + pieces[0].w);  // of integers, is one
-    note_entries(census_, marked(bits, sum), eights_, eights_ + kEightsInStep);
+    note_entries(census_, bits, eights_, eights_ + kEightsInStep);
     eights_ += kEightsInStep;
     if (kColumns < kLoaders && column.first_piece() > 0) return;
     for (const float x : {pieces[0].x, pieces[0].y, pieces[0].z, pieces[0].w})
-      count_entry(census_, x);
+      count_entry(census_, x), largest_ = fmaxf(largest_, fabsf(x));
   }
 
   // All loaders call it, and it starts on the next tile. tile() gives the Problem of this one.
@@ -96,7 +94,8 @@ class ColumnCensus {
         census_ = merged(census_, partial[threadIdx.x + other]);
       }
       const int col = ColumnPieces<kColumns>::col();
-      to[col] = conclude(census_, dense, [&] { return row_of(tile().transposed(), col); });
+      to[col] =
+          conclude(census_, largest_, dense, [&] { return row_of(tile().transposed(), col); });
     }
     Warpgroup::sync_first();  // only for racecheck; see docs/testing.md
     *this = {};
@@ -104,6 +103,7 @@ class ColumnCensus {
 
  private:
   Census census_;
+  float largest_ = 0;
   unsigned eights_ = 0;
 };
 

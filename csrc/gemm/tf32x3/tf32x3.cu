@@ -140,8 +140,13 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
   constexpr int kEvenShare = 65536 / (S::kThreads * S::kResident) / 8 * 8;
   let_next_kernel_start();
   const bool is_loader = uniform(threadIdx.x) < kLoaders;
-  for (Round<S> round(blockIdx.x);; round = Round<S>(round.tile())) {
-    bool any_failed = false;
+  Round<S> round(blockIdx.x);
+  bool any_failed;
+  // Never taken. The loop rarely repeats, and with this second way in, the compiler hoists nothing
+  // out of it into registers that both roles need.
+  if (gridDim.y > 1) goto repaired;
+  for (;; round = Round<S>(round.tile())) {
+    any_failed = false;
     // The compiler lays these out in reverse, so the code that has to run first comes first.
     if (!is_loader) {
       if constexpr (kTradesRegisters) grow_registers_to<S::kM == 128 ? 208 : 168>();
@@ -157,6 +162,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
     // After both branches, so that its code comes last. Profiles suggest that the GPU fetches about
     // 40 KB of a kernel ahead, and each jump beyond that costs a short product a microsecond.
     round.template repair<Functor>(shared, args.problem, args.scheduler);
+  repaired:
     if (round.tile() >= args.scheduler.tiles()) return;
     __syncthreads();
   }
