@@ -89,7 +89,10 @@ def measure(card: Gpu, shape: ConvolutionShape) -> Iterator[Times]:
     for name in SUMS:
         theirs = one_sum(inputs, name, functional)
         calls = [theirs, torch_sgemm.enable()(theirs), one_sum(inputs, name, torch_sgemm)]
-        timings = torchs, enabled, by_name = card.time(calls, SECONDS)
+        timings = card.time(calls, SECONDS)
+        if timings[0].seconds < LEAST_SPEEDUP * timings[1].seconds:  # a short run may be noise
+            timings = card.time(calls, 10 * SECONDS)
+        torchs, enabled, by_name = timings
         # cuDNN is no reference: with a 5 x 5 filter, its gradient can be off by a thousandth.
         is_either = agree(enabled.result, by_name.result) or agree(enabled.result, torchs.result)
         if contract.failures(by_name.result) or not is_either:

@@ -54,10 +54,10 @@ void launch_convolution(const Problem& p, size_t cap, const Context& context) {
   for_each_panel(p, cap, context, [&](const auto& product, const Panel& panel) {
     launch_split(product, context);
     launch_multiply(product, context);
+    constexpr bool kHasSlices = kSumsSlices<std::decay_t<decltype(product)>>;
+    if constexpr (kHasSlices) launch_guard_totals(product, context);
     launch_repair(product, context);
-    if constexpr (kSumsSlices<std::decay_t<decltype(product)>>) {
-      launch_sum_slices(product, panel.adds, context);
-    }
+    if constexpr (kHasSlices) launch_sum_slices(product, panel.adds, context);
   });
 }
 

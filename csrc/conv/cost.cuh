@@ -34,7 +34,9 @@ double expected_seconds(const Product& product, size_t workspace_bytes, const De
   constexpr double kPasses = 2.5, kShareOfTf32Peak = 0.48, kHalfTileShare = 0.66, kStepsForTile = 5;
   const double flops = kShareOfTf32Peak * device.tensor_ratio * device.fma_flops / device.sm_count;
   const double step = 2.0 * kTile * kTile * kStepK / flops;
-  const double steps = 1.0 * product.steps / product.tiles.slices() + kStepsForTile;
+  constexpr double kStepsToStore = 14;  // with a shorter K, the certifiers set the pace
+  const double steps =
+      std::max(1.0 * product.steps / product.tiles.slices() + kStepsForTile, kStepsToStore);
   const double multiply = ceil_div(product.tiles.tiles(), device.sm_count) * steps * step *
                           (product.tile_rows < kTile ? kHalfTileShare : 1);
   return kFixedSeconds + seconds_to_move(kPasses * workspace_bytes, device) + multiply;
@@ -66,9 +68,12 @@ inline double cudnn_seconds(const Problem& p, const Device& device) {
   const double flops = 2 * product_over_axes(p, &Axis::outputs) * taps * p.batch * p.groups *
                        p.in_channels * out_channels;
   const double arithmetic = flops / (kShareOfFmaPeak * device.fma_flops);
+  double of_input = bytes_of(p, Result::kInput);
+  for (const Axis& x : p.axes) {
+    if (p.result != Result::kInput && x.taps < x.stride) of_input *= 1.0 * x.taps / x.stride;
+  }
   const double traffic = seconds_to_move(
-      bytes_of(p, Result::kOutput) + bytes_of(p, Result::kInput) + bytes_of(p, Result::kWeight),
-      device);
+      bytes_of(p, Result::kOutput) + of_input + bytes_of(p, Result::kWeight), device);
   double seconds = arithmetic + traffic;
   if (has_fast_transform(p)) {
     const double saving = std::min(taps * 4 / 9, kMostSaving);

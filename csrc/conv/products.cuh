@@ -342,15 +342,22 @@ struct WeightSums {
     return inputs.from(at.matrix, at.first_k + step + shifts.place(shift).offset, channel / 8);
   }
 
-  __device__ __forceinline__ Line row(const TileCorner& at, int i) const {
+  __device__ __forceinline__ Line total_row(const TileCorner& at, int i) const {
     const unsigned row = at.row + i;
     return of_rows.line(at.matrix, row, Place::at_offset(int64_t{row} * cols, row < rows()));
   }
-  __device__ __forceinline__ Line col(const TileCorner& at, int i) const {
+  __device__ __forceinline__ Line total_col(const TileCorner& at, int i) const {
     const unsigned col = at.col + i;
     const auto [shift, channel] = column_at(col);
     const bool exists = col < cols && weight.entry(0, shift, channel);
     return of_channels.line(at.matrix, channel, Place::at_offset(col, exists));
+  }
+  // Tiny entries matter only beside the total of all slices, which launch_guard_totals() checks.
+  __device__ __forceinline__ Line row(const TileCorner& at, int i) const {
+    return without_floor(total_row(at, i));
+  }
+  __device__ __forceinline__ Line col(const TileCorner& at, int i) const {
+    return without_floor(total_col(at, i));
   }
   static __device__ __forceinline__ float factor(const Line&) { return 1; }
   // Both operands are often sparse, between two ReLUs.
@@ -437,6 +444,11 @@ struct WeightSums {
     return best;
   }
 
+  static __device__ __forceinline__ Line without_floor(Line line) {
+    line.scale.floor = 0;
+    return line;
+  }
+
   // Terms run along one segment after another, so that neighbours are close in memory.
   __device__ __forceinline__ unsigned point_of(const TileCorner& at, unsigned term) const {
     const unsigned length = at.k_count;
@@ -444,21 +456,7 @@ struct WeightSums {
   }
 };
 
-// The Lines of one tile, in shared memory.
-struct TileLines {
-  Line rows[kTile], cols[kTile];
-
-  template <class Product>
-  __device__ __forceinline__ void fill(const Product& product, const TileCorner& at, int thread,
-                                       int threads) {
-    for (int i = thread; i < kTile; i += threads) cols[i] = product.col(at, i);
-    for (int i = threads - 1 - thread; i < product.tile_rows; i += threads) {
-      rows[i] = product.row(at, i);
-    }
-  }
-};
-
-// A sum takes five to eight short kernels, so each of them is launched starting_early().
+// A sum takes five to nine short kernels, so each of them is launched starting_early().
 void launch_split(const Correlation& product, const Context& context);
 void launch_split(const WeightSums& product, const Context& context);
 
@@ -467,6 +465,8 @@ void launch_multiply(const Product& product, const Context& context);
 
 template <class Product>
 void launch_repair(const Product& product, const Context& context);
+
+void launch_guard_totals(const WeightSums& product, const Context& context);
 
 // With `adds`, the weight already holds the sums of an earlier panel.
 void launch_sum_slices(const WeightSums& product, bool adds, const Context& context);

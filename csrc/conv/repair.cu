@@ -14,15 +14,20 @@ constexpr int kSide = 16, kThreads = kSide * kSide;
 constexpr int kRows = kTile / 2, kResident = 2;  // a block takes so many rows of a tile
 constexpr int kMostSingles = 16;                 // more take longer than the whole tile
 
-// The factors of kSide terms.
-struct Batch {
-  alignas(16) float a[kSide][kRows + 4], b[kSide][kTile + 4];
+// Where one step's lines and terms lie in the tensors. B's terms differ from run to run.
+struct Places {
+  Place a[kRows], b[kTile], terms[3][kStepK];
+};
+
+struct Factors {
+  alignas(16) float a[kStepK][kRows + 4], b[kStepK][kTile + 4];
 };
 
 struct Storage {
-  TileLines lines;
-  Place in_tensors[2][kTile];  // of the rows and of the columns, in one step
-  Batch batches[2];
+  Place rows[kRows], cols[kTile];  // of the results
+  float biases[kRows];
+  Places places[2];
+  Factors factors[2];
   unsigned singles[kMostSingles], count;
   float of_warps[kThreads / 32];
 };
@@ -40,7 +45,12 @@ class TileRepair {
         terms_(at_.k_count * kStepK),
         first_row_(first_row) {
     __syncthreads();
-    shared.lines.fill(product, at_, threadIdx.x, kThreads);
+    if (threadIdx.x < kTile) {
+      shared.cols[threadIdx.x] = product.col(at_, threadIdx.x).place;
+    } else if (const int row = threadIdx.x - kTile; row < kRows) {
+      const Line line = product.row(at_, first_row + row);
+      shared.rows[row] = line.place, shared.biases[row] = line.bias;
+    }
     if (threadIdx.x == 0) shared.count = 0;
     __syncthreads();
   }
@@ -85,34 +95,32 @@ class TileRepair {
     }
   }
 
-  // A thread owns 4 x 8 results. It multiplies a batch of kSide terms while it waits for the next.
+  // A thread owns 4 x 8 results. It multiplies one step while it waits for the next.
   __device__ __forceinline__ void run_whole() {
     Sums sums;
     // The places without a failed result start as NaN, so that they do not keep the loop going.
     unsigned failed = 0;
-#pragma unroll 8
+#pragma unroll 16
     for (int i = 0; i < kRows / kSide * kOwn; ++i)
       failed |= unsigned{has_failed(own_row(i), own_col(i))} << i;
+    place(0);
     if (!__syncthreads_or(failed)) return;
     for_each_own(sums, [&](double& sum, int i) { sum = failed >> i & 1 ? 0 : NAN; });
-    bool has_special = false;
-    for (unsigned next = 0;; next += kSide) {
-      const Batch& ready = shared_.batches[next / kSide % 2];
-      Batch& coming = shared_.batches[1 - next / kSide % 2];
-      if (next % kStepK == 0) place_lines(next / kStepK);
-      has_special = __syncthreads_or(has_special);
-      const unsigned present = next < terms_ ? fetch(next + own_term(), coming) : 0;
-      bool has_number = true;
-      if (has_special) {
-        add_present_products(sums, ready);
-        has_number = false;
-        for_each_own(sums, [&](double sum, int) { has_number |= sum == sum; });
-      } else if (next > 0) {
-        add_products(sums, ready);
-      }
+    fetch(0);
+    place(1);
+    for (unsigned step = 0; step < at_.k_count; ++step) {
       wait_for_copies<0>();
-      if (!__syncthreads_or(has_number) || next == terms_) break;  // NaN is final
-      has_special = mark_absent(coming, present);
+      const bool has_special = __syncthreads_or(holds_special(step));
+      if (has_special) {
+        mark_absent(step);
+        bool has_number = false;
+        for_each_own(sums, [&](double sum, int) { has_number |= sum == sum; });
+        if (!__syncthreads_or(has_number)) break;  // NaN is final
+      }
+      if (step + 1 < at_.k_count) fetch(step + 1);
+      place(step + 2);
+      const Factors& factors = shared_.factors[step % 2];
+      has_special ? add_present_products(sums, factors) : add_products(sums, factors);
     }
     for_each_own(sums, [&](double sum, int i) {
       if (failed >> i & 1) store(own_row(i), own_col(i), sum);
@@ -145,15 +153,15 @@ class TileRepair {
   }
 
   // The order of the terms is free, so a thread gives each instruction two neighbours.
-  __device__ __forceinline__ void add_products(Sums& sums, const Batch& batch) const {
-#pragma unroll
-    for (int eight = 0; eight < kSide; eight += 8) {
+  __device__ __forceinline__ void add_products(Sums& sums, const Factors& factors) const {
+#pragma unroll 2
+    for (int eight = 0; eight < kStepK; eight += 8) {
       float a[2][4], b[2][4];
 #pragma unroll
       for (int k = 0; k < 2; ++k) {
         const int term = eight + threadIdx.x % 4 * 2 + k;
-        read_runs<4>(a[k], &batch.a[term][own_row(0)]);
-        read_runs<4>(b[k], &batch.b[term][warps_col() + threadIdx.x % 32 / 4 * 4]);
+        read_runs<4>(a[k], &factors.a[term][own_row(0)]);
+        read_runs<4>(b[k], &factors.b[term][warps_col() + threadIdx.x % 32 / 4 * 4]);
       }
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
@@ -164,12 +172,12 @@ class TileRepair {
     }
   }
 
-  __device__ __forceinline__ void add_present_products(Sums& sums, const Batch& batch) const {
+  __device__ __forceinline__ void add_present_products(Sums& sums, const Factors& factors) const {
 #pragma unroll 1
-    for (int term = 0; term < kSide; ++term) {
+    for (int term = 0; term < kStepK; ++term) {
       float a[4], b[kOwn];
-      read_runs<4>(a, &batch.a[term][own_row(0)]);
-      read_runs<4>(b, &batch.b[term][own_col(0)]);
+      read_runs<4>(a, &factors.a[term][own_row(0)]);
+      read_runs<4>(b, &factors.b[term][own_col(0)]);
       for_each_own(sums, [&](double& sum, int i) {
         const float x = a[i / kOwn], y = b[i % kOwn];
         if (__float_as_uint(x) != kAbsent && __float_as_uint(y) != kAbsent) sum += double{x} * y;
@@ -177,60 +185,76 @@ class TileRepair {
     }
   }
 
-  // A warp fetches 8 terms of 4 lines, which suits a tensor that lies either way.
-  static __device__ __forceinline__ int own_term() {
-    return threadIdx.x % 8 + threadIdx.x / 32 % 2 * 8;
-  }
-  static __device__ __forceinline__ int own_line(int index) {
-    return threadIdx.x / 8 % 4 + threadIdx.x / 64 * 4 + index * kSide;
+  // Each thread works out one place, or two.
+  __device__ __forceinline__ void place(unsigned step) const {
+    Places& to = shared_.places[step % 2];
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const unsigned term = step * kStepK + lane;
+    if (threadIdx.x < kTile) {
+      to.b[threadIdx.x] = product_.col_in_b(at_, threadIdx.x, step);
+    } else if (const int row = threadIdx.x - kTile; row < kRows) {
+      to.a[row] = product_.row_in_a(at_, first_row_ + row, step);
+    } else if (warp == 6) {
+      to.terms[0][lane] = product_.term_in_a(at_, term);
+    }
+    for (int run = 0; run < Product::kRunsOfB; ++run) {
+      if (warp == 7 - 2 * run) to.terms[1 + run][lane] = product_.term_in_b(at_, term, run);
+    }
   }
 
-  // Calls visit(the place of one of this thread's factors, whether it is of B, its index there).
+  // Calls visit(one of this thread's factors, its address in the tensor, whether it is there). A
+  // warp has 8 terms of 4 lines at a time, which suits a tensor that lies either way.
   template <class Visit>
-  static __device__ __forceinline__ void for_each_factor(Batch& batch, Visit visit) {
+  __device__ __forceinline__ void for_each_factor(unsigned step, Visit visit) const {
+    const Places& places = shared_.places[step % 2];
+    Factors& factors = shared_.factors[step % 2];
+    const int term = threadIdx.x % 8 + threadIdx.x / 32 % 2 * 8;
+    const auto visit_lines = [&](const Matrix& from, auto& to, const Place* lines,
+                                 const Place* terms, int first, int count) {
+      const Place own[] = {terms[term], terms[term + kSide]};
 #pragma unroll
-    for (int i = 0; i < kRows / kSide; ++i) visit(batch.a[own_term()][own_line(i)], false, i);
+      for (int i = first; i < first + count; i += kSide) {
+        const int index = i + threadIdx.x / 8 % 4 + threadIdx.x / 64 * 4;
+        const Place line = lines[index];
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) visit(batch.b[own_term()][own_line(i)], true, i);
+        for (int j = 0; j < 2; ++j) {
+          visit(to[term + j * kSide][index],
+                from.of_group(at_.matrix) + own[j].offset + line.offset,
+                from.bounds.hold(line, own[j]));
+        }
+      }
+    };
+    visit_lines(product_.tensor_a(), factors.a, places.a, places.terms[0], 0, kRows);
+    constexpr int kRun = kTile / Product::kRunsOfB;
+#pragma unroll
+    for (int run = 0; run < Product::kRunsOfB; ++run)
+      visit_lines(product_.tensor_b(), factors.b, places.b, places.terms[1 + run], run * kRun,
+                  kRun);
   }
 
-  __device__ __forceinline__ void place_lines(unsigned step) {
-    const int line = threadIdx.x % kTile;
-    shared_.in_tensors[threadIdx.x / kTile][line] =
-        threadIdx.x < kTile ? product_.row_in_a(at_, first_row_ + line % kRows, step)
-                            : product_.col_in_b(at_, line, step);
-  }
-
-  // Starts the copies, and returns a bit for each factor that is present.
-  __device__ __forceinline__ unsigned fetch(unsigned term, Batch& batch) const {
-    constexpr int kInRun = kOwn / Product::kRunsOfB;
-    unsigned present = 0;
-    Place of_term = product_.term_in_a(at_, term);
-    for_each_factor(batch, [&](float& to, bool is_b, int i) {
-      if (is_b && i % kInRun == 0) of_term = product_.term_in_b(at_, term, i / kInRun);
-      const Matrix& from = is_b ? product_.tensor_b() : product_.tensor_a();
-      const Place line = shared_.in_tensors[is_b][own_line(i)];
-      const bool is_present = from.bounds.hold(line, of_term);
-      copy_async<1>(&to, from.of_group(at_.matrix) + of_term.offset + line.offset, is_present);
-      present |= unsigned{is_present} << (is_b * kOwn + i);
+  __device__ __forceinline__ void fetch(unsigned step) const {
+    for_each_factor(step, [](float& to, const float* from, bool is_present) {
+      copy_async<1>(&to, from, is_present);
     });
     commit_copies();
-    return present;
   }
 
-  // Returns whether any of this thread's factors is Inf or NaN.
-  static __device__ __forceinline__ bool mark_absent(Batch& batch, unsigned present) {
-    bool has_special = false;
-    for_each_factor(batch, [&](float& x, bool is_b, int i) {
-      has_special |= !(fabsf(x) < INFINITY);
-      x = present >> (is_b * kOwn + i) & 1 ? x + 0.f : __uint_as_float(kAbsent);
+  // Whether any of this thread's factors is Inf or NaN.
+  __device__ __forceinline__ bool holds_special(unsigned step) const {
+    bool any = false;
+    for_each_factor(step, [&](float x, const float*, bool) { any |= !(fabsf(x) < INFINITY); });
+    return any;
+  }
+
+  __device__ __forceinline__ void mark_absent(unsigned step) const {
+    for_each_factor(step, [](float& x, const float*, bool is_present) {
+      x = is_present ? x + 0.f : __uint_as_float(kAbsent);
     });
-    return has_special;
   }
 
   // Null if the tile has no result there.
   __device__ __forceinline__ float* result_at(int row, int col) const {
-    const Place &a = shared_.lines.rows[first_row_ + row].place, &b = shared_.lines.cols[col].place;
+    const Place &a = shared_.rows[row], &b = shared_.cols[col];
     return product_.bounds().hold(a, b) ? product_.results(at_) + (a.offset + b.offset) : nullptr;
   }
 
@@ -240,8 +264,7 @@ class TileRepair {
   }
 
   __device__ __forceinline__ void store(int row, int col, float sum) const {
-    if (float* result = result_at(row, col))
-      *result = sum + shared_.lines.rows[first_row_ + row].bias;
+    if (float* result = result_at(row, col)) *result = sum + shared_.biases[row];
   }
 
   Storage& shared_;

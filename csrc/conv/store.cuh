@@ -6,6 +6,20 @@
 
 namespace sgemm::conv {
 
+// The Lines of one tile, in shared memory.
+struct TileLines {
+  Line rows[kTile], cols[kTile];
+
+  template <class Product>
+  __device__ __forceinline__ void fill(const Product& product, const TileCorner& at, int thread,
+                                       int threads) {
+    for (int i = thread; i < kTile; i += threads) cols[i] = product.col(at, i);
+    for (int i = threads - 1 - thread; i < product.tile_rows; i += threads) {
+      rows[i] = product.row(at, i);
+    }
+  }
+};
+
 // A warp's place among those that store a tile.
 struct Share {
   int index, warps;
@@ -52,11 +66,7 @@ struct StagedSums {
     bool passed = is_certified(scaled, row.scale, col.scale);
     const float sum =
         unscaled(fmaf(scaled, Product::share(row, col), scaled), row.scale, col.scale);
-    if (is_careful) {
-      const Shrinkage of_row = row.scale.shrinkage, of_col = col.scale.shrinkage;
-      passed &= (selected_by(of_row, of_col) < 0 || scaled == 0) &&
-                !may_have_missed_integer(sum, of_row, of_col);
-    }
+    if (is_careful) passed &= !may_be_inexact(scaled, row.scale, col.scale);
     failures += exists & !passed;
     return passed ? sum + row.bias : __uint_as_float(kFailed);
   }

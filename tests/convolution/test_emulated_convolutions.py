@@ -208,13 +208,19 @@ def test_results_do_not_shrink(kernels, case, family):
     assert max(map(abs, slopes.values())) <= PROMISED["normal"].limit, slopes
 
 
-def test_the_contract_fails_without_the_guard(tmp_path):
-    without_guard = r"passed = is_certified\(.*", "passed = true;"
-    with mutant(tmp_path, "conv/multiply.cu", "conv/store.cuh", *without_guard) as faulty:
+@each(
+    ("source", "changed", "without_guard", "spoilt"),
+    [
+        ("multiply.cu", "store.cuh", (r"= is_certified\(.*", "= true;"), {"result", "dInput"}),
+        ("sum_slices.cu", "sum_slices.cu", (r"floor <= 0", "true"), {"dWeight"}),
+    ],
+)
+def test_the_contract_fails_without_the_guard(tmp_path, source, changed, without_guard, spoilt):
+    with mutant(tmp_path, f"conv/{source}", f"conv/{changed}", *without_guard) as faulty:
         for family in ("few_dwarfed", "many_dwarfed"):
             inputs = SMALL.but(family=family).inputs()
             outputs = EmulatedConvolution(faulty).run(inputs)
-            assert Contract(inputs).failures(outputs).keys() == outputs.keys()
+            assert Contract(inputs).failures(outputs).keys() == spoilt
 
 
 def test_a_tiny_image_is_not_corrected_as_a_long_sum(kernels):

@@ -96,5 +96,5 @@ def test_a_decay_needs_hardly_any_repair(tmp_path):
     without_repair = r"if \(failures == 0\) continue;", "continue;"
     with mutant(tmp_path, "conv/repair.cu", "conv/repair.cu", *without_repair) as faulty:
         outputs = EmulatedConvolution(faulty).run(decaying(CASE, bottom=-130))
-    for name in ("result", "dInput"):
-        assert outputs[name].isnan().float().mean() < 0.002, name
+    for name, output in outputs.items():
+        assert output.isnan().float().mean() < 0.002, name
