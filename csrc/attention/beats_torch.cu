@@ -23,7 +23,7 @@ double our_time(const Sizes& s, int padded_size) {
     return 14.3 + width * (2.9 * of_queries + 2.7 * of_keys + 0.61 * steps + 2 * cols);
   }
   const double walks = 3.9 * cols + 2.7 * rows * s.heads / s.kv_heads;
-  return 42 + width * (7.1 * of_queries + 7.3 * of_keys + 3.4 * steps + walks);
+  return 58 + 15 * s.has_mask + width * (7.1 * of_queries + 7.3 * of_keys + 3.4 * steps + walks);
 }
 
 double fused_time(const Sizes& s) {

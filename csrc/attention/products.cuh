@@ -8,6 +8,7 @@
 #include "attention/audit.cuh"
 #include "attention/channels.cuh"
 #include "ptx/mma.cuh"
+#include "ptx/pinned.cuh"
 #include "ptx/wgmma.cuh"
 #include "tile/lanes.cuh"
 #include "tile/shrinkage.h"
@@ -221,6 +222,19 @@ struct Repair : Halves<Shape> {
   static constexpr int kSize = Shape::kSize;
   static constexpr bool kRepeats = true;
 
+  // Registers hold only a few of the entries at a time. So that not each few wait for L2, a warp
+  // first reads one float of each sector. It returns 0, which keeps those reads alive.
+  static __device__ __forceinline__ int warm_cache(const Passing<kSize>& passing, int first) {
+    const int channel = min(first + int(threadIdx.x % 4 * 8), passing.size - 1);
+    int bits = 0;
+#pragma unroll
+    for (int token = 0; token < kTile; token += 8) {
+      bits |= __float_as_int(
+          passing.tokens(min(token + int(threadIdx.x % 32 / 4), passing.count - 1), channel));
+    }
+    return pinned(bits) ^ bits;
+  }
+
   template <bool kHaveExcess, class Meanwhile>
   static __device__ __forceinline__ void add_weighted(Totals<kSize>& totals, Scores& weights,
                                                       const Passing<kSize>& passing,
@@ -235,7 +249,7 @@ struct Repair : Halves<Shape> {
 #pragma unroll 1
     for (int first = 0; first < kSize; first += kWideChannels) {
       if ((passing.failed_eights >> first / 8) % (1 << kWideChannels / 8) == 0) continue;
-      const int channel = first + threadIdx.x % 32 / 4;
+      const int channel = first + threadIdx.x % 32 / 4 + warm_cache(passing, first);
       const Input own = passing.tokens.from(0, weights.first_col(), channel);
       add_wide_sums(
           totals, weights, first, kHaveExcess ? 1 : Repair::kExcess, [&](int token, int i) {

@@ -4,6 +4,7 @@
 #include <ATen/Context.h>
 #include <ATen/ops/_efficient_attention_backward_ops.h>
 #include <ATen/ops/_efficient_attention_forward_ops.h>
+#include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/scalar_tensor.h>
@@ -27,8 +28,12 @@ enum MaskType { kNoMask, kCausalFromTopLeft, kCausalFromBottomRight };
 
 bool is_given(const OptionalTensor& x) { return x && x->defined(); }
 
-// These ops' tensors are (batch, tokens, heads, size).
-Tensor heads_first(const Tensor& x) { return x.transpose(1, 2); }
+// These ops' tensors are (batch, tokens, heads, size). transpose() would go through the dispatcher,
+// which a small call notices.
+Tensor heads_first(const Tensor& x) {
+  const auto swapped = [](at::IntArrayRef n) { return std::array{n[0], n[2], n[1], n[3]}; };
+  return at::native::as_strided_tensorimpl(x, swapped(x.sizes()), swapped(x.strides()));
+}
 
 // torch's kernel fails on others.
 bool is_aligned(const Tensor& x) {
