@@ -16,5 +16,5 @@ def recomputed_share(a: Tensor, b: Tensor) -> float:
         workspace = torch.zeros(plan.workspace_bytes, dtype=torch.uint8, device=a.device)
         _plans.run(problem, plan, workspace)
     words = workspace[_C.fp16x3_failure_counts(problem, plan)].view(torch.int16)
-    counts = words & 0x7FFF  # the sign marks NaN
+    counts = words & 0x3FFF  # the other two bits are flags
     return int(counts.sum()) / max(result.numel() * plan.k_slices, 1)

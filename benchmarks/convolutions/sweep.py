@@ -105,7 +105,9 @@ def print_summary(rows: list[Times]) -> None:
     print_speedups({name: [row.speedups()[name] for row in rows] for name in names})
     print()
     table = Table(["worst choices", "layout", "sum", "torch, us", *names[:2]], left=(0, 1, 2))
-    for row in sorted(rows, key=lambda row: row.speedups()[names[2]])[:ROWS_SHOWN]:
+    losses = [row for row in rows if row.speedups()["enable()"] < LEAST_SPEEDUP]
+    others = sorted((x for x in rows if x not in losses), key=lambda x: x.speedups()[names[2]])
+    for row in (losses + others)[:ROWS_SHOWN]:
         cells = (f"{row.speedups()[name]:.2f}x" for name in names[:2])
         table.add(row.shape.label, row.shape.layout, row.sum, f"{row.torch_gpu:.1f}", *cells)
     table.print()

@@ -172,8 +172,8 @@ void launch_backward(S shape, const Problem& p, const BackwardArguments& to,
       kOwns == Owns::kQueries
           ? Pass{p, w, schedule, losses, {w.q, w.g}, {w.v, w.k}, to.window.logits != nullptr}
           : Pass{p, w, schedule, losses, {w.k, w.v}, {w.g, w.q}, false};
-  launch(backward<S, kOwns, kSums>, Backward<S, kOwns, kSums>::grid_for(schedule), context, pass,
-         to);
+  launch(backward<S, kOwns, kSums>, Backward<S, kOwns, kSums>::grid_of(schedule.blocks()), context,
+         pass, to);
 }
 
 }  // namespace sgemm::attention

@@ -74,7 +74,10 @@ bool beats_torch(const Problem& p, bool torch_fuses, const Device& device) {
         p.queries == 1 || s.seen_keys >= 512 || (s.heads >= 1 && p.queries <= 4);
     return !torch_fuses || (hides_latency && heads * p.queries * s.seen_keys >= 1 << 12);
   }
-  return (torch_fuses ? fused_time(s) : unfused_time(s)) > kMargin * our_time(s, padded_size(p));
+  // In the place of torch's unfused route, we copy what backward reads.
+  const double copies = !torch_fuses && s.needs_gradients ? 16 : 0;
+  return (torch_fuses ? fused_time(s) : unfused_time(s)) >
+         kMargin * (our_time(s, padded_size(p)) + copies);
 }
 
 bool is_faster_unfused(const Problem& p, const Device& device) {

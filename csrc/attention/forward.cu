@@ -121,17 +121,30 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
 #endif
 }
 
+// There is seldom anything to do, so one wave of blocks takes all the work.
 template <class S>
 __global__ void __launch_bounds__(S::kThreads, S::kResident)
     find_coarse_softmaxes(const __grid_constant__ Pass pass) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  Forward<S> pipeline(pass);
-  const RowNotes notes = pipeline.own_notes(0);
-  const bool needs_it = is_coarse(notes.extra[0]) || is_coarse(notes.extra[1]);
-  if (!__syncthreads_or(pipeline.has_tile() && needs_it)) return;
-  pipeline.start_loading();
-  if (pipeline.is_plain()) return attend<Plain<S>, true>(pass, pipeline);
-  attend<Halves<S>, true>(pass, pipeline);
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  unsigned verdicts = 0;
+#pragma unroll 4
+  for (int head = threadIdx.x; head < pass.p.batch * pass.p.kv_heads; head += S::kThreads)
+    verdicts |= pass.w.verdicts[head];
+  if (!__syncthreads_or(verdicts & kIsCoarse)) return;
+
+  for (int64_t block = pass.schedule.blocks() - 1 - blockIdx.x; block >= 0; block -= gridDim.x) {
+    Forward<S> pipeline(pass, block);
+    const RowNotes notes = pipeline.own_notes(0);
+    const bool needs_it = is_coarse(notes.extra[0]) || is_coarse(notes.extra[1]);
+    if (__syncthreads_or(pipeline.has_tile() && needs_it)) {
+      pipeline.start_loading();
+      pipeline.is_plain() ? attend<Plain<S>, true>(pass, pipeline)
+                          : attend<Halves<S>, true>(pass, pipeline);
+    }
+    pipeline.end();
+  }
 #endif
 }
 
@@ -142,9 +155,11 @@ void launch_weighted_sums(const Problem& p, const Workspace& w, const Context& c
     using S = decltype(shape_for<size>());
     const auto schedule =
         Schedule::of(S{}, Owns::kQueries, p, {0, p.batch * p.heads, 0, p.queries}, context.device);
-    launch(w.is_for_backward() ? find_coarse_softmaxes<S> : forward<S>,
-           Forward<S>::grid_for(schedule), context,
-           {p, w, schedule, Losses(p, Owns::kQueries), {w.q}, {w.k, w.v}, false});
+    const int64_t blocks = w.is_for_backward()
+                               ? at_most(schedule.blocks(), S::kResident * context.device.sm_count)
+                               : schedule.blocks();
+    launch(w.is_for_backward() ? find_coarse_softmaxes<S> : forward<S>, Forward<S>::grid_of(blocks),
+           context, {p, w, schedule, Losses(p, Owns::kQueries), {w.q}, {w.k, w.v}, false});
   });
 }
 

@@ -14,9 +14,12 @@ constexpr float kFaint = 0x1p-17f;
 
 template <int kSize>
 __device__ __forceinline__ Summary merged(const Summary& x, const Summary& y) {
-  Summary both{max(x.largest, y.largest), max(x.largest_sum, y.largest_sum),
-               max(x.most_faint, y.most_faint), max(x.sharpness, y.sharpness),
-               max(x.largest_terms, y.largest_terms)};
+  Summary both{max(x.largest, y.largest),
+               max(x.largest_sum, y.largest_sum),
+               max(x.most_faint, y.most_faint),
+               max(x.sharpness, y.sharpness),
+               max(x.largest_terms, y.largest_terms),
+               x.has_coarse | y.has_coarse};
 #pragma unroll
   for (int i = 0; i < kSize / 32; ++i) both.nonzero.bits[i] = x.nonzero.bits[i] | y.nonzero.bits[i];
   return both;

@@ -51,7 +51,7 @@ struct Schedule {
             Divisor(owns == Owns::kQueries ? p.heads : p.kv_heads)};
   }
 
-  int64_t blocks() const { return int64_t{heads} * blocks_per_head; }
+  SGEMM_HOST_DEVICE int64_t blocks() const { return int64_t{heads} * blocks_per_head; }
 };
 
 struct Pass {
@@ -82,15 +82,16 @@ class Pipeline {
     Barrier own_are_in;
   };
 
-  static Grid grid_for(const Schedule& schedule) {
-    return starting_early({schedule.blocks(), dim3(S::kThreads), sizeof(Storage)});
+  static Grid grid_of(int64_t blocks) {
+    return starting_early({blocks, dim3(S::kThreads), sizeof(Storage)});
   }
 
-  __device__ __forceinline__ explicit Pipeline(const Pass& pass)
+  // Blocks count backwards, so that a section with fewer heads is not the last.
+  __device__ __forceinline__ explicit Pipeline(const Pass& pass,
+                                               unsigned block = gridDim.x - 1 - blockIdx.x)
       : pass_(pass), shared_(dynamic_shared<Storage>()) {
     const Schedule& schedule = pass.schedule;
-    // Backwards, so that a section with fewer heads is not the last.
-    unsigned section = gridDim.x - 1 - blockIdx.x;
+    unsigned section = block;
     const unsigned inside = schedule.per_section.divide(section);
     const unsigned earlier_heads = section * schedule.section_heads;
     const unsigned heads = min(schedule.section_heads, int(schedule.heads - earlier_heads));
@@ -118,6 +119,12 @@ class Pipeline {
     wait_for_previous_kernel();
   }
 
+  // The whole block calls it, before it makes another Pipeline.
+  __device__ __forceinline__ void end() {
+    __syncthreads();
+    if (threadIdx.x == 0) shared_.ring.invalidate(), shared_.own_are_in.invalidate();
+  }
+
   // Of the own tokens, and numbered through the batch.
   __device__ __forceinline__ int head() const { return head_; }
   __device__ __forceinline__ Output own_matrix_of(Heads<float> x) const {
@@ -126,7 +133,7 @@ class Pipeline {
   __device__ __forceinline__ int tile() const { return first_tile_ + group(); }
   __device__ __forceinline__ bool has_tile() const { return tile() < pass_.schedule.end_tile; }
   __device__ __forceinline__ bool is_plain() const {
-    return __any_sync(~0u, pass_.w.is_plain[kv_head_]);
+    return __any_sync(~0u, pass_.w.verdicts[kv_head_] & kIsPlain);
   }
 
   __device__ __forceinline__ const Entries<kSize>& own(int which) const {

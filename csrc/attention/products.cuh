@@ -240,21 +240,26 @@ struct Repair : Halves<Shape> {
                                                       const Passing<kSize>& passing,
                                                       Meanwhile meanwhile) {
     meanwhile();
+    // Beyond the last token or channel it reads that one again, which takes fewer instructions.
     const int count = passing.count - weights.first_col();
-    if (passing.inverse_sums) {
-      weights.for_each([&](float& x, int, int col) {
-        if (col < count) x *= passing.inverse_sums[weights.first_col() + col];
-      });
-    }
+    weights.for_each([&](float& x, int, int col) {
+      x = col >= count           ? 0
+          : passing.inverse_sums ? x * passing.inverse_sums[weights.first_col() + col]
+                                 : x;
+    });
 #pragma unroll 1
     for (int first = 0; first < kSize; first += kWideChannels) {
       if ((passing.failed_eights >> first / 8) % (1 << kWideChannels / 8) == 0) continue;
       const int channel = first + threadIdx.x % 32 / 4 + warm_cache(passing, first);
-      const Input own = passing.tokens.from(0, weights.first_col(), channel);
-      add_wide_sums(
-          totals, weights, first, kHaveExcess ? 1 : Repair::kExcess, [&](int token, int i) {
-            return token < count && 8 * i < passing.size - channel ? own(token, 8 * i) : 0;
-          });
+      const float* columns[kWideChannels / 8];
+#pragma unroll
+      for (int i = 0; i < kWideChannels / 8; ++i)
+        columns[i] = &passing.tokens(0, min(channel + 8 * i, passing.size - 1));
+      add_wide_sums(totals, weights, first, kHaveExcess ? 1 : Repair::kExcess,
+                    [&](int token, int i) {
+                      const int row = min(weights.first_col() + token, passing.count - 1);
+                      return __ldg(columns[i] + row * passing.tokens.row_stride);
+                    });
     }
   }
 };

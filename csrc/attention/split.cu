@@ -2,6 +2,7 @@
 // each token. The other asks the guard, and overwrites the heads that it refuses with plain floats.
 #include "attention/channels.cuh"
 #include "attention/guard.cuh"
+#include "attention/log_sum.cuh"
 #include "ptx/grid_dependency.cuh"
 #include "runtime/launch.cuh"
 #include "tile/lanes.cuh"
@@ -24,7 +25,7 @@ struct Source {
 struct Arguments {
   Problem p;
   Source sources[kNames];
-  uint8_t* is_plain;
+  uint8_t* verdicts;
   Direction direction;
 };
 
@@ -106,6 +107,7 @@ __device__ __forceinline__ Summary merged_over_warp(Summary x) {
   x.most_faint = __reduce_max_sync(~0u, x.most_faint);
   x.sharpness = __reduce_max_sync(~0u, x.sharpness);
   x.largest_terms = __reduce_max_sync(~0u, x.largest_terms);
+  x.has_coarse = __any_sync(~0u, x.has_coarse);
 #pragma unroll
   for (int i = 0; i < kSize / 32; ++i) x.nonzero.bits[i] = __reduce_or_sync(~0u, x.nonzero.bits[i]);
   return x;
@@ -163,6 +165,7 @@ __device__ __forceinline__ void split_tile(const Arguments& args) {
     summary.largest_terms = __float_as_uint(sums.of_sizes);
   } else if (args.direction == Direction::kBackward && name == kQ && row < source.tokens) {
     extra = args.p.log_sums.of(head / source.heads, head % source.heads)(row, 0);
+    summary.has_coarse = is_coarse(extra);
   }
   Tokens<kSize>& to = source.to.at<kSize>(head, tile);
   write_halves(x, unit, to.entries);
@@ -215,7 +218,7 @@ __device__ __forceinline__ bool needs_plain(const Arguments& args, unsigned kv_h
   for (Summary& summary : of) summary = merged_over_warp<kSize>(summary);
   const bool is_plain = !halves_suffice<kSize>(of[kQ], of[kK], of[kV], of[kG], args.p.scale);
   if (records && threadIdx.x % 32 == 0) {
-    args.is_plain[kv_head] = is_plain;
+    args.verdicts[kv_head] = is_plain ? kIsPlain | kIsCoarse : of[kQ].has_coarse * kIsCoarse;
 #pragma unroll
     for (int name = 0; name < kNames; ++name) {
       args.sources[name].to.nonzero[kv_head] = of[name].nonzero;
@@ -275,7 +278,7 @@ void launch_split(const Problem& p, Heads<const float> out_gradient, const Works
                         source(p.k, p.kv_heads, p.keys, p.head_size, w.k),
                         source(p.v, p.kv_heads, p.keys, p.value_size, w.v),
                         source(out_gradient, p.heads, p.queries, p.value_size, w.g)},
-                       w.is_plain,
+                       w.verdicts,
                        w.is_for_backward() ? Direction::kBackward : Direction::kForward};
   int64_t tiles = 0;
   for (const Source& each : args.sources) tiles += each.tiles;

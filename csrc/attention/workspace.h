@@ -70,6 +70,7 @@ struct Summary {
   // greatest share that one entry has of its token's sum. Tokens of zeros do not count.
   unsigned most_faint, sharpness;
   unsigned largest_terms;  // of G: a token's sum of |G| |out|
+  unsigned has_coarse;     // of Q: whether a log-sum-exp is coarse
   Channels nonzero;        // but in forward, Q and K have none
 };
 
@@ -103,9 +104,12 @@ struct MaskTile {
 // Which tokens a warpgroup owns. The others pass by.
 enum class Owns { kQueries, kKeys };
 
+// Its head's plain floats take the place of the halves; backward must find its softmax again.
+enum Verdict : uint8_t { kIsPlain = 1, kIsCoarse = 2 };
+
 struct Workspace {
   Operand q, k, v, g;
-  uint8_t* is_plain;    // the guard's verdict on each head of K, and on all that meets it
+  uint8_t* verdicts;    // the guard's on each head of K, and on all that meets it
   float* inverse_sums;  // in backward, for each query of each tile
   MaskShape mask;
   Heads<Coverage> coverage;  // null without a mask

@@ -54,6 +54,7 @@ constexpr float kLossOfIdlePair = 0.2f;
 // the other one's channels under one shift. A tile has 16 points from each of 8 segments.
 struct Correlation {
   static constexpr int kRunsOfB = 1, kSegments = 8, kPoints = kTile / kSegments;
+  static constexpr bool kLinesMove = true;  // in the tensors, from step to step
 
   bool is_transposed;  // the result is the input, so the shifts run backward
   Matrix source, target, weight;
@@ -297,6 +298,7 @@ struct ChannelCensus {
 // step of K is one point from each of 32 segments. Slices of K go to `partials`.
 struct WeightSums {
   static constexpr int kRunsOfB = 2, kRun = kTile / kRunsOfB, kSegments = kStepK;
+  static constexpr bool kLinesMove = false;
 
   Matrix output, input, weight;
   unsigned groups;

@@ -190,13 +190,14 @@ class TileRepair {
     Places& to = shared_.places[step % 2];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const unsigned term = step * kStepK + lane;
-    if (threadIdx.x < kTile) {
-      to.b[threadIdx.x] = product_.col_in_b(at_, threadIdx.x, step);
-    } else if (const int row = threadIdx.x - kTile; row < kRows) {
-      to.a[row] = product_.row_in_a(at_, first_row_ + row, step);
-    } else if (warp == 6) {
-      to.terms[0][lane] = product_.term_in_a(at_, term);
+    if (Product::kLinesMove || step < 2) {
+      if (threadIdx.x < kTile) {
+        to.b[threadIdx.x] = product_.col_in_b(at_, threadIdx.x, step);
+      } else if (const int row = threadIdx.x - kTile; row < kRows) {
+        to.a[row] = product_.row_in_a(at_, first_row_ + row, step);
+      }
     }
+    if (warp == 6) to.terms[0][lane] = product_.term_in_a(at_, term);
     for (int run = 0; run < Product::kRunsOfB; ++run) {
       if (warp == 7 - 2 * run) to.terms[1 + run][lane] = product_.term_in_b(at_, term, run);
     }

@@ -54,6 +54,7 @@ struct Sighting {
   bool has_fraction;
   unsigned doubtful_bits;  // that count toward its width, though the census lacks them
   unsigned eights;         // of k: how finely the census says where the line begins
+  bool is_huge = false;    // from 2^23 on there are no fractions to find
 };
 
 // A line of A or B, as the first row of a view. One in the padding has no length.
@@ -75,7 +76,7 @@ __device__ __forceinline__ Shrinkage classified(Shrinkage x, const Census& censu
                                                      : width_of(census.bits | seen.doubtful_bits);
   const bool may_select =
       census.bits << 9 == 0 && census.end > 0 && census.end - census.first <= seen.eights;
-  if (__builtin_expect(may_select || width > kNarrow, false)) {
+  if (__builtin_expect(may_select || (width > kNarrow && !seen.is_huge), false)) {
     const LineView all = line();
     const int64_t first = int64_t{8} * census.first;
     const int count = at_most(max(all.length - first, int64_t{0}), 8 * seen.eights);
@@ -91,6 +92,8 @@ __device__ __forceinline__ Shrinkage classified(Shrinkage x, const Census& censu
   return with_width(x, width);
 }
 
+constexpr float kMostExact = 0x1p24f + 0x1p15f;  // with room for the result's error
+
 // Whether a product of integers may be exact in float32, but not from the halves. Narrow lines have
 // no low halves, and against one of them a middle line is exact until the high halves add up to
 // 2^24.
@@ -98,7 +101,7 @@ __device__ __forceinline__ bool may_have_missed_integer(float product, Shrinkage
                                                         Shrinkage col) {
   const unsigned widths = bits_of(row) % 4 * (bits_of(col) % 4);
   const float size = fabsf(product);
-  return size <= 0x1p24f + 0x1p15f &&
+  return size <= kMostExact &&
          (widths > kMiddle || (widths == kMiddle && size >= 0x1p24f - 0x1p15f));
 }
 

@@ -24,6 +24,11 @@ class StageRing {
     for (Barrier& barrier : free_) barrier.init(readers);
   }
 
+  __device__ __forceinline__ void invalidate() {
+    for (int stage = 0; stage < kStages; ++stage)
+      full_[stage].invalidate(), free_[stage].invalidate();
+  }
+
   // Waits until the stage is free. Returns the barrier for copies of `bytes` in all.
   __device__ __forceinline__ Barrier& begin_filling(Cursor at, unsigned bytes) {
     free_[at.stage].wait(at.parity ^ 1);

@@ -35,7 +35,7 @@ def test_memory_that_grows_too_fast_fails(invented_gpu, monkeypatch):
     assert program.main(["lengths"]) == 1
 
 
-@pytest.mark.parametrize(("ours", "status"), [(3.9, 0), (4.1, 1)])
+@pytest.mark.parametrize(("ours", "status"), [(2.4, 0), (2.6, 1)])
 def test_worst(invented_gpu, monkeypatch, capsys, ours, status):
     monkeypatch.setattr(worst, "SHAPES", SMALL)
     invented_gpu.set_clock([1, ours])

@@ -80,7 +80,7 @@ def test_the_sweep_times_each_sum_alone(name):
     assert list(outputs) == [name] and Contract(inputs).failures(outputs) == {}
 
 
-@pytest.mark.parametrize(("ours", "status"), [(3.9, 0), (4.1, 1)])
+@pytest.mark.parametrize(("ours", "status"), [(2.4, 0), (2.6, 1)])
 def test_worst(invented_gpu, capsys, ours, status):
     invented_gpu.set_clock([1, 1, 1, ours])
     assert program.main(["worst"]) == status

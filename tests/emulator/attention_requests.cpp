@@ -74,8 +74,9 @@ void attend(const Device& device) {
   }
   if (!has_short_heads(p) && !is_for_decoding(p)) {
     const auto direction = gradients.out.data ? Direction::kBackward : Direction::kForward;
-    std::copy_n(lay_out_workspace(p, direction, {workspace.data()}).is_plain, is_plain.memory.cols,
-                is_plain.output().data);
+    const uint8_t* verdicts = lay_out_workspace(p, direction, {workspace.data()}).verdicts;
+    std::transform(verdicts, verdicts + is_plain.memory.cols, is_plain.output().data,
+                   [](uint8_t x) { return x & kIsPlain; });
   }
   for (const Tensor* x : {&out, &log_sums, &of_q, &of_k, &of_v, &of_logits, &kept, &is_plain}) {
     x->memory.send();

@@ -113,3 +113,12 @@ def test_other_rows_and_columns_change_no_bit(machine, kernel, change):
         before, results(machine, kernel, a, b, every_plan=True), strict=True
     ):
         assert torch.equal(result[::2, ::2], expected), plan
+
+
+@on_tensor_cores
+@each("huge", [2.0**24, 2.0**40, 2.0**53, 2.0**54, 2.0**70])
+def test_integers_beside_a_huge_entry_that_meets_zeros(machine, kernel, huge):
+    a, b = integers(2049, 2300, 20, 40), integers(2049, 2300, 40, 24)
+    a[:, 0], b[0], b[3:] = huge, 0, 0
+    check(machine, kernel, a, b)
+    check(machine, kernel, b.T, a.T)

@@ -13,6 +13,7 @@ from torch_sgemm._attention_contract.inputs import with_four_dimensions
 from .rounds import Round, inputs_of_call, stacked_inputs, tensors_of
 
 FRESH_DRAWS = 20
+SMALL_MISS = 4  # times the limit
 
 
 def _our_error_and_torchs(exact, output, torchs, _):
@@ -36,13 +37,29 @@ class Attention(Round):
         self.case, self.calls = case, calls
         self.inputs = stacked_inputs(case, calls, self._device)
 
-    def missed_by_chance(self, figures):
-        """On fresh draws, which replace the round's, our median error is within twice torch's."""
+    def missed_by_chance(self, figures, share):
+        """On fresh draws, which replace the round's, our median error is within twice torch's.
+
+        A fault that few draws reach must not pass for chance. So a large miss must also be within
+        the limit that torch's unluckiest draw would have set.
+        """
+        missed = self._errors()
         self._draw(self.case.but(seed=self.case.seed + 1), FRESH_DRAWS)
+        fresh = self._errors()
+
+        def is_chance(name):
+            own, torchs = fresh[name].median(0).values
+            draws = torch.cat([missed[name], fresh[name]])
+            worst_miss = (draws[:, 0] * (draws[:, 0] > 4 * draws[:, 1])).max()
+            is_small = share <= SMALL_MISS or worst_miss <= 4 * draws[:, 1].max()
+            return own <= 2 * torchs and is_small
+
+        return all(map(is_chance, figures))
+
+    def _errors(self):
         outputs, _ = self.run(launched_by=lambda work: work())
         errors = self._of_each_call(outputs, _our_error_and_torchs)
-        medians = (errors[name].nan_to_num(math.inf).median(0).values for name in figures)
-        return all(own <= 2 * torchs for own, torchs in medians)
+        return {name: x.nan_to_num(math.inf) for name, x in errors.items()}
 
     def call(self, index):
         return inputs_of_call(self.inputs, index).run(ours)

@@ -50,7 +50,7 @@ class Round:
         """By name, each call's error as a share of what the contract allows."""
         raise NotImplementedError
 
-    def missed_by_chance(self, figures):
+    def missed_by_chance(self, figures, share):
         """Only a limit that comes from torch's own error, which falls at random too, can be."""
         return False
 

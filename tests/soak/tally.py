@@ -29,7 +29,6 @@ OPS = {
     "cholesky_solve": (CholeskySolves, 5),
     "cholesky_inverse": (CholeskyInverses, 2),
 }
-MOST_BY_CHANCE = 4  # times the limit. A fault that few draws reach must not pass for chance
 
 
 class Finished(NamedTuple):
@@ -41,7 +40,7 @@ class Finished(NamedTuple):
     labels: list  # of each call; None if it launched nothing of ours
     figures: list
     shares: torch.Tensor  # a row for each call
-    missed_by_chance: Callable  # takes the figures that are over their limits
+    missed_by_chance: Callable  # takes the figures that are over their limits, and the worst share
 
 
 @dataclass
@@ -57,9 +56,11 @@ class Tally:
         ours = {index: max(rows[index]) for index, label in enumerate(round.labels) if label}
         failed = sum(share > 1 for share in ours.values())
         by_chance = False
-        if failed and max(ours.values()) <= MOST_BY_CHANCE:
+        if failed and max(ours.values()) < math.inf:
             over = (round.shares[list(ours)] > 1).any(0).tolist()
-            by_chance = round.missed_by_chance(list(itertools.compress(round.figures, over)))
+            by_chance = round.missed_by_chance(
+                list(itertools.compress(round.figures, over)), max(ours.values())
+            )
         self.counts += Counter(
             cases=len(ours),
             passed=len(ours) - failed,
@@ -111,9 +112,9 @@ def shares_of(round, outputs):
     return list(shares), rows.nan_to_num(math.inf, math.inf)
 
 
-def _missed_by_chance(op, seed, device, figures):
+def _missed_by_chance(op, seed, device, figures, share):
     with torch.autograd.set_multithreading_enabled(False):
-        return OPS[op][0](seed, device).missed_by_chance(figures)
+        return OPS[op][0](seed, device).missed_by_chance(figures, share)
 
 
 def soak(

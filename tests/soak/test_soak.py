@@ -10,9 +10,9 @@ from torch_sgemm import _plans
 from torch_sgemm._attention_contract import Contract
 
 from . import solver_rounds
-from .attention_rounds import Attention
+from .attention_rounds import SMALL_MISS, Attention
 from .rounds import inputs_of_call, launched_by
-from .tally import MOST_BY_CHANCE, OPS, shares_of, soak
+from .tally import OPS, shares_of, soak
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Using padding='same'"),
@@ -92,7 +92,7 @@ def test_a_small_miss_is_chance_only_if_fresh_draws_do_not_show_it(monkeypatch, 
 
     monkeypatch.setattr(Attention, "call", off)
     tally = soak("attention", seed, CALLS, "cpu", launched_by=as_if_ours)
-    assert 1 < tally.worst_share < MOST_BY_CHANCE
+    assert 1 < tally.worst_share < SMALL_MISS
     assert (tally.counts["by_chance"], len(tally.failures)) == ((0, 1) if always else (1, 0))
 
 

@@ -54,6 +54,7 @@ __device__ __forceinline__ Scale scale_of(unsigned largest, const unsigned& tiny
   const RowScaling scaled(largest);
   const float share = estimate_loss(census, sums, dense) * (kUnitRoundoff * kLowScale);
   seen.doubtful_bits |= tiny_count > 0;
+  seen.is_huge = __uint_as_float(largest) >= 0x1p23f;
   return {scaled.first_inverse(), scaled.second_inverse(), floor_of(largest, tiny_count),
           classified(shrinkage_of(census, share), census, seen, line)};
 }

@@ -63,7 +63,9 @@ class Certifier {
       bool has_nan = false;
       const unsigned word = store_entries(group, has_nan);
       if (__any_sync(~0u, word)) {
-        const int count = record(group, word) | (__any_sync(~0u, has_nan) ? kHasNan : 0);
+        const int count = record(group, word) | (__any_sync(~0u, has_nan) ? kHasNan
+                                                 : needs_care_            ? kMaySelect
+                                                                          : 0);
         if (lane() == group) failures = count;
       }
     }

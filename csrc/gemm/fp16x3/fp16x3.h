@@ -69,7 +69,8 @@ struct SplitOperand {
 
 // Which results of a tile were not certified, and so not stored, for kGroupRows of its rows.
 constexpr int kGroupRows = 4, kGroups = kTile / kGroupRows;
-constexpr unsigned kHasNan = 1 << 15;  // so that even zeros may be terms that matter
+constexpr unsigned kHasNan = 1 << 15;     // so that even zeros may be terms that matter
+constexpr unsigned kMaySelect = 1 << 14;  // some of them may be those of selections
 struct FailureMask {
   uint32_t bits[kGroupRows][kTile / 32];
 };
@@ -78,7 +79,7 @@ struct Workspace {
   SplitOperand a, b;
   int steps;
   int64_t groups;
-  uint16_t* failure_counts;  // for each group, with kHasNan
+  uint16_t* failure_counts;  // for each group, with kHasNan and kMaySelect
   FailureMask* masks;        // written only for groups that have failures
   size_t bytes;
 

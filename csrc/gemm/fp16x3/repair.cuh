@@ -7,7 +7,8 @@
 namespace sgemm::fp16x3 {
 
 using TileRepair = Repair<kTile>;
-constexpr int kRepairGroups = 3;  // all the warpgroups of a block
+constexpr int kRepairGroups = 3;        // all the warpgroups of a block
+constexpr int kLongestUntrimmed = 256;  // K; reading the spans would cost more than it can save
 
 // Leaves out the terms in which all the patch's rows, or all its columns, have zeros. Where values
 // decay smoothly, as in a kernel matrix, that is most of them. Each warp comes to the same K.
@@ -94,9 +95,11 @@ __device__ __forceinline__ void repair_failures(TileRepair::Storage (&rooms)[kRe
       return w.failure_counts[group] ? &w.masks[group].bits[row % kGroupRows][first_word + word]
                                      : nullptr;
     };
-    if (!(counts & kHasNan)) {
+    if ((counts & (kHasNan | kMaySelect)) == kMaySelect) {
       store_selected<Functor>(patch, work.a.scales + first_row, work.b.scales + 32 * first_word,
                               mask_of);
+    }
+    if (!(counts & kHasNan) && patch.k > kLongestUntrimmed) {
       patch = without_zero_terms(patch, w.a.span_of(work.a.scales) + first_row,
                                  w.b.span_of(work.b.scales) + 32 * first_word);
     }

@@ -202,7 +202,9 @@ __device__ __forceinline__ void split_share(const OctetReader& reader, const Sha
   }
   cluster_blocks > 1 ? cluster_wait() : __syncthreads();
   if (share.scale) {
-    const Sighting seen{is_fractional(__uint_as_float(top)), 0, 1};
+    // Beside 2^54, entries up to 2^24 are tiny, and the guard refuses a result that small.
+    const float size = __uint_as_float(top);
+    const Sighting seen{is_fractional(size) || size >= 0x1p54f, 0, 1};
     *share.scale =
         scale_of(top, shared.tiny_count[share.row_in_strip], census, kSummation, dense_row, seen,
                  [&] { return LineView{{reader.first, 0, reader.stride}, share.length}; });

@@ -72,6 +72,19 @@ __device__ __forceinline__ void keep_exact(const Problem& p, Results<kGroups>& r
   for (int col = 0; col < 8 * kGroups; col += 32)
     kinds |= bits_of(cols[(col + threadIdx.x % 32) % (8 * kGroups)]);
   if (__builtin_expect(!__any_sync(~0u, needs_care(kinds)), true)) return;
+  // Huge values look like integers, but their results are too large to matter.
+  bool may_matter = selected_by(rows[0], rows[1]) >= 0;
+#pragma unroll
+  for (int col = 0; col < 8 * kGroups; col += 32)
+    may_matter |= selected_by(cols[(col + threadIdx.x % 32) % (8 * kGroups)]) >= 0;
+  float least[2] = {INFINITY, INFINITY};
+  results.for_each(
+      [&](float x, int row, int) { least[row / 8] = fminf(least[row / 8], fabsf(x)); });
+#pragma unroll
+  for (int row = 0; row < 2; ++row)
+    may_matter |= bits_of(rows[row]) % 4 && least[row] <= kMostExact;
+  if (!__any_sync(~0u, may_matter)) return;
+
   // The results go round through their registers, so that this rare loop need not be unrolled.
 #pragma unroll 1
   for (int i = 0; i < kGroups; ++i) {
