@@ -15,4 +15,19 @@ __device__ __forceinline__ T sum_over_warp(T value) {
   return value;
 }
 
+// CUDA has these from sm_80 on, but a build for sm_75 alone compiles Hopper's sources too.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+__device__ __forceinline__ unsigned __reduce_or_sync(unsigned mask, unsigned x) {
+  for (int lanes = 1; lanes < 32; lanes *= 2) x |= __shfl_xor_sync(mask, x, lanes);
+  return x;
+}
+__device__ __forceinline__ unsigned __reduce_max_sync(unsigned mask, unsigned x) {
+  for (int lanes = 1; lanes < 32; lanes *= 2) x = max(x, __shfl_xor_sync(mask, x, lanes));
+  return x;
+}
+__device__ __forceinline__ unsigned __reduce_min_sync(unsigned mask, unsigned x) {
+  return ~__reduce_max_sync(mask, ~x);
+}
+#endif
+
 }  // namespace sgemm
