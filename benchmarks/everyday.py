@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_sgemm
-from torch_sgemm._attention_contract import Contract, Inputs
+from torch_sgemm._attention_contract import Contract, Inputs, Outputs
 from torch_sgemm._attention_shapes import AttentionShape
 from torch_sgemm._bench.convolutions import float32_cudnn
 from torch_sgemm._bench.display import Table
@@ -21,7 +21,6 @@ from torch_sgemm._timing import time_calls
 
 from .timing import SECONDS, agree, verdict
 
-Outputs = dict[str, Tensor]
 Step = Callable[[], Outputs]
 randn = functools.partial(torch.randn, device="cuda")
 

@@ -67,7 +67,7 @@ def requested_torch() -> str | None:
     installer = _installer()
     if installer is None:
         return None
-    if installer.program.name == "uv" and "pip" not in installer.arguments:
+    if _syncs_a_project(installer):
         locked = _locked_torches(installer)
         # A build's own requirements cannot name another index, where a local version comes from.
         if len(locked) > 1 or "+" in "".join(locked):
@@ -93,8 +93,12 @@ def _will_be_replaced(version: str) -> bool:
     return pin is not None and numbers(pin[1]) != numbers(version)
 
 
+def _syncs_a_project(installer: Installer) -> bool:
+    return installer.program.name == "uv" and "pip" not in installer.arguments
+
+
 def _locked_torches(installer: Installer) -> list[str]:
-    if installer.program.name != "uv" or "pip" in installer.arguments:
+    if not _syncs_a_project(installer):
         return []
     locks = (folder / "uv.lock" for folder in (installer.folder, *installer.folder.parents))
     text = next((lock.read_text() for lock in locks if lock.is_file()), "")

@@ -49,9 +49,9 @@ class Attention(Round):
 
         def is_chance(name):
             own, torchs = fresh[name].median(0).values
-            draws = torch.cat([missed[name], fresh[name]])
-            worst_miss = (draws[:, 0] * (draws[:, 0] > 4 * draws[:, 1])).max()
-            is_small = share <= SMALL_MISS or worst_miss <= 4 * draws[:, 1].max()
+            errors, all_torchs = torch.cat([missed[name], fresh[name]]).unbind(1)
+            limits = contract._TIMES_TORCH * all_torchs
+            is_small = share <= SMALL_MISS or (errors * (errors > limits)).max() <= limits.max()
             return own <= 2 * torchs and is_small
 
         return all(map(is_chance, figures))
