@@ -7,6 +7,14 @@
 
 namespace sgemm {
 
+// How an instruction of the tensor cores adds its products; docs/accuracy.md has both models.
+enum class TensorSums {
+  kUnprobed,
+  kUnknown,
+  kAmpere,  // also Turing's and Ada's: 8 float16 products in a step, with 24 fraction bits
+  kHopper,  // also Blackwell's: 16 of them, with 25
+};
+
 struct Device {
   std::string name;
   int index = 0;
@@ -18,8 +26,10 @@ struct Device {
   size_t shared_per_block = 0;  // bytes, with the opt-in
   size_t shared_per_sm = 0;
   size_t l2_bytes = 0;
-  double fma_flops = 0;     // float32 peak on CUDA cores, FLOP/s
-  double tensor_ratio = 0;  // TF32 peak, or half the float16 peak, over fma_flops
+  double fma_flops = 0;      // float32 peak on CUDA cores, FLOP/s
+  double tensor_ratio = 0;   // TF32 peak, or half the float16 peak, over fma_flops
+  double float64_ratio = 0;  // the float64 peak on CUDA cores, over fma_flops
+  TensorSums tensor_sums = TensorSums::kUnprobed;
   double bytes_per_second = 0;
   int cluster_blocks = 1;  // the largest cluster that can launch
 

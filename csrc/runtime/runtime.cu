@@ -62,6 +62,7 @@ Device query_device(int index) {
   device.fma_flops = 2e3 * device.architecture().fma_lanes * device.sm_count *
                      (kilohertz > 0 ? kilohertz : kUsualKilohertz);
   device.tensor_ratio = tensor_ratio(device);
+  device.tensor_sums = device.capability < 90 ? TensorSums::kAmpere : TensorSums::kHopper;
   device.bytes_per_second =
       2e3 * attribute(cudaDevAttrMemoryClockRate) * properties.memoryBusWidth / 8;
   if (device.bytes_per_second <= 0) device.bytes_per_second = device.fma_flops / kUsualFlopsPerByte;

@@ -25,18 +25,32 @@ using namespace sgemm;
 
 constexpr unsigned kMostSecondsPerRequest = 300;
 
+struct Gpu {
+  const char* name;
+  int capability;
+  size_t shared_kib;
+  double float64_ratio;
+};
+constexpr Gpu kGpus[] = {{"hopper", 90, 227, 0.5},
+                         {"ampere", 80, 163, 0.5},
+                         {"ada", 89, 99, 1 / 64.},
+                         {"turing", 75, 64, 1 / 32.}};
+Gpu gpu;
+
 Device emulated_device(int sm_count = 4) {
   Device device;
   device.name = "emulator";
-  device.capability = adds_as_ampere ? 80 : 90;
-  device.code_capability = 80;  // so no clusters
-  device.code_is_specific = !adds_as_ampere;
+  device.capability = gpu.capability;
+  device.code_capability = std::min(gpu.capability, 80);  // so no clusters
+  device.code_is_specific = gpu.capability == 90;
   device.sm_count = sm_count;
-  device.shared_per_block = kMostSharedBytes;
-  device.shared_per_sm = kMostSharedBytes + 1024;
+  device.shared_per_block = gpu.shared_kib * 1024;
+  device.shared_per_sm = device.shared_per_block + (gpu.capability < 80 ? 0 : 1024);
   device.l2_bytes = 1 << 20;
   device.fma_flops = 5e11 * sm_count;
   device.tensor_ratio = 8;
+  device.float64_ratio = gpu.float64_ratio;
+  device.tensor_sums = adds_as_ampere ? TensorSums::kAmpere : TensorSums::kHopper;
   device.bytes_per_second = 2.3e10 * sm_count;
   return device;
 }
@@ -56,7 +70,9 @@ void list_kernels() {
   for (const Kernel& kernel : kernel_table()) {
     if (!why_unusable(kernel, emulated_device()).empty()) continue;
     std::printf("('%s', [", kernel.name);
-    for (const Variant& variant : kernel.variants) print_tile(variant.tile);
+    for (const Variant& variant : kernel.variants) {
+      if (emulated_device().meets(variant.needs())) print_tile(variant.tile);
+    }
     std::printf("]), ");
   }
   std::printf("]\n");
@@ -176,7 +192,11 @@ void add() {
 
 int main(int count, char** arguments) {
   using namespace emulator;
-  adds_as_ampere = count > 1 && arguments[1] == std::string("ampere");
+  for (const Gpu& known : kGpus) {
+    if (count > 1 && arguments[1] == std::string(known.name)) gpu = known;
+  }
+  if (!gpu.name) fault("unknown GPU");
+  adds_as_ampere = gpu.capability < 90;
   for (std::string request; !(request = read_line()).empty(); alarm(0)) {
     alarm(kMostSecondsPerRequest);
     if (request == "kernels") list_kernels();

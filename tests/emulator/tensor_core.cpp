@@ -137,6 +137,51 @@ void resolve_float64_mma(void* const* records) {
   }
 }
 
+void resolve_fp16_mma(void* const* records) {
+  using Fragments = MmaFragments<float, uint32_t>;
+  const auto of_lane = [&](int lane) { return static_cast<Fragments*>(records[lane]); };
+  Largest of_a, of_b;
+  for (int lane = 0; lane < warpSize; ++lane) {
+    const Fragments* mine = of_lane(lane);
+    if (!mine) fault("mma.sync needs every lane of the warp");
+    for (int i = 0; i < 8; ++i) of_a.add(mine->a[i / 2] >> i % 2 * 16);
+    for (int i = 0; i < 4; ++i) of_b.add(mine->b[i / 2] >> i % 2 * 16);
+  }
+  if (of_a.adds_nothing_with(of_b)) return;
+  Factor a[16][16];
+  Factors<8> b[16];
+  for (int lane = 0; lane < warpSize; ++lane) {
+    const auto half = [](const uint32_t* x, int i) {
+      return kHalves[uint16_t(x[i / 2] >> i % 2 * 16)];
+    };
+    for (int i = 0; i < 8; ++i) {
+      a[lane / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2].set(
+          0, half(of_lane(lane)->a, i), kSmallestOfHalf);
+    }
+    for (int i = 0; i < 4; ++i) {
+      b[i / 2 * 8 + lane % 4 * 2 + i % 2].set(lane / 4, half(of_lane(lane)->b, i), kSmallestOfHalf);
+    }
+  }
+  add_to_block([&](int lane) { return of_lane(lane)->d; }, a, b);
+}
+
+void resolve_core_matrices(void* const* records) {
+  const auto of_lane = [&](int lane) { return static_cast<CoreMatrixRow*>(records[lane]); };
+  uint16_t matrices[4][8][8];
+  for (int lane = 0; lane < warpSize; ++lane) {
+    if (!of_lane(lane)) fault("ldmatrix needs every lane of the warp");
+    std::memcpy(matrices[lane / 8][lane % 8], &of_lane(lane)->halves, 16);
+  }
+  for (int lane = 0; lane < warpSize; ++lane) {
+    const int g = lane / 4, t = lane % 4 * 2;
+    for (int i = 0; i < 4; ++i) {
+      const auto& x = matrices[i];
+      of_lane(lane)->to[i] = of_lane(lane)->is_transposed ? x[t][g] | unsigned{x[t + 1][g]} << 16
+                                                          : x[g][t] | unsigned{x[g][t + 1]} << 16;
+    }
+  }
+}
+
 void resolve_wgmma(void* const* records) {
   const auto of_lane = [&](int lane) { return static_cast<WgmmaOperands*>(records[lane]); };
   for (int lane = 0; lane < warpSize; ++lane) {

@@ -5,7 +5,8 @@
 
 namespace emulator {
 
-// Ampere and Ada add an instruction's terms in two halves, and keep one bit fewer than Hopper.
+// Turing, Ampere and Ada add an instruction's terms in two halves, and keep one bit fewer than
+// Hopper.
 inline bool adds_as_ampere = false;
 
 // Of as many sums, side by side so that the compiler vectorises them.
@@ -23,13 +24,19 @@ struct Factors {
 
 using Factor = Factors<1>;
 
-template <class T>
+template <class Sum, class T = Sum>
 struct MmaFragments {
-  T* d;
+  Sum* d;
   const T *a, *b;
 };
-template <class T>
-MmaFragments(T*, const T*, const T*) -> MmaFragments<T>;
+template <class Sum, class T>
+MmaFragments(Sum*, const T*, const T*) -> MmaFragments<Sum, T>;
+
+struct CoreMatrixRow {
+  uint32_t* to;
+  uint4 halves;
+  bool is_transposed;
+};
 
 struct Descriptor {
   const char* start;
@@ -44,9 +51,11 @@ struct WgmmaOperands {
   bool accumulate, b_is_transposed;
 };
 
-// For meet_warp(), with each lane's MmaFragments or WgmmaOperands.
+// For meet_warp(), with each lane's MmaFragments, CoreMatrixRow or WgmmaOperands.
 void resolve_mma(void* const* records);
 void resolve_float64_mma(void* const* records);
+void resolve_fp16_mma(void* const* records);
+void resolve_core_matrices(void* const* records);
 void resolve_wgmma(void* const* records);
 
 }  // namespace emulator

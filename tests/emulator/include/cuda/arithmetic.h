@@ -36,6 +36,13 @@ inline int __ffs(int x) { return __builtin_ffs(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
 
+inline unsigned __byte_perm(unsigned x, unsigned y, unsigned selectors) {
+  unsigned bytes = 0;
+  for (int i = 0; i < 4; ++i)
+    bytes |= ((uint64_t{y} << 32 | x) >> (selectors >> 4 * i & 7) * 8 & 255) << 8 * i;
+  return bytes;
+}
+
 inline float __saturatef(float x) { return x > 0 ? fminf(x, 1) : 0; }
 #define __expf expf  // glibc declares that name itself
 inline float __fdividef(float a, float b) { return a / b; }

@@ -12,6 +12,10 @@ void copy_async(float* to, const float* from, int valid_floats) {
   emulator::start_copy(to, from, 4 * kFloats, 4 * valid_floats);
 }
 
+inline void copy_16_bytes_async(void* to, const void* from) {
+  emulator::start_copy(to, from, 16, 16);
+}
+
 using emulator::commit_copies;
 
 template <int kPending>

@@ -19,9 +19,11 @@
 namespace sgemm {
 
 template <class... Parameters>
-void launch(void (*kernel)(Parameters...), const Grid& grid, const Context&,
+void launch(void (*kernel)(Parameters...), const Grid& grid, const Context& context,
             typename Exactly<Parameters>::Type... arguments) {
   if (grid.blocks < 1 || grid.blocks > INT32_MAX) emulator::fault("a grid's size is out of range");
+  if (grid.shared_bytes > context.device.shared_per_block)
+    emulator::fault("a launch asks for more shared memory than this GPU has");
   if (grid.cluster_blocks != 1) emulator::fault("clusters need compute capability 9.0");
   emulator::run_grid(grid.blocks, grid.threads, grid.shared_bytes, [&] { kernel(arguments...); });
 }
