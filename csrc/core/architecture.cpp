@@ -6,8 +6,8 @@
 
 namespace sgemm {
 
-// Tensor rates are from NVIDIA's datasheets, and are GeForce's where cards of one capability
-// differ. On a B200, whose float16 peak is 2,250 TFLOP/s, FlashAttention-2 gets 381
+// Tensor rates are from NVIDIA's datasheets, and SGEMM's share from public measurements with
+// torch. On a B200, whose float16 peak is 2,250 TFLOP/s, FlashAttention-2 gets 381
 // (github.com/Dao-AILab/flash-attention/issues/1589). It does more than multiply, so mma.sync's
 // share is taken as a quarter, which is an A100's rate per SM and clock.
 const std::vector<Architecture>& architectures() {
@@ -15,14 +15,14 @@ const std::vector<Architecture>& architectures() {
   constexpr Features kSm90 = kSm80 | kClusters | kDependentLaunch;
   // clang-format off
   static const auto& table = *new std::vector<Architecture>{  // threads may outlive main()
-      // name         since  features     specific       lanes ratio share
-      {"Volta",         0,   0,           0,              64,  0,    1},
-      {"Turing",        75,  kFloat16Mma, 0,              64,  0,    1,    "compute capability 7.5"},
-      {"Ampere",        80,  kSm80,       0,              64,  8,    1,    "compute capability 8.0"},
-      {"Ampere RTX",    86,  kSm80,       0,             128,  1,    1},
-      {"Hopper",        90,  kSm90,       kTma | kWgmma, 128,  7.4,  0.6,  "a Hopper GPU (H100, H200)"},
-      {"Blackwell",     100, kSm90,       0,             128,  14,   0.25},
-      {"Blackwell RTX", 110, kSm90,       0,             128,  1,    1},
+      // name         since  features     specific       lanes sgemm ratio share
+      {"Volta",         0,   0,           0,              64,  0.9,  0,    1},
+      {"Turing",        75,  kFloat16Mma, 0,              64,  0.9,  4,    1,    "compute capability 7.5"},
+      {"Ampere",        80,  kSm80,       0,              64,  0.97, 8,    1,    "compute capability 8.0"},
+      {"Ampere RTX",    86,  kSm80,       0,             128,  0.65, 2,    1},
+      {"Hopper",        90,  kSm90,       kTma | kWgmma, 128,  0.77, 7.4,  0.6,  "a Hopper GPU (H100, H200)"},
+      {"Blackwell",     100, kSm90,       0,             128,  0.89, 14,   0.25, nullptr, /*cublas_emulates=*/true},
+      {"Blackwell RTX", 110, kSm90,       0,             128,  0.65, 2,    1},
   };
   // clang-format on
   return table;

@@ -30,9 +30,11 @@ struct Architecture {
   Features features;
   Features specific_features;  // only in code for this very capability, such as sm_90a
   int fma_lanes;               // of an SM
-  double tensor_ratio;         // the usual Device::tensor_ratio
+  double sgemm_share;          // of their peak, that cuBLAS reaches on the best such card
+  double tensor_ratio;         // a usual card's; the probe finds each card's multiple of it
   double mma_sync_share;       // of the tensor cores' peak, that mma.sync can reach
   const char* as_needed;       // completes "it needs", if it is the first with some feature
+  bool cublas_emulates;        // float32 in bfloat16, if torch's fp32_precision is "bfx9"
 };
 
 // The oldest first.

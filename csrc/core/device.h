@@ -35,7 +35,8 @@ struct Device {
 
   const Architecture& architecture() const { return architecture_of(capability); }
 
-  // These ask about the code that it loads, which may use less than the GPU could.
+  // These ask about the code that it loads, which may use less than the GPU could. Tensor cores
+  // count only once it is known how they add.
   bool has(Features wanted) const;
   bool meets(const Needs& needs) const {
     return has(needs.features) && needs.shared_bytes <= shared_per_block;

@@ -41,8 +41,8 @@ Reason judge(const Call& call, const Attempt& attempt) {
   if (const Reason reason = judge_tf32()) return reason;
   if (attempt.choice.policy == Policy::kAuto) {
     const Device& facts = backend().facts(a.device());
-    const bool can_emulate = facts.capability == 100 || facts.capability == 103;
-    if (can_emulate && torch_private::cublas_is_asked_to_emulate()) return kEmulated;
+    if (facts.architecture().cublas_emulates && torch_private::cublas_is_asked_to_emulate())
+      return kEmulated;
     if (a.is_complex() && !is_worth_taking(call.product(), call.entries(), facts)) {
       return kSlowComplex;
     }
