@@ -1,17 +1,23 @@
 """torch's time over ours on an op's seeded random shapes, under enable() and by name.
 
-The exit status is 1 if enable() loses on one, or a result is wrong.
+The exit status is 1 if enable() loses on one, or a result is wrong. A call that enable() leaves to
+torch would be timed against itself, so it loses only by running other kernels, or by the host's
+time to judge it.
 """
 
 import argparse
 import csv
 import itertools
+import math
 import os
 import statistics
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+import torch
 
 import torch_sgemm
 from torch_sgemm._tools.bench.arguments import explained
@@ -26,6 +32,8 @@ from .timing import LEAST_SPEEDUP, SECONDS, Judge, agree, run_benchmark, verdict
 
 CALLS_IN_A_ROW = 8
 ROWS_SHOWN = 12
+MOST_MICROSECONDS_TO_JUDGE = 10  # for each call that is left, beside what LEAST_SPEEDUP allows
+HOST_ROUNDS = (8, 64)  # the second only if the first is over the limit
 ENABLED, CHOICE = "enable()", "enable() over the faster side"
 
 
@@ -41,6 +49,8 @@ class Row(NamedTuple):
     torch_clock: float
     enabled_clock: float
     by_name_clock: float
+    is_left: bool
+    is_fast_enough: bool
 
     def speedups(self) -> dict[str, float]:
         return {
@@ -52,7 +62,7 @@ class Row(NamedTuple):
         }
 
     def verdict(self) -> str:
-        return verdict(self.speedups()[ENABLED] >= LEAST_SPEEDUP, self.is_right)
+        return verdict(self.is_fast_enough, self.is_right)
 
 
 def clock_seconds(call: Callable[[], object]) -> float:
@@ -66,6 +76,43 @@ def in_either_order(card: Gpu, calls: Sequence[Callable[[], object]]) -> list[fl
     return [min(x.seconds, y.seconds) for x, y in zip(first, second, strict=True)]
 
 
+def calls_left(call: Callable[[], object]) -> int:
+    """How many calls enable() leaves to torch in it; 0 if it takes any."""
+    with torch_sgemm.enable() as enabled:
+        call()
+    counts = enabled._counts()
+    return counts.total() if all(why for _, why in counts) else 0
+
+
+def kernels_of(call: Callable[[], object]) -> list[str]:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    on_gpu = torch.autograd.DeviceType.CUDA
+    return sorted(event.name for event in profile.events() if event.device_type == on_gpu)
+
+
+def host_seconds(call: Callable[[], object]) -> float:
+    """Until it returns, which is mostly before the GPU is done."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def is_judged_quickly(call: Callable[[], object], left: int) -> bool:
+    """By each side's least time, since noise only adds."""
+    torchs = enabled = math.inf
+    for rounds in HOST_ROUNDS:
+        for _ in range(rounds):
+            torchs = min(torchs, host_seconds(call))
+            with torch_sgemm.enable():
+                enabled = min(enabled, host_seconds(call))
+        if enabled <= torchs / LEAST_SPEEDUP + left * MOST_MICROSECONDS_TO_JUDGE * 1e-6:
+            return True
+    return False
+
+
 def measure(card: Gpu, op: Op, shape: OpShape) -> Iterator[Row]:
     inputs = op.inputs(shape, card.device)
     judge = Judge(op, inputs)
@@ -77,11 +124,17 @@ def measure(card: Gpu, op: Op, shape: OpShape) -> Iterator[Row]:
         seconds = [*(timing.seconds for timing in timings), clock_seconds(theirs)]
         if seconds[0] < LEAST_SPEEDUP * seconds[1]:
             seconds[:2] = in_either_order(card, calls[:2])
+        is_fast_enough = seconds[0] >= LEAST_SPEEDUP * seconds[1]
+        if left := calls_left(theirs):
+            # The profiler slows all later launches a little, so it is asked only in doubt.
+            is_same = is_fast_enough or kernels_of(calls[0]) == kernels_of(calls[1]) != []
+            is_fast_enough = is_same and is_judged_quickly(theirs, left)
         with torch_sgemm.enable():
             seconds.append(clock_seconds(theirs))
         seconds.append(clock_seconds(ours))
         is_right = is_either and judge.accepts(by_name, torchs)
-        yield Row(shape, name, is_right, *(round(x * 1e6, 2) for x in seconds))
+        microseconds = (round(x * 1e6, 2) for x in seconds)
+        yield Row._make([shape, name, is_right, *microseconds, bool(left), is_fast_enough])
 
 
 def print_summary(rows: list[Row]) -> None:
@@ -92,12 +145,13 @@ def print_summary(rows: list[Row]) -> None:
         slow, mean = sum(x < LEAST_SPEEDUP for x in speedups), statistics.geometric_mean(speedups)
         table.add(name, f"{mean:.2f}x", f"{min(speedups):.2f}x", f"{slow} of {len(rows)}")
     table.print()
-    print()
-    table = Table(["worst choices", "", "torch, us", *names[:-1], ""], left=(0, 1))
+    print(f"{sum(row.is_left for row in rows)} of these were left to torch.\n")
+    table = Table(["worst choices", "", "torch, us", *names[:-1], "", ""], left=(0, 1))
     in_order = sorted(rows, key=lambda row: (not row.verdict(), row.speedups()[CHOICE]))
     for row in in_order[: max(ROWS_SHOWN, sum(bool(row.verdict()) for row in rows))]:
         cells = (f"{row.speedups()[name]:.2f}x" for name in names[:-1])
-        table.add(str(row.shape), row.part, f"{row.torch_gpu:.1f}", *cells, row.verdict())
+        notes = "left" * row.is_left, row.verdict()
+        table.add(str(row.shape), row.part, f"{row.torch_gpu:.1f}", *cells, *notes)
     table.print()
 
 

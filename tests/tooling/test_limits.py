@@ -1,7 +1,9 @@
 """The benchmarks that have a limit, on small shapes and the invented GPU's clock."""
 
 import csv
+import itertools
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import torch
 import torch_sgemm
 from benchmarks import everyday, scaling, sweep, worst
 from benchmarks.attention import masked
+from tests.support.backend import StandIn
 from tests.tooling.small_ops import SHAPES, small_shapes, spoiled
 from torch_sgemm._tools.ops import OPS
 
@@ -40,6 +43,37 @@ def test_sweep(op, invented_gpu, tmp_path, capsys, clock, status):
         rows = list(csv.DictReader(file))
     assert list(dict.fromkeys(op.parse(row["shape"]) for row in rows)) == small_shapes(op)
     assert {float(row["by_name_gpu"]) for row in rows} == {2e6}
+
+
+@pytest.mark.parametrize(
+    ("take", "kernels", "microseconds", "status"),
+    [
+        (False, (["potrf"], ["potrf"]), 105, 0),
+        (False, (["potrf"], ["copy", "potrf"]), 105, 1),
+        (False, ([], []), 105, 1),
+        (False, (["potrf"], ["potrf"]), 120, 1),
+        (True, (["potrf"], ["potrf"]), 105, 1),
+    ],
+    ids=["only noise", "other kernels", "a blind profiler", "slow to judge", "taken"],
+)
+def test_a_left_call_is_not_timed_against_itself(
+    invented_gpu, monkeypatch, take, kernels, microseconds, status
+):
+    seen = itertools.cycle(kernels)
+    monkeypatch.setattr(sweep, "kernels_of", lambda call: next(seen))
+    monkeypatch.setattr(
+        sweep, "host_seconds", lambda call: (100, microseconds)[torch_sgemm.is_enabled()] * 1e-6
+    )
+    invented_gpu.set_clock([1, 1.1, 2, 1, 1.1, 1.1, 1])
+    with StandIn(take=take):
+        assert sweep.main(["solvers", "--count", "1"]) == status
+
+
+@pytest.mark.gpu
+def test_the_profiler_tells_our_kernels_from_torchs():
+    x = torch.ones(64, 64, device="cuda")
+    torchs, ours = (sweep.kernels_of(partial(mm, x, x)) for mm in (torch.mm, torch_sgemm.mm))
+    assert torchs and ours and torchs != ours
 
 
 @pytest.mark.parametrize(("ours", "status"), [(2.4, 0), (2.6, 1)])
