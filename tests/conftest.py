@@ -1,10 +1,12 @@
 import gc
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 from tests.emulator import Emulator
+from tests.support.backend import gpu_under_test
 from tests.support.gpu_room import gpu_memory, nine_gigabytes  # noqa: F401
 from torch_sgemm import disable
 
@@ -26,6 +28,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--convolution-cases", type=int, default=450, help="random convolutions (default 450)"
     )
+    parser.addoption(
+        "--shared-kib", type=int, help="hold the GPU's blocks to so much shared memory, as 99 or 64"
+    )
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -45,6 +50,13 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks through all that was imported
+
+
+@pytest.fixture(autouse=True)
+def _gpu_under_test(request):
+    is_on_gpu = request.node.get_closest_marker("gpu")
+    with gpu_under_test(request.config.getoption("shared_kib")) if is_on_gpu else nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 """torch's Cholesky factorisation and triangular solve, with its signatures, on our kernels.
 
-torch computes what they do not cover or would lose: tensors that are not on a GPU with an A100's
-shared memory, dtypes other than float32, and small matrices.
+torch computes what they do not cover or would lose: tensors that are not on a GPU with fast tensor
+cores, dtypes other than float32, and small matrices.
 """
 
 from collections.abc import Callable

@@ -79,14 +79,21 @@ class Subject(ABC):
     def cases(self, row: Row, device: Device) -> Iterator[Case]:
         """With the terms, the weights and the choice of this build."""
 
-    def floors(self) -> Weights:
+    def runs_on(self, device: Device) -> bool:
+        return True
+
+    def floors(self, device: Device) -> Weights:
         """What is known of weights that the shapes of a sweep leave open."""
+        return {}
+
+    def rules(self, cases: list[Case]) -> Weights:
+        """Thresholds that follow from the measured times of the choices, with no estimate."""
         return {}
 
 
 @contextlib.contextmanager
 def using(weights: Weights, models: Iterable[Model], device: Device) -> Iterator[None]:
-    """The build itself chooses by these weights, on that device's architecture."""
+    """The build itself chooses by these weights, on GPUs like that one."""
     before = {model: model.weights(device) for model in models}
     try:
         for model, old in before.items():

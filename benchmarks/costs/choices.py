@@ -16,7 +16,8 @@ from torch_sgemm._tools.ops import OPS
 from torch_sgemm._tools.plans import Device
 from torch_sgemm._tools.protocol import Op, Part
 
-from .cases import Case, Model, Row, Subject, Weights, using
+from ..timing import LEAST_SPEEDUP
+from .cases import Case, Model, Row, Subject, Weights
 
 Contest = Any  # see csrc/plan/costs/choices.h
 
@@ -37,6 +38,9 @@ class Choice(Subject):
     @abstractmethod
     def contest(self, shape: Any, part: str, device: Device) -> Contest: ...
 
+    def runs_on(self, device: Device) -> bool:
+        return self.op.runs_on(device)
+
     def shapes(self, seed: int) -> Iterator[Any]:
         return self.op.random_shapes(seed)
 
@@ -44,12 +48,11 @@ class Choice(Subject):
         return self.op.parts(self.op.inputs(shape, device))
 
     @contextmanager
-    def taking_all(self, device: Device) -> Iterator[None]:
-        """enable() takes all that it can. Weights that are set count as measured on that GPU."""
+    def taking_all(self) -> Iterator[None]:
+        """enable() takes all that it can."""
         _C.replace_backend(TAKES_ALL)
         try:
-            with using({}, [self.thresholds], device):
-                yield
+            yield
         finally:
             _C.replace_backend(None)
 
@@ -59,7 +62,7 @@ class Choice(Subject):
         return bool(re.search(rf"(?m)^({self.counted_as}).*: [1-9]\S* taken", counts.report()))
 
     def measure(self, card: Gpu, shape: Any) -> Iterator[Row]:
-        with self.op.settings(is_timed=True), self.taking_all(card.facts):
+        with self.op.settings(is_timed=True), self.taking_all():
             for part in filter(self.is_taken, self.parts(shape, card.device)):
                 calls = [torch_sgemm.enable()(part.through_torch), part.through_torch]
                 seconds = [float(f"{x.seconds:.4g}") for x in card.time(calls, SECONDS_OF_EACH)]
@@ -111,7 +114,7 @@ class Convolutions(Choice):
         """Without those that are plain products."""
         return (x for x in self.op.random_shapes(seed) if max(x.filter, x.stride) > 1)
 
-    def floors(self) -> Weights:
+    def floors(self, device: Device) -> Weights:
         """No sum here is large enough to show that cuBLAS stays under 80% of the FMA peak."""
         return {("convolutions/cudnn/transformed/weight", "arithmetic"): 1 / 0.8}
 
@@ -147,10 +150,19 @@ class ComplexProducts(Choice):
 
 
 class Solvers(Choice):
-    """They have thresholds and no estimates, so the report judges those, and nothing is fitted."""
+    """They have thresholds and no estimates."""
 
     name, counted_as = "solvers", "cholesky|solve_triangular"
     op = OPS[name]
 
     def contest(self, shape: Any, part: str, device: Device) -> Contest:
         return _C.solver_contest(shape.batch, shape.order, shape.columns, device)
+
+    def rules(self, cases: list[Case]) -> Weights:
+        """The least order rises past every call that was taken at a loss."""
+        least_order, *others = self.thresholds.weights(cases[0].device)
+        for case in cases:
+            if case.torch_seconds < LEAST_SPEEDUP * (case.seconds[case.chosen] or 0):
+                least_order = max(least_order, self.op.parse(case.shape).order + 1)
+        keys = [(term.row, term.name) for term in self.thresholds.terms]
+        return dict(zip(keys, [least_order, *others], strict=False))

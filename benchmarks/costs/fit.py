@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn.functional import embedding, smooth_l1_loss
 from torch.nn.utils.rnn import pad_sequence
 
+from torch_sgemm._tools.plans import Device
+
 from ..timing import LEAST_SPEEDUP
 from .cases import Case, Model, Result, Subject, Weights, results_of
 from .sweeps import Sweep
@@ -30,13 +32,19 @@ WEIGHT_OF_CHOOSING = 3  # against predicting times
 
 
 class Predictor(torch.nn.Module):
-    """A weight is its floor, and its guess times a factor for each start of its row's path."""
+    """A weight is its floor, and a guess times a factor for each start of its row's path. The
+    guesses are what the GPU would borrow, so a short sweep changes only what it has measured."""
 
-    def __init__(self, models: list[Model], width: int, floors: Weights) -> None:
+    def __init__(self, models: list[Model], width: int, floors: Weights, device: Device) -> None:
         super().__init__()
-        guesses = {(term.row, term.name): term.guess for model in models for term in model.terms}
-        self.keys, self.guesses = list(guesses), torch.tensor(list(guesses.values()))
+        borrowed = {
+            (term.row, term.name): weight or term.guess
+            for model in models
+            for term, weight in zip(model.terms, model.borrowed_weights(device), strict=False)
+        }
+        self.keys, guesses = list(borrowed), torch.tensor(list(borrowed.values()))
         self.floors = torch.tensor([floors.get(key, 0) for key in self.keys])
+        self.guesses = (guesses - self.floors).maximum(guesses / 4)
         paths = [
             {(start, name) for start in accumulate(row.split("/"), "{}/{}".format)}
             for row, name in self.keys
@@ -121,8 +129,8 @@ def fit(sweep: Sweep, cases: list[Case]) -> Weights:
     cases = [case for case in cases if case.estimates]
     models = list(dict.fromkeys(x.model for case in cases for x in case.estimates))
     contests = contests_of(cases, models)
-    predictor = Predictor(models, contests.amounts.shape[-1], sweep.subject.floors())
-    subject, steps = sweep.subject, sweep.subject.steps
+    subject, steps, device = sweep.subject, sweep.subject.steps, sweep.device
+    predictor = Predictor(models, contests.amounts.shape[-1], subject.floors(device), device)
     optimizer = torch.optim.Adam(predictor.parameters(), weight_decay=subject.pull / len(cases))
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.08, steps, pct_start=0.1)
     generator = torch.Generator().manual_seed(0)
@@ -178,11 +186,11 @@ def cross_validate(sweep: Sweep, cases: list[Case]) -> tuple[Weights, list[Resul
     return fit(sweep, cases) | margins(sweep.subject, [*chain(*folds)]), held_out
 
 
-def write_weights(architecture: str, weights: Weights) -> None:
+def write_weights(gpus: str, weights: Weights) -> None:
     """In the place of those rows. The others stay."""
     rows = defaultdict(list)
     for (row, name), weight in weights.items():
-        rows[f'{{"{architecture}", "{row}", '].append(f'{{"{name}", {weight:g}}}')
+        rows[f'{{"{gpus}", "{row}", '].append(f'{{"{name}", {weight:g}}}')
     heading, *lines = WEIGHTS_FILE.read_text().splitlines()
     lines = [line for line in lines if not line.startswith(tuple(rows))]
     lines += [f"{start}{{{', '.join(entries)}}}}}," for start, entries in rows.items()]

@@ -17,7 +17,8 @@ from torch_sgemm._tools.bench.gpu import Gpu
 from torch_sgemm._tools.products.shapes import LAYOUTS, Shape
 from torch_sgemm._tools.timing import _Stopwatch
 
-from .cases import Case, Row, Subject
+from ..timing import LEAST_SPEEDUP
+from .cases import Case, Row, Subject, Weights, results_of
 
 POLICIES = ("auto", "ieee")
 # Ranges of batch, m, n and k, one for each kind of work. Half the time, m and n change places.
@@ -36,6 +37,7 @@ KINDS = [
     ((256, 1 << 19), (1, 48), (1, 48), (1, 48)),  # batches of tiny matrices
 ]
 MOST_FLOPS, MOST_BYTES = 1.5e11, 5e8
+MOST_LOSSES = 0.05  # of the shapes, for enable() to take every product
 # A plan is timed if its predicted time, over the choice's, is under one of these.
 LEADERS, LEADER_SLACK = 30, 1.7
 SLACK_BY_PLACE_IN_KIND = {0: 2.6, 1: 1.7, 2: 1.4}  # among the plans of one variant and orientation
@@ -133,7 +135,23 @@ def problem_of(shape: Shape) -> _plans.Problem:
 
 
 class Products(Subject):
-    name, steps, pull = "products", 6000, 0.07
+    name, steps, pull, share = "products", 6000, 0.07, 10
+
+    def floors(self, device: _plans.Device) -> Weights:
+        """Weights for mma.sync are lent to other GPUs, which they must not credit with more than
+        their tensor cores' peak."""
+        return {
+            ("products/{}/{}x{}x{}x1".format(kernel.name, *variant.tile), "steps"): 1
+            for kernel in _C.kernel_table()
+            for variant in kernel.variants
+            if kernel.uses_tensor_cores and not device.has_wgmma
+        }
+
+    def rules(self, cases: list[Case]) -> Weights:
+        results = results_of(case for case in cases if "auto" in case.kind)
+        losses = statistics.fmean(x.speedup < LEAST_SPEEDUP for x in results)
+        (margin,) = _C.thresholds_of(_C.Op.products).terms
+        return {(margin.row, margin.name): 0 if losses <= MOST_LOSSES else _C.CLEAR_MARGIN}
 
     def shapes(self, seed: int) -> Iterator[Shape]:
         return random_shapes(seed)

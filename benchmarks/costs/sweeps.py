@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ MOST_FAILURES_IN_A_ROW = 5  # some CUDA errors fail every later call
 
 
 class Sweep(NamedTuple):
-    """Of one subject, on GPUs of one architecture."""
+    """Of one subject, on GPUs that share their weights."""
 
     subject: Subject
     rows: list[tuple[Row, Device]]
@@ -30,6 +31,11 @@ class Sweep(NamedTuple):
     @property
     def device(self) -> Device:
         return self.rows[0][1]
+
+    @property
+    def name(self) -> str:
+        """Of those weights."""
+        return str(_C.weights_name(self.device))
 
     def cases(self) -> list[Case]:
         return [case for row, device in self.rows for case in self.subject.cases(row, device)]
@@ -46,12 +52,12 @@ def stored() -> list[Path]:
 def load(files: Sequence[Path], subjects: Sequence[Subject]) -> Iterator[Sweep]:
     contents = [json.loads(lzma.decompress(file.read_bytes())) for file in files]
     for subject in subjects:
-        by_architecture = defaultdict(list)
+        by_name = defaultdict(list)
         for saved in contents:
             device = _C.Device(**saved["device"])
             for row in saved.get(subject.name, []):
-                by_architecture[device.architecture].append((row, device))
-        yield from (Sweep(subject, rows) for rows in by_architecture.values())
+                by_name[_C.weights_name(device)].append((row, device))
+        yield from (Sweep(subject, rows) for rows in by_name.values())
 
 
 def _rows(card: gpu.Gpu, subject: Subject, shapes: Iterator[object], end: float) -> Iterator[Row]:
@@ -67,17 +73,24 @@ def _rows(card: gpu.Gpu, subject: Subject, shapes: Iterator[object], end: float)
             return
 
 
-def measure(subjects: list[Subject], into: Path, seconds: float, seed: int) -> None:
+def measure(subjects: list[Subject], into: Path, seconds: float, seed: int | None) -> Path:
+    """Returns the new file. The seed is by default the first that this GPU has none for."""
     if reason := gpu.why_none():
         sys.exit(f"Measuring needs a GPU, and {reason}")
     card = gpu.current()
-    name = re.sub(r"\W+", "-", card.facts.name.lower().removeprefix("nvidia "))
+    code = _C.weights_name(card.facts).removeprefix(card.facts.architecture)
+    name = re.sub(r"\W+", "-", (card.facts.name + code).lower().removeprefix("nvidia "))
+    if seed is None:
+        seed = next(x for x in count() if not (into / f"{name}-seed-{x}.json.xz").exists())
     file = into / f"{name}-seed-{seed}.json.xz"
     if file.exists():
         sys.exit(f"{file} exists; give another --seed or folder")
     file.parent.mkdir(parents=True, exist_ok=True)
     facts = {x: getattr(card.facts, x) for x in dir(card.facts) if not x.startswith("_")}
     del facts["architecture"]  # which follows from the rest
+    subjects = [subject for subject in subjects if subject.runs_on(card.facts)]
+    if not subjects:
+        sys.exit(f"Our kernels run none of that on {card.facts.name}")
     rows: dict[str, list[Row]] = {subject.name: [] for subject in subjects}
     end = time.monotonic() + seconds
     for index, subject in enumerate(subjects):
@@ -90,3 +103,4 @@ def measure(subjects: list[Subject], into: Path, seconds: float, seed: int) -> N
             print(f"{subject.name}: {len(rows[subject.name])} timed, in {file}", flush=True)
     if empty := [name for name, found in rows.items() if not found]:
         sys.exit(f"Nothing was measured of {', '.join(empty)}")
+    return file

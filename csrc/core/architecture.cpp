@@ -34,10 +34,19 @@ const Architecture& architecture_of(int capability) {
   return *found;
 }
 
+namespace {
+
+Features features_of_code(const Device& device) {
+  return architecture_of(device.code_capability).features |
+         (device.code_is_specific ? device.architecture().specific_features : 0);
+}
+
+}  // namespace
+
 bool Device::has(Features wanted) const {
-  const Features features = architecture_of(code_capability).features |
-                            (code_is_specific ? architecture().specific_features : 0);
-  return code_capability > 0 && !(wanted & ~features);
+  const bool knows_sums = tensor_sums == TensorSums::kAmpere || tensor_sums == TensorSums::kHopper;
+  const Features denied = knows_sums ? 0 : kFloat16Mma | kTf32Mma | kWgmma;
+  return code_capability > 0 && !(wanted & (~features_of_code(*this) | denied));
 }
 
 std::string Device::why_lacks(Features wanted) const {
@@ -51,6 +60,12 @@ std::string Device::why_lacks(Features wanted) const {
   if (!offers(architecture())) {
     const auto first = std::find_if(architectures().begin(), architectures().end(), offers);
     return std::string("it needs ") + first->as_needed + ", and this is " + gpu;
+  }
+  if (code_capability > 0 && !(wanted & ~features_of_code(*this))) {
+    return tensor_sums == TensorSums::kUnprobed
+               ? "the GPU is not probed while a CUDA graph is captured, so make one call before "
+                 "that"
+               : "the tensor cores of " + gpu + " add in a way that its error bound does not cover";
   }
   return "this build has no code for it on " + gpu +
          "; rebuild, in the source folder, with: TORCH_CUDA_ARCH_LIST=" + version +

@@ -14,6 +14,7 @@ constexpr int kMostSteps = kLeafOrder / kSide, kWarps = 2 * kMostSteps;
 
 SGEMM_HOST_DEVICE constexpr int blocks_in_triangle(int side) { return side * (side + 1) / 2; }
 static_assert(blocks_in_triangle(kMostSteps) * sizeof(Block) <= kMostSharedBytes);
+static_assert(blocks_in_triangle(kMostSteps / 2) * sizeof(Block) <= kSharedBytesOfHalfLeaf);
 
 struct BlockIndex {
   int row, col;  // in blocks

@@ -9,7 +9,7 @@ namespace sgemm::linalg {
 constexpr int kLeafOrder = 256;
 
 // Whole leaves lie in shared memory.
-constexpr size_t kMostSharedBytes = 162 << 10;
+constexpr size_t kMostSharedBytes = 162 << 10, kSharedBytesOfHalfLeaf = 54 << 10;
 
 // x <- triangle^-1 x. What lies in the other triangle, or on a unit diagonal, has no effect.
 struct System {

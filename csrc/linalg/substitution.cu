@@ -17,6 +17,7 @@ struct WarpStorage {
   Block columns[2];  // of the warp's rows of the triangle: this step's, and the next one's
 };
 static_assert(kMostWarps * sizeof(WarpStorage) <= kMostSharedBytes);
+static_assert(kMostWarps / 2 * sizeof(WarpStorage) <= kSharedBytesOfHalfLeaf);
 
 __global__ void __launch_bounds__(kLeafOrder, 2) solve_lower(System s) {
   WarpStorage* const storage = &dynamic_shared<WarpStorage>();

@@ -42,7 +42,8 @@ bool fit_panel(const GroupedProblem& p, GroupedPlan& plan, size_t cap) {
 }  // namespace
 
 bool runs_groups(const Device& device) {
-  return is_usable(Arithmetic::kTf32x3, device) && may_pay(Arithmetic::kTf32x3, device);
+  // Only tf32x3 can do without workspace.
+  return has_fast_tensor_cores(device) && is_usable(Arithmetic::kTf32x3, device);
 }
 
 int64_t slice_length(const GroupedProblem& p, const Device& device) {

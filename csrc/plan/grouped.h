@@ -31,6 +31,9 @@ std::vector<GroupedPlan> group_candidates(const GroupedProblem& problem, const D
 // A pure function, like plan(). Under a cap of 0, the workspace is a few bytes for each group.
 GroupedPlan plan_groups(const GroupedProblem& problem, const Device& device, size_t workspace_cap);
 
+// Against torch, which makes a product for each group. `device` must never change or move.
+bool is_clear_win(const GroupedProblem& problem, const Device& device);
+
 // The panel that starts at this group, row and column. Its list is not laid out yet.
 GroupPanel group_panel(const GroupedProblem& whole, const GroupedPlan& plan, const Panel& first);
 

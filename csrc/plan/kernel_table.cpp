@@ -87,7 +87,7 @@ const char* arithmetic_name(Arithmetic arithmetic) {
 
 bool is_usable(const Kernel& kernel, const Device& device) {
   return std::any_of(kernel.variants.begin(), kernel.variants.end(),
-                     [&](const Variant& variant) { return device.has(variant.features); });
+                     [&](const Variant& variant) { return device.meets(variant.needs()); });
 }
 
 bool is_usable(Arithmetic arithmetic, const Device& device) {
@@ -100,7 +100,9 @@ std::string why_unusable(const Kernel& kernel, const Device& device) {
   // Later features have higher bits, so this is the variant for the oldest GPUs.
   Features least = ~0u;
   for (const Variant& variant : kernel.variants) least = std::min(least, variant.features);
-  return is_usable(kernel, device) ? "" : device.why_lacks(least);
+  if (is_usable(kernel, device)) return "";
+  return device.has(least) ? "it needs more shared memory than " + device.name + " has"
+                           : device.why_lacks(least);
 }
 
 }  // namespace sgemm

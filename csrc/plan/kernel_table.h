@@ -15,7 +15,7 @@ const Kernel* find_kernel(std::string_view name);
 
 const char* arithmetic_name(Arithmetic arithmetic);
 
-// Whether this GPU, with the code built for it, has the features for a variant of the kernel.
+// Whether this GPU, with the code built for it, meets the needs of a variant of the kernel.
 bool is_usable(const Kernel& kernel, const Device& device);
 
 // The same, for any kernel of that arithmetic.

@@ -60,7 +60,9 @@ bool is_better(const Plan& a, const Plan& b) {
 }
 
 // "invariant" needs one arithmetic and one order of K whatever M is, so it gets one kernel.
+// Which one is not known before the GPU is probed.
 const Kernel* invariant_kernel(const Device& device) {
+  if (device.tensor_sums == TensorSums::kUnprobed) return nullptr;
   const Kernel* fastest = nullptr;
   for (const Kernel& kernel : kernel_table()) {
     if (!kernel.keeps_order || !may_pay(kernel.arithmetic, device) || !is_usable(kernel, device))
@@ -237,6 +239,13 @@ bool may_pay(Arithmetic arithmetic, const Device& device) {
          peak_flops(arithmetic, device) > kMargin * device.fma_flops;
 }
 
+Arithmetic best_arithmetic(const Device& device) {
+  for (const Arithmetic arithmetic : {Arithmetic::kFp16x3, Arithmetic::kTf32x3}) {
+    if (may_pay(arithmetic, device) && is_usable(arithmetic, device)) return arithmetic;
+  }
+  return Arithmetic::kFloat32;
+}
+
 std::optional<Choice> parse_choice(std::string_view name) {
   for (const auto& [policy_name, policy] : kPolicies) {
     if (name == policy_name) return Choice{policy};
@@ -268,6 +277,9 @@ Plan plan(const Request& request, const Device& device) {
   const Choice choice = request.choice;
   const Kernel& kernel = choice.kernel ? *choice.kernel : kernel_table().front();
   std::string reason = why_unusable(kernel, device);
+  if (reason.empty() && device.tensor_sums == TensorSums::kUnprobed) {
+    reason = device.why_lacks(kFloat16Mma);
+  }
   if (reason.empty()) reason = "it needs more shared memory or workspace than there is";
   throw std::runtime_error(
       (choice.kernel ? "kernel '" + std::string(kernel.name) + "'" : "a product") +

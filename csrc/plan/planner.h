@@ -60,6 +60,13 @@ struct Plan {
 // Whether that arithmetic is fast enough on this GPU for a policy to consider it.
 bool may_pay(Arithmetic arithmetic, const Device& device);
 
+// The fastest that it can run, of those that may pay.
+Arithmetic best_arithmetic(const Device& device);
+
+inline bool has_fast_tensor_cores(const Device& device) {
+  return best_arithmetic(device) != Arithmetic::kFloat32;
+}
+
 // Every legal plan, the best first.
 std::vector<Plan> candidates(const Request& request, const Device& device);
 

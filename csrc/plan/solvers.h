@@ -8,7 +8,11 @@
 
 namespace sgemm::linalg {
 
-constexpr Needs kNeeds{0, kMostSharedBytes};  // of the leaves
+constexpr Needs kNeeds{0, kSharedBytesOfHalfLeaf};  // of the leaves
+
+inline int64_t largest_leaf(const Device& device) {
+  return device.shared_per_block < kMostSharedBytes ? kLeafOrder / 2 : kLeafOrder;
+}
 
 // A long chain of FMAs is accurate enough for a solve, but not for the factor of a kernel matrix,
 // whose many small terms each join a sum near 1.

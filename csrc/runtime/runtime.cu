@@ -4,33 +4,21 @@
 #include <mutex>
 #include <tuple>
 
+#include "runtime/check.cuh"
 #include "runtime/launch.cuh"
+#include "runtime/probe.h"
 #include "runtime/tensor_map.h"
 
 namespace sgemm {
 namespace {
 
-void check(cudaError_t status, const char* doing) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // reported here, so it must not surface again in someone else's check
-  throw std::runtime_error(std::string("CUDA error while ") + doing + ": " +
-                           cudaGetErrorString(status));
-}
-
 // Never launched. Its attributes show which of the compiled architectures a GPU loads.
 constexpr int kSpecificMark = 64;
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-__global__ void __launch_bounds__(kSpecificMark) probe() {}
+__global__ void __launch_bounds__(kSpecificMark) marker() {}
 #else
-__global__ void probe() {}
+__global__ void marker() {}
 #endif
-
-// An H20 is a Hopper with most of its tensor cores' rate cut.
-double tensor_ratio(const Device& device) {
-  const size_t at = device.name.find("H20");
-  const bool is_h20 = at != std::string::npos && device.name.find("H200") != at;
-  return is_h20 ? 1.7 : device.architecture().tensor_ratio;
-}
 
 // Unlike a lack of memory, these will not pass.
 bool means_no_code(cudaError_t status) {
@@ -61,14 +49,14 @@ Device query_device(int index) {
   const int kilohertz = attribute(cudaDevAttrClockRate);
   device.fma_flops = 2e3 * device.architecture().fma_lanes * device.sm_count *
                      (kilohertz > 0 ? kilohertz : kUsualKilohertz);
-  device.tensor_ratio = tensor_ratio(device);
-  device.tensor_sums = device.capability < 90 ? TensorSums::kAmpere : TensorSums::kHopper;
+  device.tensor_ratio = device.architecture().tensor_ratio;  // until it is probed
+  device.float64_ratio = 1.0 / std::max(attribute(cudaDevAttrSingleToDoublePrecisionPerfRatio), 1);
   device.bytes_per_second =
       2e3 * attribute(cudaDevAttrMemoryClockRate) * properties.memoryBusWidth / 8;
   if (device.bytes_per_second <= 0) device.bytes_per_second = device.fma_flops / kUsualFlopsPerByte;
 
   cudaFuncAttributes loaded;
-  const cudaError_t status = cudaFuncGetAttributes(&loaded, probe);
+  const cudaError_t status = cudaFuncGetAttributes(&loaded, marker);
   if (means_no_code(status)) {
     cudaGetLastError();
     return device;
@@ -79,22 +67,53 @@ Device query_device(int index) {
   return device;
 }
 
+// The default stream gives an error while a stream that it would wait for is captured.
+bool is_captured(void* stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  const cudaError_t error = cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status);
+  if (error) cudaGetLastError();
+  return error || status != cudaStreamCaptureStatusNone;
+}
+
+// Work for a captured stream never waits for the GPU, so it leaves the device unprobed.
+void probe_once(Device& device, void* stream) {
+  if (device.tensor_sums != TensorSums::kUnprobed) return;
+  if (!(architecture_of(device.code_capability).features & kFloat16Mma)) {
+    device.tensor_sums = TensorSums::kUnknown;
+  } else if (!is_captured(stream)) {
+    TensorReading reading;
+    report_launches([&] { reading = probe_tensor_cores(device); });  // it is no part of a call
+    device.tensor_ratio = tensor_ratio_of(reading.clocks, device.architecture());
+    device.tensor_sums = tensor_sums_of(reading.sums, device);
+  }
+}
+
 // Over 48 KB a kernel must opt in, once on each device.
-void allow_shared_bytes(const void* kernel, size_t bytes, int device) {
+void allow_shared_bytes(const void* kernel, size_t bytes, const Device& device) {
   static std::mutex mutex;
-  static std::map<std::pair<const void*, int>, size_t> allowed;
+  static std::map<std::pair<const void*, int>, std::pair<size_t, size_t>> allowed;
   const std::lock_guard<std::mutex> lock(mutex);
-  size_t& most = allowed[{kernel, device}];
+  auto& [static_bytes, most] = allowed[{kernel, device.index}];
+  if (most == 0) {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, kernel), "reading a kernel's attributes");
+    static_bytes = attributes.sharedSizeBytes;
+  }
+  if (static_bytes + bytes > device.shared_per_block) {
+    throw std::runtime_error("a launch needs " + std::to_string(static_bytes + bytes) +
+                             " bytes of shared memory, and the GPU has " +
+                             std::to_string(device.shared_per_block));
+  }
   if (bytes <= most) return;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
         "raising a kernel's shared memory limit");
   most = bytes;
 }
 
-// A power of two. Each block of the probe fills an SM, so the answer holds for any kernel.
+// A power of two. Each block of the marker fills an SM, so the answer holds for any kernel.
 int largest_cluster(const Device& device, void* stream) {
   if (!device.has(kClusters)) return 1;
-  const void* kernel = reinterpret_cast<const void*>(probe);
+  const void* kernel = reinterpret_cast<const void*>(marker);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              device.shared_per_block),
         "raising a kernel's shared memory limit");
@@ -170,15 +189,17 @@ const Device& device_facts(int index, void* stream) {
   static std::map<std::remove_const_t<decltype(place)>, const Device*> by_place;
   static std::map<int, Device> gpus;
   // Plans are remembered by a Device's address, so places with the same facts share one.
-  static std::map<std::pair<int, int>, Device> by_cluster;
+  static std::map<std::tuple<int, int, TensorSums>, Device> shared;
 
   const std::lock_guard<std::mutex> lock(mutex);
   const Device*& facts = by_place[place];
-  if (!facts) {
+  if (!facts || facts->tensor_sums == TensorSums::kUnprobed) {
     if (!gpus.count(index)) gpus.emplace(index, query_device(index));
+    probe_once(gpus.at(index), stream);
     Device device = gpus.at(index);
     device.cluster_blocks = largest_cluster(device, stream);
-    facts = &by_cluster.try_emplace({index, device.cluster_blocks}, device).first->second;
+    const std::tuple differences{index, device.cluster_blocks, device.tensor_sums};
+    facts = &shared.try_emplace(differences, device).first->second;
   }
   return *facts;
 }
@@ -221,7 +242,7 @@ std::vector<LaunchReport> report_launches(const std::function<void()>& work) {
 void launch_untyped(const void* kernel, const Grid& grid, const Context& context,
                     void** arguments) {
   if (grid.blocks > INT32_MAX) throw std::runtime_error("a launch needs over 2^31 blocks");
-  if (grid.shared_bytes > 0) allow_shared_bytes(kernel, grid.shared_bytes, context.device.index);
+  if (grid.shared_bytes > 0) allow_shared_bytes(kernel, grid.shared_bytes, context.device);
   if (active_reports) active_reports->push_back(describe(kernel, grid));
 
   cudaLaunchAttribute attributes[2];

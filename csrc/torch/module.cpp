@@ -3,8 +3,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "plan/costs/choices.h"
+#include "torch/common/backend.h"
 #include "torch/common/enable.h"
+#include "torch/common/reasons.h"
 #include "torch/plan/module.h"
 #include "torch/products/frozen.h"
 #include "torch/products/launch.h"
@@ -17,6 +18,29 @@ namespace py = pybind11;
 void warn_in_python(const std::string& message) {
   const py::gil_scoped_acquire gil;
   if (PyErr_WarnEx(PyExc_UserWarning, message.c_str(), 1) < 0) throw py::error_already_set();
+}
+
+static void bind_gpus(py::module_& module) {
+  // That GPU must be the current one.
+  module.def(
+      "device_facts",
+      [](c10::DeviceIndex index) { return &backend().context({c10::kCUDA, index}).device; },
+      py::return_value_policy::reference);
+  // For each op of the tooling: None if our kernels run it there, and otherwise why not.
+  module.def("obstacles", [](const Device& facts, bool under_enable) {
+    const auto unless = [](Reason reason, bool pays) {
+      return reason ? reason : pays ? kTaken : kSlowTensorCores;
+    };
+    const bool is_fast = has_fast_tensor_cores(facts), may_be_slow = !under_enable;
+    return std::map<std::string, Reason>{
+        {"products", may_be_slow || takes_every_product(facts)
+                         ? judge_gpu(facts)
+                         : unless(judge_gpu(facts, {kFloat16Mma}), is_fast)},
+        {"grouped", unless(judge_gpu(facts, {kTf32Mma}), runs_groups(facts))},
+        {"attention", judge_gpu(facts, attention::kNeedsOfTiled)},
+        {"convolutions", unless(judge_gpu(facts, conv::kNeeds), is_fast || may_be_slow)},
+        {"solvers", unless(judge_gpu(facts, linalg::kNeeds), is_fast)}};
+  });
 }
 
 PYBIND11_MODULE(_C, module) {
@@ -49,10 +73,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("can_run_solvers", [](const std::string& device) {
     return can_run(linalg::kNeeds, c10::Device(device));
   });
-  // False if no batch of such matrices would be ours.
-  module.def("may_take_solver", [](int64_t order, int64_t columns) {
-    return backend().decide(Decision::kTake, linalg::beats_torch({2, order, columns, 2}));
-  });
+  module.def("may_take_solver", &may_take_solver);
+  bind_gpus(module);
 }
 
 }  // namespace sgemm

@@ -143,8 +143,8 @@ def test_an_older_gpu_a_full_one_and_a_call_that_we_would_lose_are_left_to_torch
     inputs = randn("cpu", (3, 4, 5, 8), (3, 2, 12, 8), (3, 2, 12, 4), (5, 12), grad=True)
     why = functools.partial(reason_of, fused_op, *inputs)
     assert "torch is faster" in StandIn(take=False).run(why)
-    assert "need a Hopper" in StandIn(BEFORE_HOPPER).run(why)
-    assert "need a Hopper" in StandIn(invented_hopper(has_wgmma=False)).run(why)
+    assert "need a newer GPU" in StandIn(BEFORE_HOPPER).run(why)
+    assert "need a newer GPU" in StandIn(invented_hopper(has_wgmma=False)).run(why)
     assert "no memory" in StandIn(free_bytes=0).run(why)
 
 

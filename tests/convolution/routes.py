@@ -7,13 +7,15 @@ import torch.nn.functional as F
 
 import torch_sgemm
 from tests.support.backend import StandIn
-from tests.support.gpu_room import skip_before_hopper
+from tests.support.gpu_room import skip_unless_it_runs
 from tests.support.routes import CUDA, on_routes, reasons_for
 from tests.support.tensors import assert_near, channels_last, precise, randn, with_gradients
 
 CONVOLUTION = ("convolution", "convolution, input's gradient", "convolution, weight's gradient")
 
-on_convolution_routes = on_routes("lowered", CUDA, skip_unfit_gpu=skip_before_hopper)
+on_convolution_routes = on_routes(
+    "lowered", CUDA, skip_unfit_gpu=lambda: skip_unless_it_runs("convolutions")
+)
 
 
 def lowered(work, **options):

@@ -17,7 +17,7 @@ from tests.convolution.routes import (
     outcomes,
     strides_that_count,
 )
-from tests.support.backend import BEFORE_HOPPER, StandIn, adjusted
+from tests.support.backend import VOLTA, StandIn, adjusted
 from tests.support.routes import assert_torchs_own_errors, launches_nothing, run_python
 from tests.support.tensors import assert_near, channels_last, precise, randn, with_gradients
 from torch_sgemm import enable
@@ -113,7 +113,7 @@ def test_why_a_convolution_is_left_to_torch():
         assert_left_to_torch("torch.backends.cudnn.allow_tf32 = False", layer)
     assert_left_to_torch("not float32", layer, list(map(precise, layer.tensors())))
     assert_left_to_torch("only kernel='auto'", layer, kernel="ieee")
-    assert_left_to_torch("Hopper", layer, device=BEFORE_HOPPER)
+    assert_left_to_torch("newer GPU", layer, device=VOLTA)
     assert_left_to_torch("a size is 0", Layer([5], [3], batch=0))
     assert_left_to_torch("no memory", layer, least_bytes=2048, scratch_cap=1024)
     assert_left_to_torch("no memory", layer, free_bytes=0)

@@ -15,7 +15,7 @@ from tests.convolution.routes import (
     cudnn_tf32,
     lowered,
 )
-from tests.support.backend import BEFORE_HOPPER, StandIn
+from tests.support.backend import VOLTA, StandIn
 from tests.support.tensors import assert_near, channels_last, precise, with_gradients
 
 pytestmark = [
@@ -71,10 +71,10 @@ def test_every_small_geometry(layers):
 
 @pytest.mark.parametrize("allows_tf32", [False, True])
 @pytest.mark.parametrize("layers", GEOMETRIES)
-def test_every_small_geometry_before_hopper(layers, allows_tf32):
+def test_every_small_geometry_without_tensor_cores(layers, allows_tf32):
     with cudnn_tf32(allows_tf32):
         for layer in layers():
-            run = lowered(lambda layer=layer: assert_matches_float64(layer), device=BEFORE_HOPPER)
+            run = lowered(lambda layer=layer: assert_matches_float64(layer), device=VOLTA)
             assert not run.sums and not run.problems
 
 

@@ -8,6 +8,7 @@ import torch
 import torch_sgemm
 from tests.emulator.convolution import EmulatedConvolution
 from tests.emulator.mutants import mutant
+from tests.support.gpu_room import skip_unless_it_runs
 from tests.support.output_checks import check_all
 from torch_sgemm._tools.convolution import FAMILIES, Case, Contract
 
@@ -19,8 +20,7 @@ CASE = Case(2, 64, 32, (5, 9))
 def run(request):
     if request.param == "emulator":
         return EmulatedConvolution(request.getfixturevalue("emulator"), sm_count=2).run
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+    skip_unless_it_runs("convolutions")
 
     def on_gpu(inputs):
         function = getattr(torch_sgemm, inputs.geometry.function_name)

@@ -14,6 +14,7 @@
 #include "operand.h"
 #include "plan/execute.h"
 #include "plan/grouped.h"
+#include "probe_request.h"
 #include "scheduler.h"
 #include "slabs.h"
 #include "tensor_core.h"
@@ -205,6 +206,7 @@ int main(int count, char** arguments) {
     if (request == "split") split();
     if (request == "transpose") transpose();
     if (request == "add") add();
+    if (request == "probe") serve_probe(emulated_device());
     if (request == "attention") attend(emulated_device());
     serve_convolutions(request, emulated_device);
     serve_linalg(request, emulated_device());

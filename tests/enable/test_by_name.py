@@ -7,8 +7,7 @@ import torch
 
 import torch_sgemm
 from tests.support.backend import StandIn
-from tests.support.gpu_room import skip_before_hopper
-from tests.support.routes import CUDA, on_routes
+from tests.support.routes import on_our_routes
 from tests.support.tensors import assert_near, randn, with_gradients
 
 
@@ -50,7 +49,7 @@ def test_nor_is_a_convolution_that_torch_computes_for_it():
     assert not gpu.launches and not counts._counts()
 
 
-@on_routes("lowered", CUDA, skip_unfit_gpu=skip_before_hopper)
+@on_our_routes
 @each_call
 @pytest.mark.usefixtures("fresh_compiler")
 def test_compiled_autograd(device, kind):
@@ -63,7 +62,7 @@ def test_compiled_autograd(device, kind):
     assert_near([x.grad for x in inputs], expected)
 
 
-@on_routes("lowered", CUDA, skip_unfit_gpu=skip_before_hopper)
+@on_our_routes
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [

@@ -15,7 +15,7 @@ from tests.attention import routes as attention
 from tests.convolution.routes import LAYERS
 from tests.grouped import routes as grouped
 from tests.support.backend import StandIn, adjusted
-from tests.support.gpu_room import skip_before_hopper
+from tests.support.gpu_room import skip_unless_it_runs
 from tests.support.tensors import assert_near, derivatives, precise, randn, squares
 from torch_sgemm._tools.linalg.contract import positive_definite
 
@@ -134,7 +134,7 @@ def for_each_call(ops):
         @pytest.mark.parametrize(("op", "route"), cases)
         def test(op, route):
             if route == "cuda" and op in (attentions, convolutions, solvers):
-                skip_before_hopper()
+                skip_unless_it_runs("attention" if op is attentions else op.__name__)
             torch.manual_seed(0)
             gpu = StandIn(leaf_order=2)
             with gpu if route == "lowered" else adjusted(take=True, leaf_order=2):

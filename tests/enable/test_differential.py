@@ -7,6 +7,7 @@ backward. On the CPU, a stand-in computes the launches, and attention is not fus
 import contextlib
 import functools
 import itertools
+import re
 import traceback
 from types import SimpleNamespace
 
@@ -19,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.attention.routes import without_flash
 from tests.convolution.routes import CONVOLUTION, cudnn_tf32
 from tests.support.backend import StandIn, adjusted
-from tests.support.gpu_room import skip_before_hopper
+from tests.support.gpu_room import skip_unless_it_runs
 from tests.support.routes import CUDA, enabled_if
 from tests.support.tensors import channels_last
 
@@ -230,12 +231,20 @@ def device(request):
     """On which even small calls are taken."""
     torch.manual_seed(0)
     if request.param == "cuda":
-        skip_before_hopper()
         with adjusted(take=True), cudnn_tf32(False):
             yield "cuda"
     else:
         with StandIn(), without_flash(), cudnn_tf32(False):
             yield "cpu"
+
+
+# What the lines of report() match, for the ops that some GPUs do not run.
+LINES = {
+    "attention": ATTENTION,
+    "convolutions": "convolution",
+    "grouped": "grouped_mm",
+    "solvers": "cholesky|solve",
+}
 
 
 def ops_to_take(name, way, inputs):
@@ -257,6 +266,8 @@ def test_only_the_last_bits_differ(device, name, way):
     if shows_failure and device == "cpu":
         pytest.skip("LAPACK leaves a finite factor, where cuSOLVER leaves NaN")
     program = PROGRAMS[name]
+    if device == "cuda":
+        skip_unless_it_runs(*(op for op, x in LINES.items() if re.search(x, " ".join(program.ops))))
     shapes = [[n if device == "cuda" or n < 512 else n // 64 for n in x] for x in program.shapes]
     inputs = [torch.randn(shape, dtype=program.dtype, device=device) for shape in shapes]
     function = WAYS[way](program.function)

@@ -9,7 +9,7 @@ from tests.linalg.routes import on_our_kernels
 from tests.support.backend import StandIn, adjusted
 from tests.support.routes import CUDA, run_python
 from tests.support.tensors import assert_near
-from torch_sgemm._extension import _C
+from torch_sgemm._tools import plans
 
 
 def outputs(function, sample, dtype=torch.float32):
@@ -99,23 +99,31 @@ def check_attention(op, by_name, device):
     assert compared
 
 
-ON_ANY_GPU = {
-    check_product: "mm bmm mv addmm baddbmm matmul nn.functional.linear addmv __rmatmul__ einsum"
-}
-ON_HOPPER = {
-    check_solver: "linalg.cholesky linalg.cholesky_ex linalg.solve_triangular cholesky_solve "
-    "cholesky_inverse",
-    check_convolution: " ".join(
-        f"nn.functional.conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)
+# By the tooling's name for each op.
+CHECKS = {
+    "products": (
+        check_product,
+        "mm bmm mv addmm baddbmm matmul nn.functional.linear addmv __rmatmul__ einsum",
     ),
-    check_attention: "nn.functional.scaled_dot_product_attention",
+    "solvers": (
+        check_solver,
+        "linalg.cholesky linalg.cholesky_ex linalg.solve_triangular cholesky_solve "
+        "cholesky_inverse",
+    ),
+    "convolutions": (
+        check_convolution,
+        " ".join(
+            f"nn.functional.conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)
+        ),
+    ),
+    "attention": (check_attention, "nn.functional.scaled_dot_product_attention"),
 }
 
 
 def check_all(op_db, device):
-    has_all = device == "cpu" or _C.device_facts(0).has_wgmma
-    with StandIn() if device == "cpu" else adjusted(take=True):
-        for check, names in (ON_ANY_GPU | ON_HOPPER if has_all else ON_ANY_GPU).items():
+    obstacles = {} if device == "cpu" else plans.obstacles()
+    with StandIn() if device == "cpu" else adjusted(take=True, take_product=True):
+        for check, names in (x for op, x in CHECKS.items() if not obstacles.get(op)):
             torch.manual_seed(0)
             ops = [op for op in op_db if op.name in names.split()]
             assert {op.name for op in ops} == set(names.split())

@@ -8,7 +8,7 @@ import torch
 
 import torch_sgemm
 from tests.convolution.checks import GEOMETRIES, by_name, ours
-from tests.support.gpu_room import skip_before_hopper
+from tests.support.gpu_room import skip_unless_it_runs
 from tests.support.output_checks import differing
 from torch_sgemm._tools import attention, convolution
 
@@ -42,7 +42,7 @@ CASES = ATTENTION | CONVOLUTIONS
 
 @pytest.fixture(params=CASES)
 def name(request):
-    skip_before_hopper()
+    skip_unless_it_runs("attention" if request.param in ATTENTION else "convolutions")
     return request.param
 
 

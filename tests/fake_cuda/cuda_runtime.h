@@ -13,7 +13,7 @@
 #define __forceinline__ inline
 #define __align__(bytes)
 
-// Script in test_fake_cuda.py has the same fields.
+// Script in test_runtime.py has the same fields.
 struct Script {
   int loading_error;    // what loading a kernel gives
   int attribute_error;  // what raising a kernel's shared memory limit gives
@@ -22,6 +22,10 @@ struct Script {
   int largest_cluster;  // in that context
   int shared_limit;     // the last one that was set
   int missing_clocks;   // a bit for each cudaDeviceAttr that reads 0
+  int capability;
+  int capture;  // of the stream: its status, or if negative, the error that asking gives
+  int probes;   // so far
+  int fraction_bits, step, truncates, mma_clocks;  // what the probe reads
 };
 extern "C" Script script;
 
@@ -35,7 +39,12 @@ enum cudaError_t : int {
   cudaErrorUnsupportedPtxVersion = 222,
   cudaErrorJitCompilationDisabled = 223,
 };
-enum cudaDeviceAttr { cudaDevAttrClockRate, cudaDevAttrMemoryClockRate };
+enum cudaDeviceAttr {
+  cudaDevAttrClockRate,
+  cudaDevAttrMemoryClockRate,
+  cudaDevAttrSingleToDoublePrecisionPerfRatio
+};
+enum cudaStreamCaptureStatus : int { cudaStreamCaptureStatusNone };
 enum {
   cudaEnableDefault,
   cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -52,7 +61,8 @@ struct dim3 {
 
 struct cudaDeviceProp {
   const char* name = "Scripted GPU";
-  int major = 9, minor = 0, multiProcessorCount = 132, l2CacheSize = 50 << 20;
+  int major = script.capability / 10, minor = script.capability % 10, multiProcessorCount = 132,
+      l2CacheSize = 50 << 20;
   int memoryBusWidth = 5120;
   size_t sharedMemPerBlockOptin = 227 << 10, sharedMemPerMultiprocessor = 228 << 10;
 };
@@ -90,8 +100,15 @@ inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp*, int) { return answer
 inline cudaError_t cudaFuncGetName(const char**, const void*) { return answer(); }
 inline cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(...) { return answer(); }
 
-inline cudaError_t cudaDeviceGetAttribute(int* kilohertz, cudaDeviceAttr clock, int) {
-  *kilohertz = script.missing_clocks >> clock & 1 ? 0 : 2'000'000;
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
+  const int usual = which == cudaDevAttrSingleToDoublePrecisionPerfRatio ? 64 : 2'000'000;
+  *value = script.missing_clocks >> which & 1 ? 0 : usual;
+  return answer();
+}
+
+inline cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+  if (script.capture < 0) return answer(-script.capture);
+  *status = static_cast<cudaStreamCaptureStatus>(script.capture);
   return answer();
 }
 
@@ -102,7 +119,8 @@ inline cudaError_t cudaSetDevice(int) {
 
 template <class Kernel>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel*) {
-  if (!script.loading_error) attributes->ptxVersion = 90;
+  if (!script.loading_error) attributes->ptxVersion = script.capability;
+  attributes->sharedSizeBytes = 1000;
   return answer(script.loading_error);
 }
 

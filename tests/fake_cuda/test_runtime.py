@@ -18,17 +18,17 @@ NO_CODE_ERRORS = {
     "JIT disabled": 223,
 }
 NO_CONTEXT, PRIMARY, GREEN = range(3)
+UNPROBED, UNKNOWN, AMPERE, HOPPER = range(4)
 
 
 class Script(ctypes.Structure):
-    _fields_ = (
-        ("loading_error", ctypes.c_int),
-        ("attribute_error", ctypes.c_int),
-        ("last_error", ctypes.c_int),
-        ("context", ctypes.c_int),
-        ("largest_cluster", ctypes.c_int),
-        ("shared_limit", ctypes.c_int),
-        ("missing_clocks", ctypes.c_int),
+    _fields_ = tuple(
+        (name, ctypes.c_int)
+        for name in (
+            *("loading_error", "attribute_error", "last_error", "context", "largest_cluster"),
+            *("shared_limit", "missing_clocks", "capability", "capture", "probes"),
+            *("fraction_bits", "step", "truncates", "mma_clocks"),
+        )
     )
 
 
@@ -36,7 +36,13 @@ class Runtime:
     def __init__(self, path):
         self.library = ctypes.CDLL(path)
         self.script = Script.in_dll(self.library, "script")
-        self.script.largest_cluster = 8
+        self.set(
+            largest_cluster=8, capability=90, fraction_bits=25, step=16, truncates=1, mma_clocks=6
+        )
+
+    def set(self, **fields):
+        for name, value in fields.items():
+            setattr(self.script, name, value)
 
     def call(self, name, *arguments):
         function = self.library[name]
@@ -50,6 +56,14 @@ class Runtime:
         code, cluster = ctypes.c_int(-1), ctypes.c_int(-1)
         self.call("read_facts", ctypes.byref(code), ctypes.byref(cluster))
         return {"code": code.value, "cluster": cluster.value}
+
+    def tensor_cores(self):
+        values = ctypes.c_double(), ctypes.c_double(), ctypes.c_int(), ctypes.c_int()
+        self.call("read_tensor_cores", *map(ctypes.byref, values))
+        ratio, float64_ratio, sums, has_mma = (x.value for x in values)
+        assert float64_ratio == 1 / 64
+        assert has_mma == (sums >= AMPERE)
+        return ratio, sums
 
 
 @pytest.fixture(scope="module")
@@ -116,3 +130,77 @@ def test_clusters_fit_each_contexts_share_of_the_gpu(runtime, largest, used):
     assert runtime.facts()["cluster"] == used
     runtime.script.context, runtime.script.largest_cluster = PRIMARY, 8
     assert runtime.facts()["cluster"] == 8
+
+
+def test_a_launch_fails_if_static_and_dynamic_shared_memory_pass_the_gpus(runtime):
+    runtime.call("launch_with", (99 << 10) - 1000)
+    with pytest.raises(RuntimeError, match="needs 101377 bytes of shared memory"):
+        runtime.call("launch_with", (99 << 10) - 999)
+
+
+@pytest.mark.parametrize("slack", [1, 1.25])
+@pytest.mark.parametrize(
+    ("capability", "clocks", "ratio"),
+    [
+        (75, 16, 4),
+        (75, 32, 2),
+        (80, 8, 8),
+        (89, 16, 2),
+        (89, 32, 1),
+        (90, 6, 7.4),
+        (90, 24, 1.85),
+        (100, 8, 14),
+        (120, 16, 2),
+        (120, 32, 1),
+    ],
+    ids=[
+        "T4",
+        "RTX 2080",
+        "A100",
+        "L40S",
+        "RTX 4090",
+        "H100",
+        "a cut Hopper",
+        "B200",
+        "RTX PRO 6000",
+        "RTX 5090",
+    ],
+)
+def test_the_rate_is_the_cards_own_and_not_moved_by_a_slow_reading(
+    runtime, capability, clocks, ratio, slack
+):
+    runtime.set(capability=capability, mma_clocks=round(clocks * slack))
+    assert runtime.tensor_cores()[0] == ratio
+
+
+@pytest.mark.parametrize(
+    ("reading", "sums"),
+    [
+        ({}, HOPPER),
+        ({"fraction_bits": 24, "step": 8}, AMPERE),
+        ({"capability": 75, "step": 8}, HOPPER),
+        ({"step": 8}, UNKNOWN),
+        ({"fraction_bits": 24}, UNKNOWN),
+        ({"fraction_bits": 23, "step": 8}, UNKNOWN),
+        ({"fraction_bits": 27}, UNKNOWN),
+        ({"truncates": 0}, UNKNOWN),
+    ],
+    ids=str,
+)
+def test_tensor_cores_count_only_if_they_add_in_a_known_way(runtime, reading, sums):
+    runtime.set(**reading)
+    assert runtime.tensor_cores()[1] == sums
+
+
+def test_a_gpu_without_mma_sync_is_not_probed(runtime):
+    runtime.set(capability=70)
+    assert (runtime.tensor_cores(), runtime.script.probes) == ((0, UNKNOWN), 0)
+
+
+@pytest.mark.parametrize("capture", [1, -906], ids=["this stream", "one that it would wait for"])
+def test_the_probe_runs_once_and_never_for_a_captured_stream(runtime, capture):
+    runtime.set(capture=capture)
+    assert (runtime.tensor_cores()[1], runtime.script.probes) == (UNPROBED, 0)
+    for now in ({"capture": 0}, {"capture": capture}, {"context": GREEN}):
+        runtime.set(**now)
+        assert (runtime.tensor_cores()[1], runtime.script.probes) == (HOPPER, 1)

@@ -2,12 +2,12 @@
 
 import functools
 
-import pytest
 import torch
 import torch.nn.functional as F
 
 import torch_sgemm
 from tests.support.backend import StandIn, skip
+from tests.support.gpu_room import skip_unless_it_runs
 from tests.support.routes import CUDA, enabled_if, on_routes
 from tests.support.stand_in.products import spans
 from torch_sgemm._extension import _C
@@ -50,12 +50,9 @@ def kernels_for(a, b, offs):
     return {launch.kernel for launch in gpu.of_kind("groups")}
 
 
-def skip_without_grouped_kernels():
-    if not kernels_for(*torch.ones(2, 1, 1), offsets([1])):
-        pytest.skip("this GPU has no fast tensor cores")
-
-
-on_grouped_routes = functools.partial(on_routes, skip_unfit_gpu=skip_without_grouped_kernels)
+on_grouped_routes = functools.partial(
+    on_routes, skip_unfit_gpu=lambda: skip_unless_it_runs("grouped")
+)
 on_every_route = on_grouped_routes("cpu", "lowered", CUDA)
 on_our_routes = on_grouped_routes("lowered", CUDA)
 

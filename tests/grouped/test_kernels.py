@@ -21,7 +21,6 @@ from tests.support.gpu_room import MIB, only_free
 from tests.support.layouts import random_layout
 from tests.support.routes import CUDA
 from tests.support.tensors import randn
-from torch_sgemm._extension import _C
 from torch_sgemm._tools.grouped.inputs import each_group
 from torch_sgemm._tools.products.accuracy import Reference
 from torch_sgemm._tools.products.families import FAMILIES, operands
@@ -71,8 +70,6 @@ def check(a, b, ends, seed=None, enabled=False):
 @each_regime
 @each_form
 def test_each_regime_reaches_its_kernel(device, regime, form):
-    if regime == "fp16x3" and not _C.device_facts(0).has_wgmma:
-        pytest.skip("fp16x3 needs Hopper")
     a, b, ends = normal_inputs(form, *REGIMES[regime], device)
     assert kernels_for(a, b, offsets(ends)) == {regime}
 

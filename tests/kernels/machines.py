@@ -54,9 +54,8 @@ class Gpu:
         self.sm_count = self.facts.sm_count
 
     def kernels(self):
-        room = self.facts.shared_per_block
         return {
-            name: [tile_of(v) for v in kernel.variants if v.shared_bytes <= room]
+            name: [tile_of(v) for v in kernel.variants if v.runs_on(self.facts)]
             for name, kernel in KERNELS.items()
             if not kernel.why_unusable(self.facts)
         }

@@ -1,6 +1,6 @@
 """Runs every variant of every kernel under compute-sanitizer's four tools, side by side.
 
-python -m tests.kernels.sanitize [--tools racecheck ...] [--kernels fp16x3 ...]
+python -m tests.kernels.sanitize [--tools racecheck ...] [--kernels fp16x3 ...] [--shared-kib 99]
 """
 
 import argparse
@@ -19,6 +19,7 @@ from tests.kernels.layouts import GUARD, memory_of
 from tests.kernels.machines import KERNELS, Gpu, tile_of, with_fewer_sms
 from tests.kernels.sanitized_ops import other_ops
 from tests.kernels.variants import MAJORS, TRANSPOSE_SHAPES, typical_case
+from tests.support.backend import gpu_under_test
 from torch_sgemm._extension import _C
 from torch_sgemm._tools import plans as planner
 from torch_sgemm._tools.products.accuracy import Reference
@@ -100,11 +101,12 @@ def exercise(kernels, share, shares):
     print(count, "products ran", *(f"and {name}" for name, _ in others))
 
 
-def run_tool(tool, share, kernels):
+def run_tool(tool, share, options):
     start = time.monotonic()
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode=1", "--print-limit=4"]
     command += ["--show-backtrace=device", sys.executable, "-m", __spec__.name]
-    command += ["--share", str(share), str(PROCESSES[tool]), "--kernels", *kernels]
+    command += ["--share", str(share), str(PROCESSES[tool]), "--kernels", *options.kernels]
+    command += ["--shared-kib", str(options.shared_kib)]
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     verdict = "FAILED" if result.returncode else "clean"
@@ -125,15 +127,17 @@ def main():
         default=[],
         help="or other ops; by default all",
     )
+    parser.add_argument("--shared-kib", type=int, default=0, help="as for pytest")
     parser.add_argument("--share", nargs=2, type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.share:
-        return exercise(options.kernels, *options.share)
+        with gpu_under_test(options.shared_kib):
+            return exercise(options.kernels, *options.share)
     if not shutil.which("compute-sanitizer"):
         return "compute-sanitizer is not on the PATH; it comes with the CUDA toolkit"
     parts = [(tool, share) for tool in options.tools for share in range(PROCESSES[tool])]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return int(any(list(pool.map(lambda part: run_tool(*part, options.kernels), parts))))
+        return int(any(list(pool.map(lambda part: run_tool(*part, options), parts))))
 
 
 if __name__ == "__main__":

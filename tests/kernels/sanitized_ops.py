@@ -10,7 +10,7 @@ from tests.kernels.cases import Case
 from tests.kernels.machines import with_fewer_sms
 from tests.support.backend import adjusted
 from torch_sgemm._extension import _C
-from torch_sgemm._tools import convolution
+from torch_sgemm._tools import convolution, plans
 from torch_sgemm._tools import plans as planner
 from torch_sgemm._tools.attention import Case as AttentionCase
 from torch_sgemm._tools.attention import Contract
@@ -117,9 +117,13 @@ def run_solvers(order):
 def other_ops(gpu):
     """Pairs of a name and a function."""
     ops = [("groups", partial(run_groups, gpu))]
-    ops += [("solvers", partial(run_solvers, order)) for order in (33, 300)]
-    if gpu.facts.has_wgmma:
+    obstacles = plans.obstacles(gpu.facts)
+    if not obstacles["solvers"]:
+        ops += [("solvers", partial(run_solvers, order)) for order in (33, 300)]
+    if "fp16x3" in gpu.kernels():
         ops += [("grams", partial(run_grams, gpu)), ("exact", run_exact_products)]
+    if not obstacles["attention"]:
         ops += [("attention", partial(run_attention, size)) for size in (32, 64, 128, 256)]
+    if not obstacles["convolutions"]:
         ops += [("convolutions", partial(run_convolutions, case)) for case in CONVOLUTIONS]
     return ops

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from tests.support.gpu_room import skip_before_hopper
+from tests.support.gpu_room import skip_unless_it_runs
 
 
 @pytest.fixture(autouse=True)
-def _seeded_and_on_hopper(request):
+def _seeded_and_on_a_fit_gpu(request):
     if request.node.get_closest_marker("gpu"):
-        skip_before_hopper()
+        skip_unless_it_runs("solvers")
     torch.manual_seed(0)

@@ -1,11 +1,12 @@
 """The solvers' three kernels in the emulator, which fences off the gaps between a matrix's rows."""
 
 import struct
+from contextlib import closing
 
 import pytest
 import torch
 
-from tests.emulator import encode
+from tests.emulator import Emulator, encode
 from tests.support.stand_in.linalg import ABOVE_DIAGONAL, ALL, LOWER
 from torch_sgemm._tools.linalg.contract import (
     FAMILIES,
@@ -124,3 +125,15 @@ def test_copy_marks_the_failed_columns(emulator):
         expected = torch.ones(133, 133)
         expected[:, failed - 1 if failed else 133 :] = torch.nan
         torch.testing.assert_close(matrix, expected.tril(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_half_leaves_run_on_a_gpu_with_64_kib():
+    torch.manual_seed(0)
+    a, b = positive_definite("covariance", 128, (1,)), torch.randn(1, 128, 3)
+    with closing(Emulator(gpu="turing")) as emulator:
+        lower = factor(emulator, a)
+        x = substitute(emulator, lower, b)
+    assert (
+        share_of_bound(cholesky_error(a, lower), cholesky_error(a, torch.linalg.cholesky(a))) <= 1
+    )
+    assert solve_error([lower], x, b) <= 4 * 2**-24

@@ -1,8 +1,11 @@
 """Which calls are ours, and what report() says of the others."""
 
+import functools
+
 import pytest
 import torch
 
+from tests.plan.gpus import GEFORCE
 from tests.support.backend import BEFORE_HOPPER, StandIn, invented_hopper
 from tests.support.routes import assert_torchs_own_errors
 from tests.support.tensors import assert_near, precise, with_gradients
@@ -39,7 +42,8 @@ def test_reasons():
     assert "only kernel='auto'" in report_of(factor_eye, "ieee")
     assert "not float32" in report_of(lambda: factor_eye(dtype=torch.complex64))
     assert "a size is 0" in report_of(lambda: factor_eye(0))
-    assert "need a Hopper GPU" in report_of(factor_eye, device=BEFORE_HOPPER)
+    assert "only clear wins" in report_of(factor_eye, device=BEFORE_HOPPER, take=None)
+    assert "no tensor cores that beat" in report_of(factor_eye, device=GEFORCE)
     with torch_precision("tf32"):
         assert "TF32 is allowed" in report_of(factor_eye)
 
@@ -128,3 +132,17 @@ def test_before_hopper_a_call_by_name_is_ours_where_the_leaves_can_run(changes, 
         results = with_gradients(linalg.cholesky, a)
     assert_near(results, with_gradients(torch.linalg.cholesky, precise(a)))
     assert bool(gpu.of_kind("factor")) == bool(gpu.of_kind("substitute")) == is_ours
+
+
+@pytest.mark.parametrize(("kib", "order"), [(163, 256), (99, 128)])
+def test_the_leaves_fit_the_gpus_shared_memory(kib, order):
+    a = torch.eye(300) + 1 / 300
+    with StandIn(invented_hopper(has_wgmma=False, shared_per_block=kib << 10)) as gpu:
+        assert_near(linalg.cholesky(a), torch.linalg.cholesky(precise(a)))
+    assert max(x.order for x in gpu.of_kind("factor") + gpu.of_kind("substitute")) == order
+
+
+def test_what_cublas_gets_wrong_is_taken_on_any_gpu():
+    a, b = torch.eye(2).repeat(2, 1, 1), torch.ones(2, 2, 524_281)
+    work = functools.partial(torch.linalg.solve_triangular, a, b, upper=True)
+    assert "1 taken" in report_of(work, device=GEFORCE, take=False)

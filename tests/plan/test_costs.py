@@ -58,7 +58,7 @@ def test_every_term_has_a_weight_and_every_weight_a_term():
 def test_the_fit_uses_the_builds_own_formula():
     some = list(estimates())
     models = list({x.model for x in some})
-    predictor = fit.Predictor(models, len(some[0].amounts), {})
+    predictor = fit.Predictor(models, len(some[0].amounts), {}, HOPPER)
     present = {
         (term.row, term.name): weight
         for model in models
@@ -170,7 +170,7 @@ def test_a_sweep_ends_on_time_and_outlives_a_failure(card, tmp_path, capsys):
     main(["report", "--sweeps", str(tmp_path / "hopper-seed-0.json.xz")])
     assert re.findall(r"(\w+), on Hopper", capsys.readouterr().out) == list(TINY)
     with pytest.raises(SystemExit, match="exists"):
-        main(["measure", "--into", str(tmp_path)])
+        main(["measure", "--into", str(tmp_path), "--seed", "0"])
 
 
 @needs_kernels

@@ -43,7 +43,6 @@ def shapes(count=60):
     ("device", "kernel"),
     [
         (HOPPER, "fp16x3"),
-        (AMPERE, "tf32x3"),
         (BLACKWELL, "large"),  # mma.sync is too near the speed of FMA there
         (GEFORCE, "large"),
         (TURING, "large"),

@@ -1,5 +1,6 @@
 """enable() puts our kernels behind torch's own products, and disable() takes them away."""
 
+import re
 from functools import partial
 
 import pytest
@@ -197,7 +198,7 @@ def test_only_auto_leaves_torch_the_complex_products_it_would_lose(
     with enable() as counts:
         assert is_ours(lambda: a @ b) == is_taken
         assert is_ours(lambda: torch_sgemm.bmm(a, b))
-    assert ("torch is faster" in counts.report()) != is_taken
+    assert bool(re.search("torch is faster|only clear wins", counts.report())) != is_taken
     for kernel in ["ieee", "invariant", "smem"]:
         with enable(kernel):
             assert is_ours(lambda: a @ b)

@@ -15,7 +15,7 @@ ROWS, INPUTS, OUTPUTS = 1500, 1000, 16001  # so large that the planner prefers t
 @pytest.fixture
 def layer():
     if not next(kernel.usable for kernel in torch_sgemm.kernels() if kernel.name == "fp16x3"):
-        pytest.skip("needs a Hopper GPU")
+        pytest.skip("fp16x3 needs another GPU")
     torch.manual_seed(0)
     return torch_sgemm.nn.Linear(INPUTS, OUTPUTS, bias=False, device="cuda", kernel="fp16x3")
 
@@ -88,6 +88,8 @@ def test_no_write_leaves_a_stale_result(layer, x, write):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("layer")
 def test_the_direct_variant_uses_a_kept_split_and_notices_a_write():
+    if not _C.device_facts(0).has_wgmma:
+        pytest.skip("the direct variant needs wgmma")
     narrow = torch_sgemm.nn.Linear(4096, 128, bias=False, device="cuda", kernel="fp16x3")
     x = torch.randn(16384, 4096, device="cuda")
     assert contract_error(torch_sgemm.freeze(narrow)(x), x, narrow.weight.T) <= 1

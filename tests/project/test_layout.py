@@ -10,7 +10,7 @@ KIT = {"core", "ptx", "runtime", "kit"}
 MAY_INCLUDE = {
     "core": set(),
     "ptx": set(),
-    "runtime": {"core"},
+    "runtime": {"core", "ptx"},
     "kit": KIT,
     "gemm": KIT,
     "attention": KIT,

@@ -16,6 +16,7 @@ import torch
 
 import torch_sgemm
 from tests.soak.tally import ROUNDS, Tally, shares_of, soak
+from torch_sgemm._tools import plans
 
 STEPS = 100  # into which each op's cases are cut, so that all ops advance together
 STREAMS = 3  # a small case leaves most of the GPU idle
@@ -60,8 +61,8 @@ def step(op, first_seed, cases):
     return soak(op, first_seed, cases, "cuda", streams(), is_over=is_over)
 
 
-def gpu_name():
-    return torch.cuda.get_device_name()
+def gpu_name_and_obstacles():
+    return torch.cuda.get_device_name(), plans.obstacles()
 
 
 def steps_of(arguments):
@@ -77,7 +78,11 @@ def run(arguments, pool):
     """The result is saved as it grows, so a run that is killed keeps its counts."""
     start = saved_at = time.time()
     deadline.value = start + arguments.seconds
-    gpu = pool.submit(gpu_name).result()  # CUDA must not start in a process that forks
+    # CUDA must not start in a process that forks.
+    gpu, obstacles = pool.submit(gpu_name_and_obstacles).result()
+    for op in [op for op in arguments.ops if obstacles.get(ROUNDS[op][0].op)]:
+        print(f"{op} is left out, because {obstacles[ROUNDS[op][0].op]}")
+        arguments.ops.remove(op)
     steps = {pool.submit(step, *x): x for x in steps_of(arguments)}
     tallies = {op: Tally() for op in (*arguments.ops, "all")}
 

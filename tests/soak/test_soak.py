@@ -10,7 +10,7 @@ from tests.soak import solver_rounds
 from tests.soak.attention_rounds import SMALL_MISS, Attention
 from tests.soak.rounds import inputs_of_call, launched_by, plain_round
 from tests.soak.tally import ROUNDS, shares_of, soak
-from torch_sgemm._tools import plans
+from tests.support.gpu_room import skip_unless_it_runs
 from torch_sgemm._tools.attention import Contract
 from torch_sgemm._tools.ops import PRODUCTS
 
@@ -47,8 +47,6 @@ def machine(request):
     """The device, and how to see launches."""
     if request.param == "cpu":
         return {"device": "cpu", "launched_by": as_if_ours}
-    if not plans.device_facts(0).has_wgmma:
-        pytest.skip("the soak needs a Hopper GPU")
     return {"device": "cuda", "launched_by": launched_by}
 
 
@@ -56,6 +54,8 @@ def machine(request):
 def test_one_wrong_entry_fails_its_call_alone(op, machine, monkeypatch):
     if (op, machine["device"]) == ("product_by_plan", "cpu"):
         pytest.skip("a plan needs a CUDA GPU")
+    if machine["device"] == "cuda":
+        skip_unless_it_runs(ROUNDS[op][0].op)
     check_that_one_wrong_entry_fails(op, SEEDS[op], machine, monkeypatch)
 
 

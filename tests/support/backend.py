@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tests.support.stand_in import attention, convolution, linalg, memory, products
 from torch_sgemm._extension import _C
+from torch_sgemm._inspect import device_facts
 
 
 @dataclass(eq=False)
@@ -41,6 +42,7 @@ def invented_hopper(**changes):
 
 
 BEFORE_HOPPER = invented_hopper(capability=80, code_capability=80, has_wgmma=False)
+VOLTA = invented_hopper(capability=70, code_capability=70, has_wgmma=False, tensor_ratio=0)
 
 
 @contextlib.contextmanager
@@ -61,14 +63,26 @@ def _replaced(adjustments, stand_in):
 
 
 def adjusted(**changes):
-    """The back end in force, on every thread, but with another `scratch_cap` or `leaf_order`, or
-    with answers in place of its estimates.
+    """The back end in force, on every thread, but with another `scratch_cap`, `leaf_order` or
+    `shared_bytes` for a block, or with answers in place of its estimates.
 
-    `take`, `take_depthwise`, `span_images`, `unfuse` and `copy` are the Decisions of
-    csrc/torch/common/backend.h. Each is True, False, a function that says which, or None for the
-    estimate.
+    `take`, `take_product`, `take_depthwise`, `span_images`, `unfuse` and `copy` are the Decisions
+    of csrc/torch/common/backend.h. Each is True, False, a function that says which, or None for
+    the estimate.
     """
     return _replaced(_blocks[-1].adjustments | changes, _blocks[-1].stand_in)
+
+
+def gpu_under_test(shared_kib=None):
+    """The GPU, on which enable() takes every product as on Hopper. With `shared_kib`, it has only
+    that much shared memory for a block, and a launch that asks for more fails."""
+    facts = device_facts()  # which probes it, before a test can capture a graph
+    if shared_kib and facts.has_wgmma:
+        raise SystemExit("--shared-kib needs a build for an older GPU, such as 8.0+PTX")
+    changes = {"shared_bytes": shared_kib << 10} if shared_kib else {}
+    if not _C.takes_every_product(facts):
+        changes["take_product"] = True
+    return adjusted(**changes) if changes else contextlib.nullcontext()
 
 
 class StandIn:
@@ -96,7 +110,8 @@ class StandIn:
             "attention": attention.Kernels(),
             "convolution": convolution.convolve,
         } | dict(kernels)
-        self.adjustments = {"take": True, "span_images": True, "unfuse": False} | adjustments
+        usual = {"take": True, "take_product": True, "span_images": True, "unfuse": False}
+        self.adjustments = usual | adjustments
         self.launches, self.drawn = [], 0
 
     def __enter__(self):

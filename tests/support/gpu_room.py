@@ -7,8 +7,16 @@ import pytest
 import torch
 
 from torch_sgemm._extension import _C
+from torch_sgemm._tools import plans
 
 MIB = 1 << 20
+
+
+def skip_unless_it_runs(*ops):
+    """They are named as in torch_sgemm/_tools/ops.py."""
+    for op in ops:
+        if why := plans.obstacles()[op]:
+            pytest.skip(f"{op}: {why}")
 
 
 def skip_before_hopper():

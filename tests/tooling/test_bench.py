@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import torch_sgemm
+from tests.plan.gpus import TURING
 from tests.tooling.small_ops import saved
 from torch_sgemm._tools.bench import display
 from torch_sgemm._tools.bench.results import read_json
@@ -206,7 +207,6 @@ def test_commas_still_part_sizes(command, invented_gpu):
         ("--sizes 16,384", "write 16384"),
         ("--seconds nan", "not a positive number"),
         ("--kernels smem,fast", "'fast' is not one of"),
-        ("--kernels fp16x3", "needs a Hopper GPU"),
     ],
 )
 def test_bad_options_write_nothing(command, invented_gpu, monkeypatch, options, message):
@@ -253,3 +253,9 @@ def test_on_the_gpu(command):
     assert {row["status"] for row in rows} == {"ok"}
     assert all((row["error"] > 1e-5) == (row["kernel"] == "torch-tf32") for row in rows)
     assert saved()["environment"]["driver"][0].isdigit()
+
+
+def test_a_kernel_that_the_gpu_cannot_run_is_refused(command, invented_gpu):
+    invented_gpu.facts = TURING
+    run = command("bench --kernels tf32x3")
+    assert (run.status, "needs compute capability 8.0" in run.err) == (2, True)

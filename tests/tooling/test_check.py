@@ -6,7 +6,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_sgemm
-from tests.support.backend import invented_hopper
+from tests.support.backend import VOLTA
 from tests.tooling.small_ops import replace_by_name
 from torch_sgemm._tools.bench import gpu
 from torch_sgemm._tools.cli.check_tensors import read_operands
@@ -90,7 +90,7 @@ def test_options_choose_the_ops(command, with_kernels, monkeypatch, options, tit
 
 @pytest.mark.parametrize("name", ["attention", "convolutions", "solvers"])
 def test_an_op_that_is_left_to_torch_is_not_checked(command, invented_gpu, name):
-    invented_gpu.facts = invented_hopper(capability=86, has_wgmma=False, shared_per_block=99 << 10)
+    invented_gpu.facts = VOLTA
     run = command(f"check --{name}")
     assert f"{name}: left to torch" in run.out
     assert (run.status, run.lines[-1]) == (0, "0 passed, 0 failed, 0 skipped.")

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import torch_sgemm
+from tests.plan.gpus import TURING
 from torch_sgemm._tools import timing
 from torch_sgemm._tools.cli import first_run
 
@@ -67,10 +68,11 @@ def test_info_without_a_gpu(command, no_gpu):
 
 
 def test_info_tells_why_a_kernel_cannot_run(command, invented_gpu):
+    invented_gpu.facts = TURING
     run = command("info")
-    assert "Invented GPU, sm_80, 108 SMs" in run.out
+    assert "Turing, sm_75, 40 SMs" in run.out
     assert any(line.startswith("smem float32 FMA yes ") for line in run.lines)
-    assert "fp16x3: it needs a Hopper GPU" in run.out
+    assert "tf32x3: it needs compute capability 8.0" in run.out
 
 
 class SimulatedQueue:

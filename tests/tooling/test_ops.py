@@ -174,7 +174,7 @@ def test_each_hard_input_reaches_our_kernels(op):
             assert gpu.launches, name
 
 
-@pytest.mark.parametrize(("kilobytes", "runs"), [(163, True), (99, False)])
+@pytest.mark.parametrize(("kilobytes", "runs"), [(163, True), (99, True), (48, False)])
 def test_the_solvers_are_checked_wherever_they_run_by_name(kilobytes, runs):
     facts = invented_hopper(
         capability=80, code_capability=80, has_wgmma=False, shared_per_block=kilobytes << 10

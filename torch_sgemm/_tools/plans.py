@@ -7,6 +7,11 @@ from torch_sgemm._extension import _C
 from torch_sgemm._inspect import Device, Plan, Problem, describe, device_facts  # noqa: F401
 
 
+def obstacles(device: Device | None = None, under_enable: bool = False) -> dict[str, str | None]:
+    """For each op, why none of its calls reaches our kernels; by default on the current GPU."""
+    return dict(_C.obstacles(device or device_facts(), under_enable))
+
+
 def problem(
     a: Tensor,
     b: Tensor,

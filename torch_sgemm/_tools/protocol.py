@@ -193,7 +193,7 @@ class Op(ABC, Generic[_Shape, _Inputs]):
 
     def runs_on(self, facts: plans.Device) -> bool:
         """Whether `by_name` reaches our kernels there on every hard input. Or `check` skips it."""
-        return bool(facts.has_wgmma)
+        return not plans.obstacles(facts).get(self.name)
 
     @contextlib.contextmanager
     def settings(self, is_timed: bool) -> Iterator[None]:

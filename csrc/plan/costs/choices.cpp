@@ -7,6 +7,7 @@ namespace sgemm {
 
 const Model& thresholds_of(Op op) {
   static const auto& by_op = *new std::vector<Model>{
+      {"products against torch", {{"margin", kClearMargin}}},
       {"complex", {{"margin", 1.25}}},
       {"attention",
        {{"margin of short heads", 1.25},
@@ -20,7 +21,14 @@ const Model& thresholds_of(Op op) {
 
 bool Contest::is_won(const Device& device) const {
   if (verdict) return *verdict;
-  return torchs.seconds(device) > thresholds_of(op).weights(device)[margin] * ours.seconds(device);
+  const double least = is_measured(op, device) ? 0 : kClearMargin;
+  return torchs.seconds(device) >
+         std::max(thresholds_of(op).weights(device)[margin], least) * ours.seconds(device);
+}
+
+bool is_clear_win(const Problem& p, const Device& device) {
+  return remembered_plan({p, {Policy::kIeee}}, device).seconds >
+         kClearMargin * remembered_plan({p}, device).seconds;
 }
 
 // cuBLAS cannot beat the FMA peak. We beat it on tensor cores, but only after making the copies.
@@ -30,15 +38,14 @@ Contest complex_contest(const ComplexSizes& s, const Device& device) {
   static const auto& cublas =
       *new Model("complex/cublas", {{"launches", 4}, {"arithmetic", 1.2}, {"traffic", 0.5}});
   const double by_fma = 8 * s.terms / device.fma_flops;
-  const Arithmetic arithmetic =
-      is_usable(Arithmetic::kFp16x3, device) ? Arithmetic::kFp16x3 : Arithmetic::kTf32x3;
+  const Arithmetic arithmetic = best_arithmetic(device);
   const double traffic = 2 * sizeof(float) * s.entries / device.bytes_per_second;
   const double copies = s.copied_bytes / device.bytes_per_second;
   Contest contest{
       Op::kComplexProduct,
       {&ours, {kMicrosecond, 8 * s.terms / peak_flops(arithmetic, device), traffic + copies}},
       {&cublas, {kMicrosecond, by_fma, traffic}}};
-  if (!may_pay(arithmetic, device)) contest.verdict = false;  // the real product would use FMA
+  if (arithmetic == Arithmetic::kFloat32) contest.verdict = false;
   return contest;
 }
 
@@ -57,15 +64,21 @@ bool unpacking_pays(int64_t passes, size_t bytes) {
 }
 
 bool linalg::beats_torch(const Sizes& s, const Device& device) {
-  // With more right-hand sides, its batched solver overflows a grid, and is silently wrong.
-  constexpr int64_t kMostColumnsOfCublas = 8 * 65535;
-  if (s.batch > 1 && s.columns > kMostColumnsOfCublas) return true;
   const Amounts& thresholds = thresholds_of(Op::kSolver).weights(device);
   const double least_order = thresholds[0], columns_that_fill_gpu = thresholds[1];
   if (s.order < least_order) return false;
   // Passes run one after another, so each must fill the GPU.
   if (s.run < s.batch) return s.run * s.columns >= columns_that_fill_gpu;
   return s.batch > 1 || s.columns > 1;  // torch has a fast route for one vector
+}
+
+// Three quarters of the arithmetic is in products whose K is at least a quarter of the order.
+bool linalg::is_clear_win(const Sizes& s, const Device& device) {
+  constexpr int64_t kLeastOrder = 4096;  // below it, Hopper's Cholesky gains under 1.2x
+  if (s.order < kLeastOrder) return false;
+  const Problem update = dense_problem(s.run, s.order / 4, s.columns, s.order / 4);
+  return plan({update, {Policy::kIeee}}, device).seconds >
+         kClearMargin * plan({update}, device).seconds;
 }
 
 }  // namespace sgemm

@@ -9,14 +9,39 @@
 
 namespace sgemm {
 
-enum class Op { kComplexProduct, kAttention, kConvolution, kSolver };
+enum class Op { kProduct, kComplexProduct, kAttention, kConvolution, kSolver };
 
 // Its own row of weights.inc: the solvers' thresholds, or for each kind of call the margin by which
 // we must be expected to win, which covers the error of the estimates.
 const Model& thresholds_of(Op op);
 
-// Whether its choice was ever measured on such a GPU. Only complex products are taken without.
+// Whether its choice was ever measured on such a GPU. If not, enable() takes only clear wins, which
+// are those that are predicted to win by at least this margin.
 inline bool is_measured(Op op, const Device& device) { return thresholds_of(op).is_fitted(device); }
+constexpr double kClearMargin = 1.25;
+
+// Whether real products were measured to lose so rarely there that none need be judged.
+inline bool takes_every_product(const Device& device) {
+  return is_measured(Op::kProduct, device) && thresholds_of(Op::kProduct).weights(device)[0] == 0;
+}
+
+// torch's time is taken to be that of our best FMA plan, which on Hopper is a little shorter.
+// `device` must never change or move.
+bool is_clear_win(const Problem& problem, const Device& device);
+
+// With contiguous matrices, and no addresses.
+inline Problem dense_problem(int64_t batch, int64_t m, int64_t n, int64_t k) {
+  return {batch,
+          m,
+          n,
+          k,
+          1,
+          0,
+          {nullptr, k, 1, m * k},
+          {nullptr, n, 1, k * n},
+          {},
+          {nullptr, n, 1, m * n}};
+}
 
 struct Contest {
   Op op;
@@ -64,8 +89,11 @@ struct Sizes {
   int64_t run;      // the fewest matrices that one pass of the recursion may get
 };
 
-// Or is right where torch is not. While a call is traced there is no device: Hopper's rule serves.
+// While a call is traced there is no device, and borrowed thresholds serve.
 bool beats_torch(const Sizes& sizes, const Device& device = {});
+
+// Whether it is so large that products take most of its time, and those are clear wins.
+bool is_clear_win(const Sizes& sizes, const Device& device);
 
 }  // namespace linalg
 

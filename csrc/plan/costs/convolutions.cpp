@@ -47,14 +47,19 @@ Estimate ours(const Problem& p, const std::vector<PanelWork>& panels, const Devi
       {"launches", 23}, {"taps", 0.07}, {"workspace", 3.6}, {"input", 1.5}, {"weight", 15},
       {"output", 1.5}, {"steps", 2}, {"half steps", 1.2}});
   // clang-format on
-  // With a K shorter than the second, the epilogue warps set the pace.
-  constexpr double kStepsForTile = 5, kStepsToStore = 14;
-  const double sm_flops = device.tensor_ratio * device.fma_flops / device.sm_count;
+  // With a K shorter than the second, Hopper's epilogue warps set the pace. Elsewhere there are
+  // none, and a tile's epilogue follows its steps.
+  constexpr double kStepsForTile = 5, kStepsToStore = 14, kStepsWithEpilogue = 8;
+  const auto with_ends = [&](double steps) {
+    return device.has(kWgmma) ? std::max(steps + kStepsForTile, kStepsToStore)
+                              : steps + kStepsWithEpilogue;
+  };
+  const double sm_flops = 3 * peak_flops(Arithmetic::kTf32x3, device) / device.sm_count;
   double workspace = 0, steps[2] = {};
   for (const PanelWork& panel : panels) {
     workspace += panel.workspace_bytes / device.bytes_per_second;
     steps[panel.has_half_tiles] += ceil_div(panel.tiles, device.sm_count) * panel.step_flops *
-                                   std::max(panel.steps + kStepsForTile, kStepsToStore) / sm_flops;
+                                   with_ends(panel.steps) / sm_flops;
   }
   const Sizes s(p, device);
   return {&models[static_cast<int>(p.result)],
@@ -102,7 +107,8 @@ Estimate cudnn(const Problem& p, const Device& device) {
 
   const bool transforms = has_fast_transform(p), transposes = has_channels_last(p);
   const double terms = transforms ? k / (s.taps * 4 / 9) : k;
-  const double arithmetic = 2 * p.groups * m * n * terms / device.fma_flops;
+  const double pace = device.architecture().sgemm_share / architecture_of(90).sgemm_share;
+  const double arithmetic = 2 * p.groups * m * n * terms / (pace * device.fma_flops);
   // Winograd's products are channels by channels, on squares of 4 x 4 pixels.
   const auto padding = [](double size, int tile) { return std::ceil(size / tile) * tile / size; };
   const double padded = transforms
@@ -125,7 +131,9 @@ Contest contest(const Problem& p, const Device& device) {
   const std::vector<PanelWork> panels = work_of_panels(p, kWorkspaceCap, device);
   Contest contest{Op::kConvolution, ours(p, panels, device), cudnn(p, device),
                   has_fast_transform(p) ? kAgainstTransformed : kAgainstDirect};
-  if (panels.empty() || !device.meets(kNeeds)) contest.verdict = false;
+  if (panels.empty() || !device.meets(kNeeds) || !may_pay(Arithmetic::kFp16x3, device)) {
+    contest.verdict = false;
+  }
   return contest;
 }
 

@@ -1,6 +1,7 @@
 // Groups have no weights of their own: they are costed as a batch of products.
 #include <algorithm>
 
+#include "plan/costs/choices.h"
 #include "plan/grouped.h"
 
 namespace sgemm {
@@ -25,6 +26,15 @@ double predicted_seconds(const GroupedProblem& whole, const GroupedPlan& plan,
   if (by_rows) amounts[kUnpaddedSteps] *= padding, amounts[kTiles] *= padding;
   amounts[kPreparedBytes] *= ceil_div(whole.n, plan.panel.n);
   return model.seconds(amounts);
+}
+
+bool is_clear_win(const GroupedProblem& p, const Device& device) {
+  const int64_t length = p.axis == GroupedAxis::kRows ? p.m : p.k;
+  const int64_t groups = std::min(p.groups, length), mean = ceil_div(length, groups);
+  const Problem one = p.axis == GroupedAxis::kRows ? dense_problem(1, mean, p.n, p.k)
+                                                   : dense_problem(1, p.m, p.n, mean);
+  return groups * remembered_plan({one, {Policy::kIeee}}, device).seconds >
+         kClearMargin * plan_groups(p, device, kWorkspaceCap).seconds;
 }
 
 }  // namespace sgemm

@@ -29,6 +29,10 @@ struct Term {
 // that weights fitted on one GPU carry to another.
 using Amounts = std::array<double, 23>;
 
+// The name in weights.inc of the weights for a GPU with the code that it loads: its architecture's,
+// or "Hopper from PTX" and the like where that code was built for an older one.
+std::string weights_name(const Device& device);
+
 class Model {
  public:
   // `row` is for the terms that have none.
@@ -36,26 +40,30 @@ class Model {
 
   const std::vector<Term>& terms() const { return terms_; }
 
-  // An architecture without weights of its own borrows Hopper's.
+  // Any that it lacks are borrowed.
   const Amounts& weights(const Device& device) const { return of(device).weights; }
-  // It has its own, and the device's code uses all of its features.
+  // From the mma.sync code as a Hopper runs it, or else from Hopper's own, or else the guesses.
+  const Amounts& borrowed_weights(const Device& device) const { return of(device).borrowed; }
+  // It has its own, and they were fitted to the code that it loads.
   bool is_fitted(const Device& device) const;
 
   double seconds(const Amounts& amounts, const Amounts& weights) const;
 
   // For the fit to try weights without a rebuild. No other thread may be using the model.
-  void set_weights(const Device& device, const Amounts& weights) { of(device) = {weights, true}; }
+  void set_weights(const Device& device, const Amounts& weights) {
+    of(device).weights = weights, of(device).are_own = true;
+  }
 
  private:
-  struct OfArchitecture {
-    Amounts weights;
-    bool are_own;
+  struct OfName {
+    Amounts weights{}, borrowed{};
+    bool are_own = true;
   };
-  OfArchitecture& of(const Device& device) const;
+  OfName& of(const Device& device) const;
 
   std::vector<Term> terms_;
-  std::vector<int> by_limit_[4];  // the terms' numbers
-  mutable std::vector<OfArchitecture> by_architecture_;
+  std::vector<int> by_limit_[4];         // the terms' numbers
+  mutable std::vector<OfName> by_name_;  // two for each architecture
 };
 
 struct Estimate {

@@ -49,6 +49,14 @@ double runs_in_line(bool row_major, int64_t rows, int64_t cols, int tile_rows, i
   return 32.0 / (cols <= tile_cols ? cols * at_most(rows, tile_rows) : tile_cols);
 }
 
+// The rate by which FMA code is priced. Other SMs come nearer to their peak than Hopper's, whose
+// weights they borrow, or less near.
+double priced_fma_flops(const Device& device) {
+  constexpr double kShareByWeights = 0.87;  // of the peak, for a large product
+  const Architecture& own = device.architecture();
+  return device.fma_flops * (&own == &architecture_of(90) ? 1 : own.sgemm_share / kShareByWeights);
+}
+
 }  // namespace
 
 const Model& model_of(const Variant& variant) {
@@ -77,8 +85,9 @@ CostModel::CostModel(const Kernel& kernel, const Variant& variant, const Device&
       model_(model_of(variant)),
       weights_(model_.weights(device)) {
   const auto [m, n, k, matrices] = variant.tile;
-  step_seconds_ =
-      2.0 * matrices * m * n * k * device.sm_count / peak_flops(kernel.arithmetic, device);
+  const bool is_fma = kernel.arithmetic == Arithmetic::kFloat32;
+  const double flops = is_fma ? priced_fma_flops(device) : peak_flops(kernel.arithmetic, device);
+  step_seconds_ = 2.0 * matrices * m * n * k * device.sm_count / flops;
 }
 
 Amounts CostModel::amounts(const Problem& whole, Slices slices, OfB of_b) const {

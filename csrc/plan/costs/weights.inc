@@ -1,4 +1,12 @@
-// Written by `python -m benchmarks.costs fit`, but for the solvers' thresholds.
+// Written by `python -m benchmarks.costs fit`.
+{"Hopper from PTX", "complex/ours", {{"arithmetic", 1.7}}},
+{"Hopper from PTX", "products/fp16x3/128x128x64x1", {{"launch", 11}, {"steps", 1.15}, {"tiles", 1.5}}},
+{"Hopper from PTX", "products/fp16x3/64x128x64x1", {{"launch", 11}, {"steps", 1.5}, {"tiles", 1.73}}},
+{"Hopper from PTX", "products/tf32x3/128x128x32x1", {{"steps", 1.5}}},
+{"Hopper from PTX", "products/tf32x3/128x32x32x1", {{"steps", 2}}},
+{"Hopper from PTX", "products/tf32x3/128x64x32x1", {{"steps", 1.6}}},
+{"Hopper from PTX", "products/tf32x3/64x32x32x1", {{"steps", 2.2}}},
+{"Hopper from PTX", "products/tf32x3/64x64x32x1", {{"steps", 1.7}}},
 {"Hopper", "attention", {{"margin of short heads", 1.12}, {"margin of decoding", 1.08}, {"margin of narrow tiles", 1.28}, {"margin of wide tiles", 1.44}}},
 {"Hopper", "attention/decoding/forward/128", {{"launches", 6.47}, {"mask", 6.5}, {"masked scores", 3.45}, {"queries", 3.44}, {"keys", 1.65}, {"blocks", 0.309}, {"steps", 0.369}, {"waves", 2.31}, {"serial steps", 0.745}, {"longest walk", 0.961}, {"slices", 0.105}, {"merged rows", 0.0783}, {"merged totals", 2.74}}},
 {"Hopper", "attention/decoding/forward/256", {{"launches", 6.33}, {"mask", 6.1}, {"masked scores", 3.4}, {"queries", 3.63}, {"keys", 1.91}, {"blocks", 0.318}, {"steps", 0.433}, {"waves", 2.24}, {"serial steps", 0.773}, {"longest walk", 1.12}, {"slices", 0.114}, {"merged rows", 0.0802}, {"merged totals", 2.89}}},
@@ -40,6 +48,7 @@
 {"Hopper", "convolutions/ours/input", {{"launches", 23.1}, {"taps", 0.0517}, {"workspace", 5.52}, {"input", 3.15}, {"weight", 9.76}, {"output", 0.509}, {"steps", 2.68}, {"half steps", 1.31}}},
 {"Hopper", "convolutions/ours/output", {{"launches", 21.8}, {"taps", 0.0635}, {"workspace", 4.6}, {"input", 0.783}, {"weight", 14.2}, {"output", 4.01}, {"steps", 2.42}, {"half steps", 1.3}}},
 {"Hopper", "convolutions/ours/weight", {{"launches", 24}, {"taps", 0.11}, {"workspace", 5.11}, {"input", 1.24}, {"weight", 33}, {"output", 1.17}, {"steps", 1.46}, {"half steps", 1.2}}},
+{"Hopper", "products against torch", {{"margin", 0}}},
 {"Hopper", "products", {{"prepared bytes", 1.19}, {"unaligned result bytes", 0.208}, {"sum launch", 1.99}, {"summed bytes", 1.11}, {"summed column bytes", 15}, {"serial sums", 0.336}}},
 {"Hopper", "products/fp16x3 direct", {{"unpadded steps", 0.784}, {"narrow loads", 0.0747}, {"narrow stores", 0.527}, {"column stores", 0.311}, {"narrow store code", 0.379}, {"serial loads", 0.0584}, {"serial narrow loads", 0.291}, {"operand bytes", 0.807}, {"reread bytes", 0.0335}, {"unaligned bytes", 0.073}, {"operand runs", 0.127}, {"result runs", 0.465}, {"reads of one line", 0.00313}}},
 {"Hopper", "products/fp16x3 direct/128x128x32x1", {{"launch", 10}, {"steps", 0.523}, {"tiles", 1.89}, {"serial steps", 0.165}}},

@@ -180,9 +180,10 @@ Reason coverage_of(const Tensor& q, const Tensor& k, const Tensor& v) {
 }
 
 Reason coverage_under_enable(const Tensor& q, const Tensor& k, const Tensor& v) {
-  const bool is_fit = can_run(attention::kNeedsOfTiled, q.device()) &&
-                      is_measured(Op::kAttention, backend().facts(q.device()));
-  return is_fit || q.scalar_type() != at::kFloat ? coverage_of(q, k, v) : kOtherGpu;
+  if (q.scalar_type() != at::kFloat) return kNotFloat32;
+  if (!is_served(q.device())) return kOtherGpu;
+  const Reason reason = judge_gpu(backend().facts(q.device()), attention::kNeedsOfTiled);
+  return reason ? reason : coverage_of(q, k, v);
 }
 
 bool is_worth_taking(const attention::Problem& p, bool torch_fuses, c10::Device device) {

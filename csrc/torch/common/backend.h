@@ -15,6 +15,7 @@ using Operands = c10::ArrayRef<const at::TensorBase*>;
 // What is decided by an estimate of time.
 enum class Decision {
   kTake,           // our kernels, not torch's
+  kTakeProduct,    // the same, for a real product on a GPU that does not take them all
   kTakeDepthwise,  // the same, for a depthwise convolution
   kSpanImages,     // the convolution kernels, not a product for each small image
   kUnfuse,         // attention as products

@@ -24,6 +24,9 @@ std::vector<std::string> missing_ops();
 // those win, and are not counted.
 void solve_by_name(const std::function<void()>& work);
 
+// False if no batch of such matrices would be ours.
+bool may_take_solver(int64_t order, int64_t columns);
+
 // Through Python's `warnings`, which TORCH_WARN does not reach from torch.ops. It takes the GIL, so
 // hold no lock.
 void warn_in_python(const std::string& message);

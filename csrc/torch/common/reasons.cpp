@@ -8,6 +8,12 @@
 #include "torch/common/torch_private.h"
 
 namespace sgemm {
+namespace {
+
+constexpr Reason kUnknownSums = "the GPU's tensor cores add in a way that our bounds do not cover";
+constexpr Reason kNoClearWin = "on this GPU only clear wins are taken, and none is predicted";
+
+}  // namespace
 
 bool tf32_is_overridden() {
   static const char* const value = std::getenv("NVIDIA_TF32_OVERRIDE");
@@ -40,6 +46,26 @@ Reason judge_code(c10::Device device) {
     warn_in_python("torch_sgemm.enable() leaves this GPU's products to torch: " + why);
   }
   return kNoCode;
+}
+
+Reason judge_gpu(const Device& facts, const Needs& needs) {
+  if (facts.code_capability == 0) return kNoCode;
+  if (facts.tensor_sums == TensorSums::kUnprobed) return kUnprobed;
+  if (facts.meets(needs)) return kTaken;
+  const bool has_mma = architecture_of(facts.code_capability).features & kFloat16Mma;
+  return has_mma && facts.tensor_sums == TensorSums::kUnknown ? kUnknownSums : kOtherGpu;
+}
+
+Reason why_lost(Op op, const Device& facts, Reason reason) {
+  return is_measured(op, facts) ? reason : kNoClearWin;
+}
+
+Reason judge_product(const Device& facts, c10::function_ref<bool()> is_clear_win) {
+  if (takes_every_product(facts) || backend().decide(Decision::kTakeProduct, is_clear_win())) {
+    return kTaken;
+  }
+  if (const Reason reason = judge_gpu(facts, {kFloat16Mma})) return reason;
+  return has_fast_tensor_cores(facts) ? kNoClearWin : kSlowTensorCores;
 }
 
 }  // namespace sgemm

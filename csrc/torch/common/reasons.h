@@ -3,6 +3,9 @@
 #pragma once
 
 #include <c10/core/Device.h>
+#include <c10/util/FunctionRef.h>
+
+#include "plan/costs/choices.h"
 
 namespace sgemm {
 
@@ -15,8 +18,10 @@ constexpr Reason kTf32 = "TF32 is allowed";
 constexpr Reason kNoCode = "this build has no code for the GPU";
 constexpr Reason kNeedsAuto = "only kernel='auto' takes this op";
 constexpr Reason kNotFloat32 = "the dtype is not float32";
-// Or the choice was never measured on this GPU.
-constexpr Reason kOtherGpu = "the kernels need a Hopper GPU, and a build for it";
+constexpr Reason kOtherGpu = "the kernels need a newer GPU, or a build for one";
+constexpr Reason kSlowTensorCores = "the GPU has no tensor cores that beat float32 FMA";
+constexpr Reason kUnprobed =
+    "a CUDA graph was captured before the first call that could probe the GPU";
 constexpr Reason kEmptyOrHuge = "a size is 0, or 2^31 or more";
 constexpr Reason kSmall = "torch is faster at these sizes";
 constexpr Reason kNoWorkspace = "there is no memory for the workspace";
@@ -30,5 +35,14 @@ bool user_allows_tf32();
 // kTaken, or kTf32 and kNoCode. Each silences enable() for a whole program, so it warns once.
 Reason judge_tf32();
 Reason judge_code(c10::Device device);
+
+// kTaken if the GPU is probed, and meets these needs.
+Reason judge_gpu(const Device& facts, const Needs& needs = {});
+
+// For a call that lost its contest. `reason` is the op's own, which holds where that was measured.
+Reason why_lost(Op op, const Device& facts, Reason reason = kSmall);
+
+// Of real products. It asks for the estimate only on a GPU that does not take them all.
+Reason judge_product(const Device& facts, c10::function_ref<bool()> is_clear_win);
 
 }  // namespace sgemm

@@ -217,9 +217,11 @@ Reason Convolution::try_ours(bool must_beat_torch, Tensor& result) const {
   const conv::Problem p = problem_of(*this);
   const Device& facts = backend().facts(first_operand().device());
   const std::optional<pointwise::Matrices> matrices = pointwise::as_product(p, facts);
-  if (must_beat_torch && !matrices &&
-      !backend().decide(Decision::kTake, conv::beats_torch(p, facts))) {
-    return kThinOrSmall;
+  if (must_beat_torch && matrices) {
+    const auto wins = [&] { return is_clear_win(pointwise::sizes_of(p, *matrices), facts); };
+    if (const Reason reason = judge_product(facts, wins)) return reason;
+  } else if (must_beat_torch && !backend().decide(Decision::kTake, conv::beats_torch(p, facts))) {
+    return why_lost(Op::kConvolution, facts, kThinOrSmall);
   }
   const Tensor d = new_result();
   const bool had_room =

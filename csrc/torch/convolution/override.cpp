@@ -2,7 +2,6 @@
 #include <ATen/Context.h>
 #include <ATen/ops/convolution_backward.h>
 
-#include "plan/costs/choices.h"
 #include "torch/common/route.h"
 #include "torch/convolution/convolution.h"
 
@@ -33,8 +32,8 @@ struct LayerCall {
     if (!input.defined() || !weight.defined()) return kUnusual;
     if (!layer.is_float32()) return kNotFloat32;
     if (!is_served(input.device())) return kUnusual;
-    const Device& facts = backend().facts(input.device());
-    if (!facts.meets(conv::kNeeds) || !is_measured(Op::kConvolution, facts)) return kOtherGpu;
+    if (const Reason reason = judge_gpu(backend().facts(input.device()), conv::kNeeds))
+      return reason;
     // TF32 is cuDNN's default, so it does not warn. Without cuDNN, torch's are products in cuBLAS.
     if (uses_cudnn && cudnn_may_use_tf32 && !tf32_is_overridden()) return kCudnnTf32;
     if (!uses_cudnn && user_allows_tf32()) return kTf32;

@@ -56,6 +56,13 @@ std::optional<Matrices> as_product(const conv::Problem& p, const Device& facts) 
   return pays ? by_image : std::nullopt;
 }
 
+Problem sizes_of(const conv::Problem& p, const Matrices& m) {
+  int64_t rows = m.rows, cols = p.out_channels, depth = p.in_channels;
+  if (p.result == Result::kInput) std::swap(cols, depth);
+  if (p.result == Result::kWeight) std::swap(rows, depth);
+  return dense_problem(m.count * p.groups, rows, cols, depth);
+}
+
 bool multiply(const Convolution& c, const Matrices& m, const Tensor& result) {
   const int64_t groups = c.geometry.groups;
   const auto tensor = [&](Result which) { return which == c.result() ? result : c[which]; };

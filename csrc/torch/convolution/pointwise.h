@@ -13,6 +13,9 @@ struct Matrices {
 // None unless the sum is one batch of products of the tensors as they lie, and that pays.
 std::optional<Matrices> as_product(const conv::Problem& p, const Device& facts);
 
+// That product, for estimates.
+Problem sizes_of(const conv::Problem& p, const Matrices& matrices);
+
 // False if the GPU has no room for it.
 bool multiply(const Convolution& c, const Matrices& m, const Tensor& result);
 

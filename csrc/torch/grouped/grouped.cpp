@@ -17,23 +17,22 @@ namespace sgemm {
 namespace {
 
 constexpr const char* kGroupedGot = "sgemm.grouped_mm: got ";
-constexpr Reason kNoTensorCores = "the GPU has no tensor cores that beat float32 FMA";
 
 template <class T>
 View<T> view_of(T* data, const Tensor& x) {
   return {data, x.stride(-2), x.stride(-1), x.dim() == 3 ? x.stride(0) : 0};
 }
 
-GroupedProblem problem_of(const Tensor& a, const Tensor& b, const Tensor& ends, const Tensor& d) {
+GroupedProblem problem_of(const Tensor& a, const Tensor& b, const Tensor& ends, Output d) {
   GroupedProblem p{a.dim() == b.dim() ? GroupedAxis::kDepth : GroupedAxis::kRows,
                    ends.size(0),
-                   d.size(-2),
-                   d.size(-1),
+                   a.size(-2),
+                   b.size(-1),
                    a.size(-1),
                    ends.const_data_ptr<int32_t>(),
                    view_of(a.const_data_ptr<float>(), a),
                    view_of(b.const_data_ptr<float>(), b),
-                   view_of(d.mutable_data_ptr<float>(), d)};
+                   d};
   if (a.dim() == 3) {  // groups of columns are the transposed product's groups of rows
     std::swap(p.m, p.n);
     p.a = std::exchange(p.b, p.a.transposed()).transposed();
@@ -43,7 +42,7 @@ GroupedProblem problem_of(const Tensor& a, const Tensor& b, const Tensor& ends, 
 }
 
 void multiply_groups(const Tensor& a, const Tensor& b, const Tensor& ends, const Tensor& d) {
-  const GroupedProblem problem = problem_of(a, b, ends, d);
+  const GroupedProblem problem = problem_of(a, b, ends, view_of(d.mutable_data_ptr<float>(), d));
   Stream stream({&a, &b, &ends, &d});
   GroupedPlan plan = plan_groups(problem, stream.context().device, scratch_left());
   if (!stream.reserve(plan.workspace_bytes)) {
@@ -132,12 +131,22 @@ Tensor GroupedProduct::new_result() const {
 }
 
 Reason GroupedProduct::coverage() const {
-  if (!is_served(a.device())) return kNoTensorCores;
+  if (!is_served(a.device())) return kSlowTensorCores;
   const Device& facts = backend().facts(a.device());
-  if (facts.code_capability == 0) return kNoCode;
-  if (!runs_groups(facts)) return kNoTensorCores;
+  if (const Reason reason = judge_gpu(facts, {kTf32Mma})) return reason;
+  if (!runs_groups(facts)) return kSlowTensorCores;
   const int64_t largest = std::max({a.size(-2), a.size(-1), b.size(-1), offs.numel()});
   return largest > std::numeric_limits<int>::max() ? kEmptyOrHuge : kTaken;
+}
+
+Reason GroupedProduct::judge() const {
+  if (const Reason reason = coverage()) return reason;
+  const Device& facts = backend().facts(a.device());
+  return judge_product(facts, [&] {
+    if (a.numel() == 0 || b.numel() == 0 || offs.numel() == 0) return false;
+    const int64_t row = round_up(b.size(-1), 4), matrix = a.dim() == b.dim() ? a.size(-2) * row : 0;
+    return is_clear_win(problem_of(a, b, offs, {nullptr, row, 1, matrix}), facts);
+  });
 }
 
 Tensor GroupedProduct::run() const {
@@ -151,7 +160,7 @@ Tensor GroupedProduct::run() const {
     multiply_each_group(*this, d);
   } else {
     const Tensor ends = (offs.device() == a.device() ? offs : offs.to(a.device())).contiguous();
-    const int64_t slice = slice_length(problem_of(a, b, ends, d), backend().facts(a.device()));
+    const int64_t slice = slice_length(problem_of(a, b, ends, {}), backend().facts(a.device()));
     if (slice == 0 || !multiply_in_slices(a, b, ends, slice, d)) multiply_groups(a, b, ends, d);
   }
   return d;

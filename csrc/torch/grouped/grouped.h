@@ -22,6 +22,8 @@ struct GroupedProduct {
 
   // kTaken, or why the grouped kernels cannot compute it.
   Reason coverage() const;
+  // The same, or why enable() leaves them to torch though they could.
+  Reason judge() const;
 
   Tensor run() const;
 };

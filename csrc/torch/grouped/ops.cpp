@@ -86,7 +86,7 @@ Tensor grouped_override(const Route<Tensor>& route, const Tensor& a, const Tenso
     if (a.scalar_type() != at::kFloat) return kNotFloat32;
     product.check();
     if (user_allows_tf32()) return kTf32;
-    return product.offs.defined() ? product.coverage() : kTaken;
+    return product.offs.defined() ? product.judge() : kTaken;
   };
   return route(judge, [&]() -> Tensor {
     if (product.offs.defined()) return product.run();

@@ -12,17 +12,25 @@
 
 namespace sgemm::linalg {
 
+// Tensor cores sum in short chunks. "invariant" runs tf32x3 wherever that is fast, and needs no
+// workspace.
+inline Choice with_short_sums(const Problem& p, const Device& facts) {
+  const auto runs_fma = [&](Choice choice) {
+    return remembered_plan({p, choice}, facts).kernel->arithmetic == Arithmetic::kFloat32;
+  };
+  if (!has_fast_tensor_cores(facts) || !runs_fma({})) return {};
+  const Choice invariant{Policy::kInvariant};
+  return runs_fma(invariant) ? Choice{Policy::kNamed, find_kernel("fp16x3")} : invariant;
+}
+
 // The list must outlive them.
 inline Steps steps_on(Operands tensors) {
+  const Device& facts = backend().facts(tensors[0]->device());
   const auto launch = [tensors](const auto& step) { Stream(tensors).launch(step); };
-  const auto multiply = [tensors](Problem p, Sums sums) {
-    // Tensor cores sum in short chunks, and "invariant" always runs on them.
-    const Device& facts = backend().facts(tensors[0]->device());
-    const bool avoids_fma = sums == Sums::kShort &&
-                            remembered_plan({p}, facts).kernel->arithmetic == Arithmetic::kFloat32;
-    launch_problem(p, {avoids_fma ? Policy::kInvariant : Policy::kAuto}, tensors);
+  const auto multiply = [tensors, &facts](Problem p, Sums sums) {
+    launch_problem(p, sums == Sums::kShort ? with_short_sums(p, facts) : Choice{}, tensors);
   };
-  return {multiply, launch, launch, launch, backend().leaf_order()};
+  return {multiply, launch, launch, launch, std::min(backend().leaf_order(), largest_leaf(facts))};
 }
 
 inline int64_t count_matrices(const Tensor& x) { return x.numel() / (x.size(-2) * x.size(-1)); }

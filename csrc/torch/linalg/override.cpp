@@ -2,6 +2,7 @@
 #include <ATen/ExpandUtils.h>
 
 #include "plan/costs/choices.h"
+#include "torch/common/enable.h"
 #include "torch/common/route.h"
 #include "torch/common/torch_private.h"
 #include "torch/linalg/lowering.h"
@@ -53,6 +54,9 @@ int64_t shortest_run(const SolverCall& call, at::IntArrayRef sizes) {
   return c10::multiply_integers(batch_sizes);
 }
 
+// With more right-hand sides, cuBLAS's batched solver overflows a grid, and is silently wrong.
+bool torch_is_wrong(const linalg::Sizes& s) { return s.batch > 1 && s.columns > 8 * 65535; }
+
 // kTaken, or why the call is left to torch, which refuses an invalid one in its own words.
 Reason judge(const SolverCall& call, const Attempt& attempt) {
   const Tensor& a = call.a;
@@ -70,9 +74,8 @@ Reason judge(const SolverCall& call, const Attempt& attempt) {
     return kUnusual;
   }
   const Device& facts = backend().facts(a.device());
-  if (!facts.meets(linalg::kNeeds)) return kOtherGpu;
+  if (const Reason reason = judge_gpu(facts, linalg::kNeeds)) return reason;
   if (!attempt.is_by_name) {
-    if (!is_measured(Op::kSolver, facts)) return kOtherGpu;
     if (const Reason reason = judge_tf32()) return reason;
   }
   const int64_t batch = c10::multiply_integers(batch_sizes);
@@ -80,7 +83,12 @@ Reason judge(const SolverCall& call, const Attempt& attempt) {
   const auto [least, most] = std::minmax({batch, a.size(-1), columns});
   if (least == 0 || most > INT32_MAX) return kEmptyOrHuge;
   const linalg::Sizes whole{batch, a.size(-1), columns, shortest_run(call, sizes)};
-  return backend().decide(Decision::kTake, linalg::beats_torch(whole, facts)) ? kTaken : kSmall;
+  if (torch_is_wrong(whole)) return kTaken;
+  if (!has_fast_tensor_cores(facts)) return kSlowTensorCores;
+  const bool is_won =
+      linalg::beats_torch(whole, facts) &&
+      (attempt.is_by_name || is_measured(Op::kSolver, facts) || is_clear_win(whole, facts));
+  return backend().decide(Decision::kTake, is_won) ? kTaken : why_lost(Op::kSolver, facts);
 }
 
 template <class Result, class Run>
@@ -159,6 +167,11 @@ Tensor& invert_out(const Route<Tensor&>& route, const Tensor& a, bool upper, Ten
 constexpr Line solver_line(const char* name) { return {name, kNeedsAuto, kNoWorkspace, true}; }
 
 }  // namespace
+
+bool may_take_solver(int64_t order, int64_t columns) {
+  const linalg::Sizes batch{2, order, columns, 2};
+  return torch_is_wrong(batch) || backend().decide(Decision::kTake, linalg::beats_torch(batch));
+}
 
 void override_solvers() {
   static const Line factors = solver_line("cholesky"), triangles = solver_line("solve_triangular"),

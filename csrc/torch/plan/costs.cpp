@@ -17,6 +17,7 @@ void bind_costs(pybind11::module_& module) {
       .def_property_readonly("terms", &Model::terms)
       .def("is_fitted", &Model::is_fitted)
       .def("weights", &Model::weights)
+      .def("borrowed_weights", &Model::borrowed_weights)
       .def("set_weights", [](Model& model, const Device& device, const std::vector<double>& some) {
         Amounts weights{};
         for (size_t i = 0; i < some.size(); ++i) weights.at(i) = some[i];
@@ -34,11 +35,15 @@ void bind_costs(pybind11::module_& module) {
       .def_readonly("verdict", &Contest::verdict)
       .def("is_won", &Contest::is_won);
   py::enum_<Op>(module, "Op")
+      .value("products", Op::kProduct)
       .value("complex", Op::kComplexProduct)
       .value("attention", Op::kAttention)
       .value("convolutions", Op::kConvolution)
       .value("solvers", Op::kSolver);
   module.def("thresholds_of", &thresholds_of, py::return_value_policy::reference);
+  module.def("weights_name", &weights_name);
+  module.def("takes_every_product", &takes_every_product);
+  module.attr("CLEAR_MARGIN") = kClearMargin;
 
   module.def("complex_contest", [](double terms, int64_t entries, size_t copied, const Device& x) {
     return complex_contest({terms, entries, copied}, x);

@@ -9,6 +9,7 @@
 #include "gemm/fp16x3/fp16x3.h"
 #include "plan/execute.h"
 #include "plan/grouped.h"
+#include "runtime/probe.h"
 #include "runtime/runtime.h"
 
 namespace sgemm {
@@ -33,13 +34,41 @@ ViewTuple view_of(const Problem& problem) {
           view.batch_stride};
 }
 
+// In the order of TensorSums.
+constexpr std::array<std::string_view, 4> kNamesOfSums{"unprobed", "unknown", "Ampere", "Hopper"};
+
+// Without a name for its sums, it adds as GPUs of that capability are known to.
+Device invented(std::string name, int index, int capability, int code_capability, bool has_wgmma,
+                int sm_count, size_t shared_per_block, size_t shared_per_sm, size_t l2_bytes,
+                double fma_flops, double tensor_ratio, double float64_ratio,
+                std::optional<std::string> sums, double bytes_per_second, int cluster_blocks) {
+  const auto found = std::find(kNamesOfSums.begin(), kNamesOfSums.end(),
+                               sums.value_or(capability < 90 ? "Ampere" : "Hopper"));
+  if (found == kNamesOfSums.end()) throw py::value_error("no such tensor_sums: " + *sums);
+  return {name,
+          index,
+          capability,
+          code_capability,
+          has_wgmma,
+          sm_count,
+          shared_per_block,
+          shared_per_sm,
+          l2_bytes,
+          fma_flops,
+          tensor_ratio,
+          float64_ratio,
+          static_cast<TensorSums>(found - kNamesOfSums.begin()),
+          bytes_per_second,
+          cluster_blocks};
+}
+
 void bind_device(py::module_& module) {
   py::class_<Device>(module, "Device")
-      .def(py::init<std::string, int, int, int, bool, int, size_t, size_t, size_t, double, double,
-                    double, int>(),
-           py::kw_only(), "name"_a, "index"_a = 0, "capability"_a, "code_capability"_a,
-           "has_wgmma"_a, "sm_count"_a, "shared_per_block"_a, "shared_per_sm"_a, "l2_bytes"_a,
-           "fma_flops"_a, "tensor_ratio"_a, "bytes_per_second"_a, "cluster_blocks"_a = 1)
+      .def(py::init(&invented), py::kw_only(), "name"_a, "index"_a = 0, "capability"_a,
+           "code_capability"_a, "has_wgmma"_a, "sm_count"_a, "shared_per_block"_a,
+           "shared_per_sm"_a, "l2_bytes"_a, "fma_flops"_a, "tensor_ratio"_a,
+           "float64_ratio"_a = 0.5, "tensor_sums"_a = py::none(), "bytes_per_second"_a,
+           "cluster_blocks"_a = 1)
       .def_readonly("name", &Device::name)
       .def_readonly("index", &Device::index)
       .def_property_readonly("architecture", [](const Device& x) { return x.architecture().name; })
@@ -52,6 +81,10 @@ void bind_device(py::module_& module) {
       .def_readonly("l2_bytes", &Device::l2_bytes)
       .def_readonly("fma_flops", &Device::fma_flops)
       .def_readonly("tensor_ratio", &Device::tensor_ratio)
+      .def_readonly("float64_ratio", &Device::float64_ratio)
+      .def_property_readonly(
+          "tensor_sums",
+          [](const Device& x) { return kNamesOfSums[static_cast<int>(x.tensor_sums)]; })
       .def_readonly("bytes_per_second", &Device::bytes_per_second)
       .def_readonly("cluster_blocks", &Device::cluster_blocks);
 }
@@ -62,7 +95,8 @@ void bind_kernel_table(py::module_& module) {
           "tile", [](const Variant& v) { return py::make_tuple(v.tile.m, v.tile.n, v.tile.k); })
       .def_property_readonly("matrices", [](const Variant& v) { return v.tile.matrices; })
       .def_readonly("resident_blocks", &Variant::resident_blocks)
-      .def_readonly("shared_bytes", &Variant::shared_bytes);
+      .def_readonly("shared_bytes", &Variant::shared_bytes)
+      .def("runs_on", [](const Variant& v, const Device& x) { return x.meets(v.needs()); });
   py::class_<Kernel>(module, "Kernel")
       .def_readonly("name", &Kernel::name)
       .def_readonly("idea", &Kernel::idea)
@@ -191,9 +225,10 @@ void bind_runtime(py::module_& module) {
       .def_readonly("local_bytes", &LaunchReport::local_bytes)
       .def_readonly("resident_blocks", &LaunchReport::resident_blocks);
   module.def("report_launches", &report_launches);
-  module.def(
-      "device_facts", [](int index) { return &device_facts(index, nullptr); },
-      py::return_value_policy::reference);
+  module.def("probe_tensor_cores", [](const Device& device) {
+    const auto [sums, clocks] = probe_tensor_cores(device);
+    return py::make_tuple(sums.fraction_bits, sums.step, sums.truncates, clocks);
+  });
   module.def(
       "execute",
       [](const Problem& problem, const Plan& plan, const Device& device, uintptr_t stream,

@@ -34,18 +34,38 @@ Reason judge_tensors(const AtenProduct& p, const Tensor* out) {
   return p.activation != Activation::kNone && p.a.is_complex() ? kUnusual : kTaken;
 }
 
+// aten's products have at most one batch dimension.
+Problem problem_for_estimates(const Product& p) {
+  const auto view = [](const Tensor& x) {
+    return Input{x.const_data_ptr<float>(), stride_of(x, -2), stride_of(x, -1), stride_of(x, -3)};
+  };
+  Problem problem =
+      dense_problem(p.a.dim() > 2 ? p.a.size(0) : 1, p.a.size(-2), p.b.size(-1), p.a.size(-1));
+  problem.a = view(p.a), problem.b = view(p.b);
+  return problem;
+}
+
+// Only "auto" asks whether a product is worth taking.
+Reason judge_gain(const Call& call, const Device& facts) {
+  const Product& p = call.product();
+  if (const Reason reason = judge_gpu(facts)) return reason;
+  if (facts.architecture().cublas_emulates && torch_private::cublas_is_asked_to_emulate()) {
+    return kEmulated;
+  }
+  if (!p.a.is_complex()) {
+    return judge_product(facts, [&] { return is_clear_win(problem_for_estimates(p), facts); });
+  }
+  const bool is_won = is_worth_taking(p, call.entries(), facts);
+  return is_won ? kTaken : why_lost(Op::kComplexProduct, facts, kSlowComplex);
+}
+
 // kTaken, or why a valid call is better left to torch.
 Reason judge(const Call& call, const Attempt& attempt) {
   const Tensor& a = call.product().a;
   if (const Reason reason = judge_code(a.device())) return reason;
   if (const Reason reason = judge_tf32()) return reason;
   if (attempt.choice.policy == Policy::kAuto) {
-    const Device& facts = backend().facts(a.device());
-    if (facts.architecture().cublas_emulates && torch_private::cublas_is_asked_to_emulate())
-      return kEmulated;
-    if (a.is_complex() && !is_worth_taking(call.product(), call.entries(), facts)) {
-      return kSlowComplex;
-    }
+    if (const Reason reason = judge_gain(call, backend().facts(a.device()))) return reason;
   }
   const bool is_full = a.is_complex() && attempt.torch_may_stand_in() &&
                        !may_have_room(kSmallestComplexPanel, a.device());

@@ -2,6 +2,8 @@
 
 #include <pybind11/functional.h>
 
+#include <mutex>
+
 #include "torch/common/route.h"
 #include "torch/testing/launch_records.h"
 
@@ -19,6 +21,7 @@ struct Adjustments {
   std::map<Decision, Answer> answers;
   size_t scratch_cap;
   int64_t leaf_order;
+  size_t shared_bytes;  // the most that a block may have; a launch that asks for more fails
 };
 
 // The GPU, with Adjustments.
@@ -36,13 +39,32 @@ class Adjusted : public Backend {
   }
   size_t scratch_cap() const override { return adjustments.scratch_cap; }
   int64_t leaf_order() const override { return adjustments.leaf_order; }
+
+  const Device& facts(c10::Device device) const override { return held(Backend::facts(device)); }
+  Context context(c10::Device device) const override {
+    const Context whole = Backend::context(device);
+    return {held(whole.device), whole.stream};
+  }
+
+ private:
+  // Remembered plans outlive a back end, so its facts do too.
+  const Device& held(const Device& whole) const {
+    const size_t bytes = adjustments.shared_bytes;
+    if (whole.shared_per_block <= bytes) return whole;
+    static std::mutex mutex;
+    static auto& smaller = *new std::map<std::pair<const Device*, size_t>, Device>;
+    const std::lock_guard<std::mutex> lock(mutex);
+    const auto [found, is_new] = smaller.try_emplace({&whole, bytes}, whole);
+    Device& device = found->second;
+    if (is_new) device.shared_per_sm -= std::exchange(device.shared_per_block, bytes) - bytes;
+    return device;
+  }
 };
 
 // Serves the CPU's tensors as if they were on an invented GPU, and hands each launch to Python. See
 // tests/support/backend.py.
 class StandIn final : public Adjusted {
  public:
-  // Remembered plans outlive it, so its facts do too.
   StandIn(const Adjusted& like, const Device& facts, py::object kernels)
       : Adjusted(like.adjustments, c10::kCPU), facts_(*new Device(facts)), kernels_(kernels) {}
 
@@ -97,16 +119,19 @@ class StandIn final : public Adjusted {
   mutable Span last_workspace_;
 };
 
-Adjusted adjusted(Answer take, Answer take_depthwise, Answer span_images, Answer unfuse,
-                  Answer copy, size_t scratch_cap, int64_t leaf_order) {
+Adjusted adjusted(Answer take, Answer take_product, Answer take_depthwise, Answer span_images,
+                  Answer unfuse, Answer copy, size_t scratch_cap, int64_t leaf_order,
+                  size_t shared_bytes) {
   if (leaf_order < 1 || leaf_order > linalg::kLeafOrder) throw py::value_error("no such leaf");
   return Adjusted({{{Decision::kTake, take},
+                    {Decision::kTakeProduct, take_product},
                     {Decision::kTakeDepthwise, take_depthwise},
                     {Decision::kSpanImages, span_images},
                     {Decision::kUnfuse, unfuse},
                     {Decision::kCopy, copy}},
                    scratch_cap,
-                   leaf_order});
+                   leaf_order,
+                   shared_bytes});
 }
 
 // As if aten's op took one tensor and gave one, which shows what becomes of an op that torch lacks.
@@ -121,10 +146,10 @@ void override_as_unary(const std::string& op) {
 void bind_testing(py::module_& module) {
   module.attr("LEAF_ORDER") = linalg::kLeafOrder;
   py::class_<Adjusted>(module, "Backend")
-      .def(py::init(&adjusted), py::kw_only(), "take"_a = py::none(),
+      .def(py::init(&adjusted), py::kw_only(), "take"_a = py::none(), "take_product"_a = py::none(),
            "take_depthwise"_a = py::none(), "span_images"_a = py::none(), "unfuse"_a = py::none(),
            "copy"_a = py::none(), "scratch_cap"_a = kWorkspaceCap,
-           "leaf_order"_a = linalg::kLeafOrder);
+           "leaf_order"_a = linalg::kLeafOrder, "shared_bytes"_a = SIZE_MAX);
   py::class_<StandIn, Adjusted>(module, "StandIn")
       .def(py::init<const Adjusted&, const Device&, py::object>());
   // None is the GPU itself. The caller keeps the other alive for as long as any thread may use it.

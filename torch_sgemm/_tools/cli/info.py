@@ -1,4 +1,4 @@
-"""The `info` command: what a bug report needs."""
+"""The `info` command: what each GPU will get, and what a bug report needs."""
 
 import argparse
 import platform
@@ -7,8 +7,13 @@ import torch
 
 from torch_sgemm._extension import _C, BUILD
 
+from .. import plans
 from ..bench import gpu
 from ..bench.display import Table
+from ..ops import OPS
+
+_LARGE = 8192  # each size of the product whose gain is predicted
+_REFIT = "python -m benchmarks.costs refit"
 
 
 def run(options: argparse.Namespace) -> int:
@@ -31,6 +36,8 @@ def run(options: argparse.Namespace) -> int:
     lines += [(f"GPU {card.facts.index}", _describe(card)) for card in cards]
     for name, value in lines if cards else [*lines, ("GPU", f"none: {reason}")]:
         print(f"{name:12} {value}")
+    for card in cards:
+        _print_prospects(card.facts)
 
     print()
     table = Table(["kernel", "arithmetic", "usable", "idea"], left=range(4))
@@ -55,3 +62,39 @@ def _describe(card: gpu.Gpu) -> str:
         f"{card.properties.total_memory / 2**30:.0f} GiB, {facts.l2_bytes / 2**20:.0f} MiB of L2; "
         f"this build has {code if facts.code_capability else 'no code for it'}"
     )
+
+
+def _print_prospects(facts: plans.Device) -> None:
+    print(
+        f"\nGPU {facts.index} has {facts.shared_per_block >> 10} KiB of shared memory for a block."
+    )
+    if facts.tensor_sums in ("Ampere", "Hopper"):
+        print(
+            f"Its tensor cores have {2 * facts.tensor_ratio:.3g} times FMA's peak in float16, "
+            f"and add as {facts.tensor_sums}'s do."
+        )
+    obstacles = plans.obstacles(facts, under_enable=True)
+    table, has_unfitted = Table(["op", "under enable()"], left=(0, 1)), False
+    for op in OPS:
+        is_product = op in ("products", "grouped")
+        is_fitted = _C.thresholds_of(getattr(_C.Op, "products" if is_product else op)).is_fitted(
+            facts
+        )
+        has_unfitted |= not is_fitted
+        if why := obstacles[op]:
+            table.add(op, f"left to torch, because {why}")
+        elif is_product and _C.takes_every_product(facts):
+            table.add(op, "taken")
+        else:
+            margin = "" if is_fitted and not is_product else f" by {_C.CLEAR_MARGIN}x"
+            table.add(op, f"taken where it is predicted to win{margin}")
+    table.print()
+    if not obstacles["products"]:
+        x, y = torch.empty(2, _LARGE, _LARGE, device="meta")
+        best, in_fma = (_C.plan(plans.problem(x, y, y), facts, name) for name in ("auto", "ieee"))
+        print(
+            f"A product of {_LARGE}^3 would run {plans.describe(best)}, at a predicted "
+            f"{in_fma.seconds / best.seconds:.1f}x the speed of float32 FMA."
+        )
+    if has_unfitted and facts.code_capability:
+        print(f"To measure this GPU and fit the planner to it, in the source folder: {_REFIT}")

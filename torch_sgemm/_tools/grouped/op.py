@@ -7,8 +7,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_sgemm._extension import _C
-
 from .. import plans
 from ..draw import Draw
 from ..products.inputs import Inputs
@@ -93,6 +91,3 @@ class GroupedOp(ProductOp):
 
     def plan(self, inputs: Inputs, contender: str, facts: plans.Device) -> str:
         return ""
-
-    def runs_on(self, facts: plans.Device) -> bool:
-        return any(x.uses_tensor_cores and not x.why_unusable(facts) for x in _C.kernel_table())

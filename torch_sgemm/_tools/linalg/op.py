@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from torch_sgemm.linalg import _by_name
 
-from .. import plans
 from ..layouts import OF_MATRICES
 from ..protocol import Device, HardInput, Op, OpShape, Outputs, of_cases, of_families
 from ..sizes import log_uniform, parse_sizes
@@ -22,7 +21,6 @@ SUITE = [
     "cholesky_inverse:8192",
 ]
 MOST_FLOPS, MOST_BYTES = 1e11, 1 << 28  # of a random shape
-_SHARED_BYTES = 162 << 10  # that the leaves need
 
 
 @dataclass(frozen=True)
@@ -116,11 +114,8 @@ class SolverOp(Op[SolverShape, Inputs]):
         return (case if family == "normal" else case.but(family=family)).inputs(device)
 
     def by_name(self, inputs: Inputs) -> Outputs:
-        """What enable() runs on Hopper, which is torch's own where ours would lose."""
+        """It is torch's own where ours would lose."""
         return _by_name(inputs.run)
 
     def through_torch(self, inputs: Inputs) -> Outputs:
         return inputs.run()
-
-    def runs_on(self, facts: plans.Device) -> bool:
-        return bool(facts.shared_per_block >= _SHARED_BYTES)

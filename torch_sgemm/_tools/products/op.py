@@ -95,6 +95,3 @@ class ProductOp(Op[Shape, Inputs]):
 
     def plan(self, inputs: Inputs, contender: str, facts: plans.Device) -> str:
         return plans.describe(inputs.candidates(contender, facts)[0])
-
-    def runs_on(self, facts: plans.Device) -> bool:
-        return True
