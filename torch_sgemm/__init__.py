@@ -15,6 +15,7 @@ from ._enable import disable, enable, is_enabled
 from ._freeze import freeze, unfreeze
 from ._grouped import grouped_mm
 from ._inspect import explain, kernels
+from ._tools.observe.compare import compare
 from .functional import addmm, baddbmm, bmm, linear, matmul, mm, mv, transpose
 
 __version__ = "0.1.0"
@@ -23,6 +24,7 @@ __all__ = [
     "addmm",
     "baddbmm",
     "bmm",
+    "compare",
     "conv1d",
     "conv2d",
     "conv3d",

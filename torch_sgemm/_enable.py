@@ -1,13 +1,12 @@
 """enable() and disable(): our kernels behind torch's own ops, for the whole process."""
 
-import contextlib
 import functools
 import inspect
 import re
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
@@ -48,26 +47,18 @@ def _counts_so_far() -> Counter[tuple[str, str]]:
     return Counter(_C.override_counts())
 
 
-@contextlib.contextmanager
-def _block(kernel: str) -> Iterator[None]:
-    request = _switch.Request(kernel, is_block=True)
-    _switch.add(request)
-    try:
-        yield
-    finally:
-        _switch.withdraw(request)
-
-
 class Enabled:
     """Counts products since the `enable()` that made it. As a context manager, it ends by
     restoring what was in force before that call, and its counts stop there. As a decorator, it
     restores that at once, and holds during each call of the function."""
 
-    def __init__(self, kernel: str) -> None:
-        self._kernel = kernel
+    _verifier: Any = None  # which an older pickle lacks
+
+    def __init__(self, kernel: str, verifier: Any = None) -> None:
+        self._kernel, self._verifier = kernel, verifier
         self._start = _counts_so_far()
         self._end: Counter[tuple[str, str]] | None = None
-        self._request = _switch.Request(kernel, weakref.ref(self))
+        self._request = _switch.Request(kernel, weakref.ref(self), verifier=verifier)
         _switch.add(self._request)
 
     def _counts(self) -> Counter[tuple[str, str]]:
@@ -91,7 +82,8 @@ class Enabled:
         return self._products(are_taken=False)
 
     def report(self) -> str:
-        """For each op: the calls taken, the calls left to torch, and why."""
+        """For each op: the calls taken, the calls left to torch, and why; and with `verify`,
+        our errors and torch's."""
         counts, lines = self._counts(), []
         for op in sorted({op for op, _ in counts}):
             left = [(n, why) for (name, why), n in counts.most_common() if name == op and why]
@@ -101,6 +93,8 @@ class Enabled:
         lines = lines or ["No product of CUDA tensors was called."]
         unknown = [f"{op} as we know it, so its calls are torch's" for op in _C.missing_ops()]
         lines += [f"This torch has no {what}." for what in unknown + MISSING]
+        if self._verifier and counts:
+            lines += ["", str(self._verifier)]
         return "\n".join(lines)
 
     def __enter__(self) -> "Enabled":
@@ -120,29 +114,31 @@ class Enabled:
                 "enable: got an async generator to decorate, but takes any other function. "
                 "Write `with enable():` inside it"
             )
+        block = functools.partial(_switch.block, self._kernel, self._verifier)
         if not inspect.iscoroutinefunction(function):
-            return cast(_Function, context_decorator(lambda: _block(self._kernel), function))
+            return cast(_Function, context_decorator(block, function))
 
         @functools.wraps(function)
         async def awaited(*arguments: Any, **keywords: Any) -> Any:
-            with _block(self._kernel):
+            with block():
                 return await function(*arguments, **keywords)
 
         return cast(_Function, awaited)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy switches nothing on until it is entered."""
-        return self.__dict__ | {"_request": _switch.Request(self._kernel)}
+        return self.__dict__ | {"_request": _switch.Request(self._kernel, verifier=self._verifier)}
 
     def __repr__(self) -> str:
         return f"Enabled(taken={self.taken}, passed_on={self.passed_on})"
 
 
-def enable(kernel: str = "auto") -> Enabled:
+def enable(kernel: str = "auto", *, verify: bool = False) -> Enabled:
     """Sends float32 and complex64 CUDA products, on every thread, to our kernels, and with
     "auto" float32 attention, convolutions, grouped products and solvers too.
 
-    It is a statement, a context manager or a decorator.
+    It is a statement, a context manager or a decorator. With `verify`, a sample of the calls is
+    checked against float64.
     """
     if not isinstance(kernel, str):
         hint = "As a decorator, write @enable()" if callable(kernel) else "disable() switches off"
@@ -152,7 +148,11 @@ def enable(kernel: str = "auto") -> Enabled:
         _warn_if_unmeasured()
     else:
         _warn_once_cuda_starts()
-    return Enabled(kernel)
+    if not verify:
+        return Enabled(kernel)
+    from ._tools.observe.verify import Verifier  # which needs all of this package
+
+    return Enabled(kernel, Verifier())
 
 
 def disable() -> None:

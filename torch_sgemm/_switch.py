@@ -4,11 +4,14 @@ Each `enable()` and `disable()` adds a request to one list, and the latest reque
 that ends withdraws its own request, so it never restores one that has ended in the meantime.
 """
 
+import contextlib
 import itertools
 import os
 import threading
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from ._extension import _C
 
@@ -18,6 +21,7 @@ class Request:
     kernel: str | None  # None for torch's own
     owner: weakref.ref[object] | None = None  # while it lives, it may still begin a block
     is_block: bool = False
+    verifier: Any = None  # with verify=True
     thread: int = field(default_factory=threading.get_ident)
 
     @property
@@ -28,6 +32,7 @@ class Request:
 
 _lock = threading.RLock()  # the garbage collector may end a generator's block at any time
 _requests: list[Request] = []
+_verifiers: list[Any] = []  # the latest request's, and those of all open blocks
 
 
 def _renew_lock() -> None:
@@ -48,6 +53,20 @@ def current_kernel() -> str | None:
         return _requests[-1].kernel if _requests else None
 
 
+def check(*call: Any) -> float:
+    """The binding calls this; see csrc/torch/common/sample.h."""
+    return min((verifier.check(*call) for verifier in _verifiers), default=0)
+
+
+def _apply() -> None:
+    global _verifiers
+    in_force = [x.verifier for x in _requests if x.verifier and (x.is_block or x is _requests[-1])]
+    if in_force != _verifiers:
+        _verifiers = in_force
+        _C.set_sampling(bool(in_force))
+    _C.override_aten(current_kernel())
+
+
 def add(request: Request) -> None:
     with _lock:
         if request in _requests:
@@ -58,7 +77,7 @@ def add(request: Request) -> None:
             if earlier.is_statement and later.is_statement:
                 _requests.remove(earlier)
         _requests.append(request)
-        _C.override_aten(request.kernel)
+        _apply()
 
 
 def withdraw(request: Request) -> None:
@@ -70,4 +89,14 @@ def withdraw(request: Request) -> None:
             if request.is_block and later.thread == request.thread and not later.is_block:
                 _requests.remove(later)
         _requests.remove(request)
-        _C.override_aten(current_kernel())
+        _apply()
+
+
+@contextlib.contextmanager
+def block(kernel: str | None, verifier: Any = None) -> Iterator[None]:
+    request = Request(kernel, is_block=True, verifier=verifier)
+    add(request)
+    try:
+        yield
+    finally:
+        withdraw(request)

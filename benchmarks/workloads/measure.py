@@ -2,18 +2,18 @@
 
 import contextlib
 import gc
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
 
 import torch_sgemm
+from torch_sgemm._tools.observe import kernel_classes
+from torch_sgemm._tools.observe.compare import timed
+from torch_sgemm._tools.observe.profiler import profile_of
 
-from . import PROGRAMS, kernel_classes, reference
-from .program import Step, seeded
+from . import PROGRAMS, reference
+from .program import seeded
 from .results import ENABLED, TORCH, Row
 
 _WARM_UPS = 2  # TorchScript, which e3nn uses, optimises in its second call
@@ -25,18 +25,7 @@ class Settings(NamedTuple):
     rounds: int
 
 
-# enable() goes first: it does not reach attention that was compiled before its first call.
 _WAYS: dict[str, Callable] = {ENABLED: torch_sgemm.enable, TORCH: contextlib.nullcontext}
-
-
-def _wall_seconds(step: Step, device: torch.device) -> float:
-    """Not the GPU's own clock, as for single ops: a program's time includes the host's."""
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    step()
-    synchronize()
-    return time.perf_counter() - start
 
 
 def times(row: Row, settings: Settings) -> None:
@@ -45,7 +34,7 @@ def times(row: Row, settings: Settings) -> None:
     for _ in range(_WARM_UPS + settings.rounds):
         for way, context in _WAYS.items():
             with context():
-                samples[way].append(_wall_seconds(step, settings.device))
+                samples[way].append(timed(step)[0])
     row.samples = {way: seconds[_WARM_UPS:] for way, seconds in samples.items()}
 
 
@@ -62,22 +51,19 @@ def errors(row: Row, settings: Settings) -> None:
 
 def kernels(row: Row, settings: Settings) -> None:
     step = seeded(PROGRAMS[row.name].build, row.sizes, settings.device)
-    kind = settings.device.type.upper()
     with torch_sgemm.enable():
         for _ in range(_WARM_UPS):
-            _wall_seconds(step, settings.device)
-    activities = [getattr(ProfilerActivity, kind)]
-    with torch_sgemm.enable() as counts, profile(activities=activities, acc_events=True) as trace:
-        _wall_seconds(step, settings.device)
-    busy = kernel_classes.busy_seconds(
-        (event.time_range.start / 1e6, event.time_range.end / 1e6, event.name)
-        for event in trace.events() or ()
-        if event.device_type == getattr(DeviceType, kind) and not event.is_user_annotation
+            timed(step)
+    with torch_sgemm.enable() as counts:
+        profile = profile_of(lambda: timed(step), on_gpu=settings.device.type == "cuda")
+    if not profile.kernels:
+        raise RuntimeError(str(profile))
+    profile.set_total(row.seconds(ENABLED))
+    row.shares = kernel_classes.shares(profile.kernels, row.seconds(ENABLED))
+    row.longest_kernels = dict(
+        sorted(profile.kernels.items(), key=lambda x: -x[1])[:_LONGEST_KERNELS]
     )
-    if not busy:
-        raise RuntimeError("the profiler saw no kernel")
-    row.shares = kernel_classes.shares(busy, row.seconds(ENABLED))
-    row.longest_kernels = dict(list(busy.items())[:_LONGEST_KERNELS])
+    row.ops = profile.records()
     row.calls = counts.report().splitlines()
 
 

@@ -28,6 +28,7 @@ class Row:
     longest_kernels: dict[str, float] = field(default_factory=dict)  # seconds
     calls: list[str] = field(default_factory=list)  # enable()'s report
     failure: str = ""
+    ops: list[dict[str, Any]] = field(default_factory=list)  # the profile, as `run` stores it
 
     def seconds(self, way: str) -> float:
         return statistics.median(self.samples[way])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torch_sgemm
-from tests.support.backend import StandIn
+from tests.support.backend import StandIn, invented_hopper
 from tests.support.routes import on_our_routes
 from tests.support.tensors import assert_near, randn, with_gradients
 
@@ -41,6 +41,13 @@ def test_it_is_ours_and_is_not_counted(kind):
     with StandIn() as gpu, torch_sgemm.enable() as counts:
         with_gradients(function, *randn("cpu", *shapes, grad=True))
     assert gpu.of_kind(kind) and not counts._counts()
+
+
+def test_nor_are_the_products_of_groups_that_run_one_by_one():
+    slow = invented_hopper(tensor_ratio=1, has_wgmma=False)
+    with StandIn(slow) as gpu, torch_sgemm.enable() as counts:
+        in_groups(*randn("cpu", (4, 5), (2, 5, 3)))
+    assert len(gpu.problems) == 2 and not counts._counts()
 
 
 def test_nor_is_a_convolution_that_torch_computes_for_it():

@@ -150,13 +150,9 @@ def test_other_dtypes_are_torchs(device):
 def test_enable_reports_it_apart_from_products(device):
     with torch_sgemm.enable() as counts:
         with_gradients(*inputs("m", device), enabled=True)
-        assert (counts.taken, counts.passed_on) == (0, 0)
         torchs(*inputs("batch", device))
-    assert counts.taken == 1
-    assert counts.report().splitlines() == [
-        "bmm: 1 taken, 0 left to torch",
-        "grouped_mm: 4 taken, 0 left to torch",
-    ]
+    assert (counts.taken, counts.passed_on) == (0, 0)
+    assert counts.report() == "grouped_mm: 4 taken, 0 left to torch"
 
 
 @pytest.mark.filterwarnings("ignore:torch_sgemm.enable")

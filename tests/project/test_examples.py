@@ -8,10 +8,11 @@ import pytest
 import torch
 
 EXAMPLES = sorted(Path(__file__).parents[2].glob("examples/*.py"))
+COMPARISONS = [path for path in EXAMPLES if path.stem != "plain_torch"]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", COMPARISONS, ids=lambda path: path.stem)
 def test_our_error_is_float32s_and_not_tf32s(path, capsys):
     runpy.run_path(str(path), run_name="__main__")
     rows = re.findall(r"^(\w+) .* error (\S+),", capsys.readouterr().out, re.MULTILINE)

@@ -11,7 +11,6 @@ from tests.plan.gpus import TURING
 from tests.tooling.small_ops import saved
 from torch_sgemm._tools.bench import display
 from torch_sgemm._tools.bench.results import read_json
-from torch_sgemm._tools.cli import first_run
 from torch_sgemm._tools.ops import PRODUCTS
 from torch_sgemm._tools.products.shapes import Shape
 from torch_sgemm._tools.products.shapes_file import read_shapes
@@ -224,23 +223,6 @@ def test_a_missing_extra_is_named(command, invented_gpu, monkeypatch):
     monkeypatch.setattr(display, "has_package", lambda name: False)
     run = command("bench --plot plots")
     assert (run.status, "pip install '.[plot]'" in run.err) == (2, True)
-
-
-def test_the_first_run_gives_each_kernel_one_shape(invented_gpu):
-    assignments = first_run._assign_shapes(invented_gpu)
-    kernels = [kernel for kernels in assignments.values() for kernel in kernels]
-    assert sorted(kernels) == sorted([*invented_gpu.usable_kernels(), "auto"])
-    assert {"smem", "auto"} <= set(assignments[Shape(2048, 2048, 2048)])
-
-
-def test_the_first_run_prints_each_kernel(command, invented_gpu, monkeypatch):
-    assignments = {Shape(8, 8, 8): ["smem", "auto"]}
-    monkeypatch.setattr(first_run, "_assign_shapes", lambda card: assignments)
-    run = command()
-    assert run.status == 0
-    assert [line.split()[0] for line in run.lines if " 3.00x " in line] == ["smem", "auto"]
-    replace_product(monkeypatch, 8, lambda a, b: a @ b + 1)
-    assert command().status == 1
 
 
 @pytest.mark.gpu

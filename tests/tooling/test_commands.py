@@ -1,6 +1,7 @@
 """The command line as a whole, `info`, and the timing method."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,8 +12,11 @@ import torch
 
 import torch_sgemm
 from tests.plan.gpus import TURING
+from tests.support.backend import StandIn
+from tests.support.stand_in import memory
 from torch_sgemm._tools import timing
 from torch_sgemm._tools.cli import first_run
+from torch_sgemm._tools.ops import OPS
 
 
 @pytest.mark.slow
@@ -34,6 +38,37 @@ def test_the_first_run_needs_no_gpu_and_no_optional_package():
     assert "TFLOP" not in done.stdout
 
 
+@pytest.fixture
+def small_first_run(invented_gpu, monkeypatch, plain_cpu_convolutions):
+    shapes = ["8x8x8", "1x2x16x16x8", "2x4x6:5x5:3:backward", "cholesky:30"]
+    work = zip(first_run.WORK.items(), shapes, strict=True)
+    monkeypatch.setattr(first_run, "WORK", {op: (x[0], "", shape) for (op, x), shape in work})
+
+
+def test_the_first_runs_shapes_are_in_the_grammar():
+    assert all(OPS[op].parse(x) for op, (_, *shapes) in first_run.WORK.items() for x in shapes)
+
+
+@pytest.mark.usefixtures("small_first_run")
+def test_the_first_run_shows_each_op_and_the_next_command(command):
+    run = command()
+    ways = re.findall(r"(\S+) 3.00 1.00 3.00x \d.\de-0[78] \d.\de-0[78]$", run.out, re.M)
+    assert (run.status, ways) == (0, ["smem", "pipelined", *["enable()"] * 4])
+    assert "torch_sgemm run" in run.lines[-1] and "Warning" not in run.out
+
+
+@pytest.mark.usefixtures("small_first_run")
+def test_the_first_run_tells_of_wrong_left_and_unsteady_rows(command, invented_gpu):
+    def wrong(launch):
+        memory.matrices_at(launch.problem.d, 1, 8, 8)[...] = 1
+
+    invented_gpu.time = lambda calls, _: [timing.Timing(1, 0.3, call()) for call in calls]
+    with StandIn(kernels={"product": wrong}, take=False):
+        run = command()
+    assert (run.status, run.out.count("WRONG"), "spread by up to 30%" in run.out) == (1, 3, True)
+    assert re.search("Cholesky .* left to torch: torch is faster", run.out)
+
+
 def test_the_version(command):
     run = command("--version")
     assert (run.status, run.out) == (0, f"torch_sgemm {torch_sgemm.__version__}")
@@ -52,7 +87,7 @@ def test_commands_that_need_a_gpu_say_so(command, no_gpu, line):
     assert "needs a GPU" in run.err
 
 
-@pytest.mark.parametrize("name", ["", "bench", "check", "profile", "info"])
+@pytest.mark.parametrize("name", ["", "run", "bench", "check", "profile", "info"])
 def test_help(command, name):
     run = command(f"{name} --help")
     assert run.status == 0

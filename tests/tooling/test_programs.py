@@ -16,9 +16,11 @@ from torch.utils._pytree import tree_leaves
 
 import torch_sgemm
 from benchmarks import programs
-from benchmarks.workloads import PROGRAMS, kernel_classes, measure, networks, reference
+from benchmarks.workloads import PROGRAMS, measure, networks, reference
 from benchmarks.workloads.program import Outputs, Program, seeded
 from benchmarks.workloads.results import ENABLED, TORCH, Results, Row, read_json
+from torch_sgemm._tools.observe import kernel_classes
+from torch_sgemm._tools.observe.profile import Kernel, Profile
 
 pytestmark = pytest.mark.usefixtures("plain_cpu_convolutions")
 
@@ -133,7 +135,8 @@ def test_other_kernels_are_in_their_classes(kernel, expected):
 
 def test_overlaps_count_once_and_the_rest_is_the_hosts():
     spans = [(7, 8, "sgemm::a"), (0, 4, "sgemm::a"), (1, 2, "Memset"), (3, 6, "sgemm::conv::b")]
-    busy = kernel_classes.busy_seconds(spans)
+    (profile := Profile()).add(Kernel(*span) for span in spans)
+    busy = profile.kernels
     expected = [("our products", 0.5), ("host", 0.3), ("our convolutions", 0.2)]
     assert list(kernel_classes.shares(busy, 10).items()) == expected
     assert kernel_classes.shares(busy, 6) == {"our products": 5 / 7, "our convolutions": 2 / 7}
@@ -156,23 +159,22 @@ def run(monkeypatch, tmp_path, capsys):
 
 
 def test_the_command_times_each_way_with_tf32_off(run, monkeypatch):
-    def seconds(step, device):
-        step()
-        return 1 if torch_sgemm.is_enabled() else 3
+    def timed(step):
+        return 1 if torch_sgemm.is_enabled() else 3, step()
 
     def program(x):
         cudnn = torch.backends.cudnn
         assert cudnn.enabled and "tf32" not in (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision)
         return Outputs(x.exp())
 
-    monkeypatch.setattr(measure, "_wall_seconds", seconds)
+    monkeypatch.setattr(measure, "timed", timed)
     status, out, results = run(program, "k-means")
     assert status == 0 and "Geometric mean of 2 of 2 programs: 3.00x" in out
     assert results.environment["torch"] == torch.__version__
     for row in results.rows:
         assert row.samples == {TORCH: [3] * 5, ENABLED: [1] * 5}
         assert 0 < row.errors[ENABLED]["result"] < 1e-6
-        assert sum(row.shares.values()) == pytest.approx(1) and row.longest_kernels
+        assert sum(row.shares.values()) == pytest.approx(1) and row.longest_kernels and row.ops
 
 
 def out_of_memory(x):

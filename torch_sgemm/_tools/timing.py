@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+UNSTEADY = 0.1  # a spread
 _FEWEST_ROUNDS = 5
 _MOST_ROUNDS = 200
 _MOST_FLUSH_PASSES = 64  # a call that synchronises outwaits any flush
@@ -64,11 +65,13 @@ def time_calls(calls: Sequence[Callable[[], Any]], seconds: float = 0.2) -> list
     began = time.perf_counter()
     run(1)
     rounds = min(max(int(seconds / (time.perf_counter() - began)), _FEWEST_ROUNDS), _MOST_ROUNDS)
-    timings = []
-    for samples, result in zip(run(rounds), results, strict=True):
-        low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
-        timings.append(Timing(median, (high - low) / median, result))
-    return timings
+    sides = zip(run(rounds), results, strict=True)
+    return [Timing(statistics.median(x), spread_of(x), result) for x, result in sides]
+
+
+def spread_of(samples: Sequence[float]) -> float:
+    low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
+    return (high - low) / median
 
 
 def loop_seconds(call: Callable[[], Any], calls: int) -> float:

@@ -12,6 +12,7 @@
 #include "torch/attention/call.h"
 #include "torch/attention/lowering.h"
 #include "torch/common/define.h"
+#include "torch/common/sample.h"
 
 namespace sgemm {
 namespace {
@@ -96,7 +97,21 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward_kernel(
     run_attention_backward(inputs, {dropout_p, is_causal, scale}, out, log_sums, grad, grads);
   }
   const auto result = [&](int i) { return wanted[i] ? grads[i] : at::empty({0}, q.options()); };
-  return {result(0), result(1), result(2), result(3)};
+  const std::tuple results{result(0), result(1), result(2), result(3)};
+  // The grouped queries that enable() takes whole come here, and not through the route.
+  if (!q.is_meta() && q.dim() == 4 && q.size(1) != k.size(1) && dropout_p == 0) {
+    static const auto op = find_op<decltype(backward_kernel)>("sgemm::_attention_backward");
+    const auto arguments = [&] {
+      return c10::Stack{grad, out,  log_sums,  q,         k,     v,
+                        mask, seed, dropout_p, is_causal, scale, wanted};
+    };
+    Sample sample(op, arguments);
+    if (const char* line = "scaled_dot_product_attention_backward"; sample.prepare(line, false)) {
+      sample.add(line);
+    }
+    sample.check(results);
+  }
+  return results;
 }
 
 Tensor dropout_mask_kernel(const Tensor& seed, c10::SymIntArrayRef sizes, double dropout_p) {

@@ -48,7 +48,7 @@ Tensor run_on_copies(const AttentionArguments& a) {
 // Undefined if the call is torch's, whose products are then taken and counted one by one.
 Tensor take_grouped_queries(const AttentionArguments& a) {
   if (!a.enable_gqa || a.dropout_p != 0 || !a.are_dense()) return {};
-  const auto attempt = Attempt::of(kAttentionLine, past_overrides(a.query.key_set()));
+  auto attempt = Attempt::of(kAttentionLine, past_overrides(a.query.key_set()));
   if (!attempt || attempt->choice.policy != Policy::kAuto || user_allows_tf32()) return {};
   for (const Tensor* x : a.tensors()) {
     if (!torch_private::is_eager(*x) || torch_private::has_names(*x)) return {};
@@ -68,7 +68,15 @@ Tensor take_grouped_queries(const AttentionArguments& a) {
     result = a.need_gradients() ? run_on_copies(a) : call->run(/*tokens_first=*/false);
     return kTaken;
   };
+  static const auto op =
+      c10::Dispatcher::singleton().findSchemaOrThrow("aten::scaled_dot_product_attention", "");
+  const auto arguments = [&] {
+    return c10::Stack{a.query, a.key, a.value, a.mask, a.dropout_p, a.is_causal, a.scale};
+  };
+  Sample sample(op, arguments);
+  attempt->sample = &sample;
   attempt->takes(kAttentionLine, [] { return kTaken; }, run);
+  sample.check(result);
   return result;
 }
 

@@ -50,6 +50,7 @@ Context Backend::context(c10::Device) const {
 void Backend::with_random_numbers(int64_t, c10::Device, UseGenerator) const {}
 std::optional<size_t> Backend::workspace_bytes(const Launch&, const Device&) const { return {}; }
 void Backend::launch(const Launch&, const Context&, Operands) const {}
+bool is_being_captured(c10::Device) { return false; }
 std::optional<GpuMemory> gpu_memory(c10::Device, bool) { return {}; }
 
 // These ask the kernels.
@@ -149,6 +150,12 @@ void Backend::with_random_numbers(int64_t count, c10::Device device, UseGenerato
     }
     throw;
   }
+}
+
+bool is_being_captured(c10::Device device) {
+  if (!device.is_cuda()) return false;
+  const c10::cuda::CUDAGuard guard(device);
+  return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
 }
 
 std::optional<GpuMemory> gpu_memory(c10::Device device, bool ask_driver) {

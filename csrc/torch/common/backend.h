@@ -63,6 +63,9 @@ inline bool can_run(const Needs& needs, c10::Device device) {
   return is_served(device) && backend().facts(device).meets(needs);
 }
 
+// Whether a CUDA graph is capturing the device's current stream.
+bool is_being_captured(c10::Device device);
+
 // In bytes, as torch's allocator sees it.
 struct GpuMemory {
   int64_t capacity;  // the most that it could reserve

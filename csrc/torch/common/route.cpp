@@ -20,6 +20,7 @@ struct alignas(4) Setting {
 
 std::atomic<Setting> setting{Setting{}};
 thread_local bool is_solving_by_name = false;
+thread_local int depth_in_our_ops = 0;
 
 // A list that only grows. It may have several entries for the same words.
 struct Count {
@@ -51,7 +52,7 @@ void override_solvers_once() {
 std::optional<Attempt> Attempt::of(const Line& line, c10::DispatchKeySet keys) {
   const Setting now = setting;
   const bool is_by_name = line.is_solver && is_solving_by_name;
-  if (!now.is_on && !is_by_name) return {};
+  if ((!now.is_on && !is_by_name) || is_checking()) return {};
   const bool is_on_cpu = backend().device_type == c10::kCPU;
   if (keys.highestPriorityTypeId() !=
       (is_on_cpu ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA)) {
@@ -64,6 +65,7 @@ std::optional<Attempt> Attempt::of(const Line& line, c10::DispatchKeySet keys) {
 
 bool Attempt::takes(const Line& line, c10::function_ref<Reason()> judge,
                     c10::function_ref<Reason()> run, bool is_in_place) const {
+  const bool is_counted = depth_in_our_ops == 0;
   Reason reason = choice.policy == Policy::kAuto ? kTaken : line.unless_auto;
   try {
     if (reason == kTaken) reason = judge();
@@ -72,17 +74,28 @@ bool Attempt::takes(const Line& line, c10::function_ref<Reason()> judge,
   }
   const int64_t launches = Stream::launches_so_far();
   try {
-    if (reason == kTaken) reason = run();
+    if (reason == kTaken) {
+      const bool is_sampled = is_counted && sample && sample->prepare(line.name, is_in_place);
+      const InsideOurOp inside;
+      LabelScope ours;
+      if (is_counted) ours.set({line.name, ""});
+      reason = run();
+      if (is_sampled && reason == kTaken) sample->add(line.name);
+    }
   } catch (const c10::OutOfMemoryError&) {
     if (!torch_may_stand_in() || (is_in_place && Stream::launches_so_far() != launches)) throw;
     reason = line.when_full;
   } catch (const c10::LinAlgError&) {  // which is the call's result
-    if (!is_by_name) count(line, kTaken);
+    if (is_counted) count(line, kTaken);
     throw;
   }
-  if (!is_by_name) count(line, reason);
+  if (is_counted) count(line, reason);
+  if (is_counted && label && reason != kTaken) label->set({line.name, reason});
   return reason == kTaken;
 }
+
+InsideOurOp::InsideOurOp() { ++depth_in_our_ops; }
+InsideOurOp::~InsideOurOp() { --depth_in_our_ops; }
 
 bool Attempt::torch_may_stand_in() const {
   return (choice.policy == Policy::kAuto || choice.policy == Policy::kIeee) &&
@@ -129,6 +142,7 @@ std::vector<std::string> missing_ops() { return missing; }
 void solve_by_name(const std::function<void()>& work) {
   override_solvers_once();
   const auto restore = set_for_scope(is_solving_by_name, true);
+  const InsideOurOp inside;
   work();
 }
 

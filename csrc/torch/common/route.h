@@ -11,6 +11,8 @@
 #include <torch/library.h>
 
 #include "torch/common/reasons.h"
+#include "torch/common/sample.h"
+#include "torch/common/timeline.h"
 #include "torch/common/workspace.h"
 
 namespace sgemm {
@@ -34,6 +36,8 @@ void override_solvers();
 struct Attempt {
   Choice choice;
   bool is_by_name = false;
+  Sample* sample = nullptr;
+  LabelScope* label = nullptr;  // lasts for as long as torch may compute the call
 
   // None while enable() is off, for other devices, and for sparse, nested and fake tensors. `keys`
   // are those past the overrides.
@@ -48,6 +52,14 @@ struct Attempt {
 
   // The other choices promise certain bits or a certain kernel, and so does determinism.
   bool torch_may_stand_in() const;
+};
+
+// While it lives, the calls that this thread makes are our own, so report() does not list them.
+class InsideOurOp {
+ public:
+  InsideOurOp();
+  InsideOurOp(const InsideOurOp&) = delete;
+  ~InsideOurOp();
 };
 
 // What an override gets before the op's own arguments.
@@ -90,8 +102,15 @@ void override_op(const std::string& op, const Line& line,
     return torch::CppFunction([=, &line](c10::DispatchKeySet keys, Arguments... values) -> Result {
       keys = past_overrides(keys);
       const auto pass_on = [&]() -> Result { return torchs.redispatch(keys, values...); };
-      const std::optional<Attempt> attempt = Attempt::of(line, keys);
-      return attempt ? handler({*attempt, line, keys, pass_on}, values...) : pass_on();
+      std::optional<Attempt> attempt = Attempt::of(line, keys);
+      if (!attempt) return pass_on();
+      const auto arguments = [&] { return c10::Stack{c10::IValue(values)...}; };
+      Sample sample(torchs, arguments);
+      LabelScope label;
+      attempt->sample = &sample, attempt->label = &label;
+      Result result = handler({*attempt, line, keys, pass_on}, values...);
+      sample.check(result);
+      return result;
     });
   });
 }

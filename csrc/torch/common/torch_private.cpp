@@ -8,6 +8,7 @@
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 // Its header, ATen/autocast_mode.h, includes all of ATen.
 namespace at::autocast {
@@ -78,6 +79,15 @@ Tensor quick_unsqueeze(const Tensor& x, int64_t dim) {
 
 at::ScalarType autocast_dtype(c10::DeviceType type) {
   return at::autocast::get_autocast_dtype(type);
+}
+
+c10::Stream current_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+std::string running_node() {
+  const auto node = torch::autograd::get_current_node();
+  return node ? node->name() : "";
 }
 
 bool cublas_allows_tf32() {

@@ -18,9 +18,18 @@
 #include <bitset>
 #include <functional>
 
+// Its header, torch/csrc/jit/python/pybind_utils.h, includes all of TorchScript.
+namespace pybind11 {
+class object;
+}
+namespace torch::jit {
+TORCH_API pybind11::object toPyObject(c10::IValue value);
+}
+
 namespace sgemm::torch_private {
 
 using at::Tensor;
+using torch::jit::toPyObject;
 
 inline constexpr auto& convolve_with_named_padding = at::_convolution_mode_symint;
 inline constexpr auto& raise_if_failed = at::_linalg_check_errors;  // from a solver's `info`
@@ -51,6 +60,11 @@ Tensor quick_view(const Tensor& x, at::IntArrayRef sizes, at::IntArrayRef stride
 Tensor quick_unsqueeze(const Tensor& x, int64_t dim);
 
 at::ScalarType autocast_dtype(c10::DeviceType type);
+
+c10::Stream current_stream(c10::Device device);
+
+// The name of the autograd node that this thread is in, if any.
+std::string running_node();
 
 bool cublas_allows_tf32();
 bool cudnn_allows_tf32();

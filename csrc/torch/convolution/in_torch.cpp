@@ -111,6 +111,7 @@ class Sums {
 }  // namespace
 
 Tensor Convolution::run_in_torch() const {
+  const InsideOurOp inside;
   const torch_private::NoAutocast no_autocast;
   const torch_private::NoTf32InCublas no_tf32;  // it serves where cuDNN is off
   const Convolution even = with_even_padding(*this);

@@ -10,7 +10,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "torch/common/workspace.h"
+#include "torch/common/route.h"
 #include "torch/products/forms.h"
 
 namespace sgemm {
@@ -75,6 +75,7 @@ bool multiply_in_slices(const Tensor& a, const Tensor& b, const Tensor& given_en
 // torch's route: the offsets on the host, and its mm for each group. Its own op would refuse most
 // strides, and leave what lies past the last group uninitialised.
 void multiply_each_group(const GroupedProduct& p, const Tensor& d) {
+  const InsideOurOp inside;
   const Tensor ends = p.offs.cpu().contiguous();
   d.zero_();
   int64_t begin = 0;

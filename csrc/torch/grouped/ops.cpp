@@ -86,12 +86,14 @@ Tensor grouped_override(const Route<Tensor>& route, const Tensor& a, const Tenso
     if (a.scalar_type() != at::kFloat) return kNotFloat32;
     product.check();
     if (user_allows_tf32()) return kTf32;
-    return product.offs.defined() ? product.judge() : kTaken;
+    if (product.offs.defined()) return product.judge();
+    // Where bmm needs an estimate, torch's route calls it, and report() lists that call.
+    return judge_product(backend().facts(a.device()), [] { return false; });
   };
   return route(judge, [&]() -> Tensor {
     if (product.offs.defined()) return product.run();
     Tensor d = product.new_result();
-    return at::bmm_out(d, a, b);  // which is counted as a product, as on torch's route
+    return at::bmm_out(d, a, b);
   });
 }
 

@@ -26,14 +26,19 @@ class Table:
     def add(self, *cells: str) -> None:
         self.rows.append([*cells, *[""] * (len(self.header) - len(cells))])
 
-    def print(self) -> None:
+    def __str__(self) -> str:
+        lines = []
         widths = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
         for cells in [self.header, ["-" * width for width in widths], *self.rows]:
             aligned = (
                 cell.ljust(width) if index in self.left else cell.rjust(width)
                 for index, (cell, width) in enumerate(zip(cells, widths, strict=True))
             )
-            print("  ".join(aligned).rstrip())
+            lines.append("  ".join(aligned).rstrip())
+        return "\n".join(lines)
+
+    def print(self) -> None:
+        print(self)
 
 
 @contextlib.contextmanager

@@ -1,19 +1,48 @@
-"""What the command line does with no arguments: each kernel once, beside torch.matmul."""
+"""What the command line does with no arguments: shows what this GPU gains, and what to try next."""
 
 import argparse
 import functools
-import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from torch_sgemm import matmul
+import torch
 
-from .. import plans
-from ..bench import display, gpu, report
-from ..bench.measure import Bench
-from ..bench.results import TORCH, Results
-from ..ops import PRODUCTS
+from torch_sgemm import enable, matmul
+
+from ..bench import display, gpu
+from ..ops import OPS, PRODUCTS
 from ..products.accuracy import contract_error, normwise_error
-from ..products.inputs import Inputs
 from ..products.shapes import Shape
+from ..protocol import Call, Op, worst_of
+from ..timing import UNSTEADY
+
+# For each op: a title, and its shape on a large GPU and on a small one.
+WORK = {
+    "products": ("product", "4096x4096x4096", "2048x2048x2048"),
+    "attention": (
+        "attention, with backward",
+        "2x16x4096x4096x128:causal:backward",
+        "1x8x1024x1024x64:causal:backward",
+    ),
+    "convolutions": (
+        "convolution, with backward",
+        "32x256x256:28x28:3:backward",
+        "8x128x128:28x28:3:backward",
+    ),
+    "solvers": ("Cholesky", "cholesky:8192", "cholesky:2048"),
+}
+_SECONDS = 0.4  # of timed calls, for each row
+
+_NEXT = """
+Now try it on your own script, which needs no change:
+
+    python -m torch_sgemm run --profile --verify your_script.py"""
+
+
+class _Row(NamedTuple):
+    cells: list[str]
+    spread: float = 0
+    is_wrong: bool = False
 
 
 def run(options: argparse.Namespace) -> int:
@@ -21,41 +50,55 @@ def run(options: argparse.Namespace) -> int:
         print(f"No GPU figures: {reason}")
         return _check_on_cpu()
     card = gpu.current()
-    assignments = _assign_shapes(card)
-    bench = Bench(card, card.measure_ceilings())
-    results = Results(card.environment(), bench.ceilings)
-    with display.progress(sum(map(len, assignments.values()))) as begin:
-        for shape, kernels in assignments.items():
-            for row in bench.rows(PRODUCTS, shape, kernels):
-                results.rows.append(row)
-                if row.kernel != TORCH:
-                    begin(row.kernel)
-    report.print_rows(results)
-    print("\nFor your own shapes and data, see: python -m torch_sgemm --help")
-    return int(results.any_contender_wrong)
+    print("{gpu}, driver {driver}, torch {torch}\n".format_map(card.environment()), flush=True)
+    rungs = card.choose_kernels(["ladder"])
+    is_large = card.facts.fma_flops > 20e12 and card.properties.total_memory > 15 << 30
+    rows: list[_Row] = []
+    with display.progress(len(WORK)) as begin:
+        for name, (title, large, small) in WORK.items():
+            begin(title)
+            op = OPS[name]
+            try:
+                with op.settings(is_timed=True):
+                    kernels = ["smem", rungs[-1]] if op is PRODUCTS else []
+                    rows += _rows(card, op, title, large if is_large else small, kernels)
+            except torch.OutOfMemoryError:
+                rows.append(_Row([title, *[""] * 7, "out of memory"]))
+    header = ["work", "shape", "with", "torch, ms", "ours", "gain", "torch's error", "ours", ""]
+    table = display.Table(header, left=(0, 1, 2, 8))
+    for row in rows:
+        table.add(*row.cells)
+    table.print()
+    print("\nAll is in float32, without TF32. Errors are norm-wise, against float64.")
+    print(f"smem is a teaching kernel, and {rungs[-1]} is the top rung of their ladder.")
+    if (spread := max(row.spread for row in rows)) > UNSTEADY:
+        print(f"Warning: the times spread by up to {spread:.0%}. Is another program using the GPU?")
+    print(_NEXT)
+    return int(any(row.is_wrong for row in rows))
 
 
-def _assign_shapes(card: gpu.Gpu) -> dict[Shape, list[str]]:
-    """A large square; but a kernel for special shapes gets the one where it should lead by most."""
-
-    @functools.cache
-    def candidates(shape: Shape) -> list[plans.Plan]:
-        return Inputs(*shape.operands("meta")).candidates("auto", card.facts)
-
-    def lead(kernel: str, shape: Shape) -> float:
-        own = (plan.seconds for plan in candidates(shape) if plan.kernel.name == kernel)
-        others = (plan.seconds for plan in candidates(shape) if plan.kernel.name != kernel)
-        return min(others, default=1.0) / min(own, default=math.inf)
-
-    size = 4096 if card.facts.fma_flops > 20e12 else 2048  # the naive kernel must not take long
-    square = Shape(size, size, size)
-    general = {*card.choose_kernels(["ladder"]), candidates(square)[0].kernel.name, "auto"}
-    suite = [shape.but(name="", group="") for shape in PRODUCTS.suite()]
-    assignments: dict[Shape, list[str]] = {square: []}
-    for kernel in card.choose_kernels(["all"]):
-        shape = square if kernel in general else max(suite, key=functools.partial(lead, kernel))
-        assignments.setdefault(shape, []).append(kernel)
-    return assignments
+def _rows(card: gpu.Gpu, op: Op, title: str, text: str, kernels: list[str]) -> Iterator[_Row]:
+    """One for each of these kernels by name, and then what enable() makes of the call."""
+    shape = op.parse(text)
+    inputs = op.inputs(shape, card.device)
+    contract = op.contract(inputs)
+    counts = enable()
+    ways: dict[str, Call] = op.contenders(kernels) if kernels else {}
+    labels = [title, shape.text]
+    for name, way in (ways | {"enable()": counts(op.baseline)}).items():
+        torchs, ours = card.time(
+            [functools.partial(x, inputs) for x in (op.baseline, way)], _SECONDS
+        )
+        sides = torchs, ours
+        reasons = [] if name in ways else [why for _, why in counts._counts() if why]
+        # What enable() leaves is torch's own result, whose method owes nothing to our contract.
+        is_wrong = not reasons and contract.worst(ours.result) > 1
+        cells = [*labels, name, *(f"{x.seconds * 1e3:.2f}" for x in sides)]
+        cells.append(f"{torchs.seconds / ours.seconds:.2f}x")
+        cells += [f"{worst_of(contract.normwise_errors(x.result).values()):.1e}" for x in sides]
+        cells.append(f"left to torch: {reasons[0]}" if reasons else "WRONG" * is_wrong)
+        yield _Row(cells, max(x.spread for x in sides), is_wrong)
+        labels = ["", ""]
 
 
 def _check_on_cpu() -> int:

@@ -1,9 +1,9 @@
 """Sorts a profile's kernels into a few classes, by their names."""
 
-import math
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 HOST, OTHER = "host", "other"
 # The first match decides. cuDNN comes before cuBLAS, since its kernels' names have "gemm" too.
@@ -23,24 +23,10 @@ _PATTERNS = {
 }
 
 
+@functools.lru_cache(4096)
 def class_of(kernel: str) -> str:
     matches = (name for name, pattern in _PATTERNS.items() if re.search(pattern, kernel, re.I))
     return next(matches, OTHER)
-
-
-def _longest_first(seconds: Mapping[str, float]) -> dict[str, float]:
-    return dict(sorted(seconds.items(), key=lambda item: -item[1]))
-
-
-def busy_seconds(spans: Iterable[tuple[float, float, str]]) -> dict[str, float]:
-    """For each kernel, from the start and end of each run. Overlaps count for the earlier run:
-    many of our kernels start early, and wait for the one before."""
-    seconds: dict[str, float] = defaultdict(float)
-    reached = -math.inf
-    for start, end, kernel in sorted(spans):
-        seconds[kernel] += max(end - max(start, reached), 0)
-        reached = max(reached, end)
-    return _longest_first(seconds)
 
 
 def shares(by_kernel: Mapping[str, float], wall_seconds: float) -> dict[str, float]:
@@ -49,4 +35,4 @@ def shares(by_kernel: Mapping[str, float], wall_seconds: float) -> dict[str, flo
     for kernel, busy in by_kernel.items():
         seconds[class_of(kernel)] += busy
     total = sum(seconds.values())
-    return {name: part / total for name, part in _longest_first(seconds).items() if part}
+    return {name: x / total for name, x in sorted(seconds.items(), key=lambda x: -x[1]) if x}
