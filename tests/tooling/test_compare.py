@@ -227,7 +227,7 @@ def test_other_advice(kernel, words):
 
 
 def test_a_long_run_is_summed_in_windows(monkeypatch):
-    monkeypatch.setattr(profiler, "_MOST_EVENTS", 100)
+    monkeypatch.setattr(profiler, "_MOST_EVENTS", 10)
     monkeypatch.setattr(profiler, "_POLL", 0.001)
     x, sizes = torch.ones(1), []
 

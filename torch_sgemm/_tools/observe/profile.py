@@ -104,7 +104,7 @@ class Profile:
                 shown.append((f"{len(own) - len(shown)} more", "", rest))
             for op, reason, share in shown:
                 table.add(f"  {op}", f"{share:.0%}", reason)
-        lines = [str(table), *[f"({self.note}.)"] * bool(self.note), "", "What would help most:"]
+        lines = [str(table), *[f"({self.note})"] * bool(self.note), "", "What would help most:"]
         return "\n".join(lines + [f"- {line}" for line in self.advice()])
 
 

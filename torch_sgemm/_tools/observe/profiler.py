@@ -7,6 +7,7 @@ rests. The binding's timeline (csrc/torch/common/timeline.h) tells which op laun
 import bisect
 import contextlib
 import itertools
+import os
 import threading
 import time
 from collections import defaultdict
@@ -25,39 +26,40 @@ _FIRST_WINDOW, _LONGEST_WINDOW, _POLL = 2.0, 10.0, 0.05  # seconds
 _REST = 25  # times as long as the summing, which holds the program up
 _LONGEST_WAIT = 5.0  # for the GPU, at the end
 
-_torchs: Any = (
-    torch.autograd.profiler
-)  # its public profilers wait for the GPU, which ends a capture
+# Its public profilers wait for the GPU, which would end another thread's capture of a graph.
+_torchs: Any = torch.autograd.profiler
 
 
 class Profiler:
-    """Without a GPU, it times the ops themselves."""
+    """Without a GPU, it times the ops themselves. `scale` makes its windows larger."""
 
-    def __init__(self, on_gpu: bool) -> None:
+    def __init__(self, on_gpu: bool, scale: float = 1) -> None:
         self.profile = Profile(device="GPU" if on_gpu else "CPU")
-        self._on_gpu = on_gpu
+        self._on_gpu, self._scale = on_gpu, scale
         self._is_tracing, self._has_ended = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._run, name="torch_sgemm profiler", daemon=True)
+        self._thread: threading.Thread | None = None
         # A process can have only one trace at a time, so this one ends when another begins.
         self._prepare, _torchs._prepare_profiler = _torchs._prepare_profiler, self._give_way
 
     def _give_way(self, *arguments: Any, **keywords: Any) -> None:
         self.stop()
         self.profile.note = "it ended when the program began a profile of its own"
-        _torchs._prepare_profiler(*arguments, **keywords)
+        self._prepare(*arguments, **keywords)
 
     def start(self) -> None:
         if _torchs._is_profiler_enabled:
             self.profile.note = "another profiler is running"
         elif not self._has_ended.is_set():
             with self._noting_failure():
+                os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or newer torch logs each window
                 self._begin_trace()  # the first must be on the thread that imported torch
                 self._end_trace()
+                self._thread = threading.Thread(target=self._run, daemon=True)
                 self._thread.start()
                 self._is_tracing.wait()
 
     def stop(self) -> None:
-        if self._thread.is_alive():
+        if self._thread and self._thread.is_alive():
             deadline = time.monotonic() + _LONGEST_WAIT
             with contextlib.suppress(RuntimeError):  # the GPU's error is the program's to report
                 while self._on_gpu and not torch.cuda.current_stream().query():
@@ -92,26 +94,28 @@ class Profiler:
         return list(kernels_with_ops(_torchs._disable_profiler().events(), marks))
 
     def _run(self) -> None:
-        length, traced, began = _FIRST_WINDOW, 0.0, time.monotonic()
+        length, most_events = self._scale * _FIRST_WINDOW, self._scale * _MOST_EVENTS
+        traced, rested, began = 0.0, 0.0, time.monotonic()
         with self._noting_failure():
             while not self._has_ended.is_set():
                 self._begin_trace()
                 self._is_tracing.set()
                 opened = time.monotonic()
                 while not self._has_ended.wait(_POLL):
-                    if time.monotonic() - opened > length or _C.timeline_size() > _MOST_EVENTS:
+                    if time.monotonic() - opened > length or _C.timeline_size() > most_events:
                         break
                 closed = time.monotonic()
                 kernels = self._end_trace()
-                summed, window = time.monotonic(), closed - opened
                 self.profile.add(kernels)  # now, as a worker may be killed while this rests
+                summed, window = time.monotonic(), closed - opened
                 self._has_ended.wait(min(_REST * (summed - closed), (summed - began) / 2))
-                self.profile.add(kernels, weight=(time.monotonic() - summed) / window)
-                traced += window
+                rest = time.monotonic() - summed
+                self.profile.add(kernels, weight=rest / window)
+                traced, rested = traced + window, rested + rest
                 # The replays of a CUDA graph make no marks.
-                length = min(window * _MOST_EVENTS / max(len(kernels), 1), _LONGEST_WINDOW)
-            if traced < 0.9 * (closed - began):
-                self.profile.note = f"from samples of {traced:.1f} s in {summed - began:,.0f} s"
+                length = min(window * most_events / max(len(kernels), 1), _LONGEST_WINDOW)
+            if rested > traced / 10:
+                self.profile.note = f"from samples of {traced / (traced + rested):.0%} of the time"
 
 
 def _by_thread(marks: Iterable[tuple]) -> dict[int, list[tuple[int, str, str | None]]]:
@@ -148,8 +152,8 @@ def kernels_with_ops(events: Sequence[Any], marks: Sequence[tuple]) -> Iterator[
 
 
 def profile_of(step: Callable[[], Any], on_gpu: bool) -> Profile:
-    """Of one call, which must wait for the GPU."""
-    profiler = Profiler(on_gpu)
+    """Of one call, which must wait for the GPU. One window should hold it all."""
+    profiler = Profiler(on_gpu, scale=10)
     try:
         profiler.start()
         step()

@@ -32,6 +32,7 @@ class Session:
 
     def _begin_process(self) -> None:
         self._is_worker = os.getpid() != self._settings["pid"]
+        self._gpu: str | None = None
         self._saving, self._has_ended = threading.Lock(), threading.Event()
         self._saved = self._report()  # a forked child has its parent's
 
@@ -41,6 +42,7 @@ class Session:
             multiprocessing.util.Finalize(None, self.finish, exitpriority=-100)
 
     def _begin_watching(self) -> None:
+        self._gpu = torch.cuda.get_device_name()
         if self._profiler:
             self._profiler.start()
         if self._is_worker:
@@ -81,8 +83,7 @@ class Session:
         }
 
     def _with_text(self, report: dict[str, Any]) -> dict[str, Any]:
-        rank = os.environ.get("RANK")
-        gpu = torch.cuda.get_device_name() if torch.cuda.is_initialized() else None
+        rank, gpu = os.environ.get("RANK"), self._gpu
         title = [gpu or "no GPU was used", rank and f"rank {rank}"]
         title.append(f"worker {os.getpid()}" * self._is_worker)
         parts = [f"torch-sgemm: {', '.join(filter(None, title))}", self._counts.report()]
