@@ -24,8 +24,8 @@ def scaled_dot_product_attention(
     """`torch.nn.functional.scaled_dot_product_attention`, fused and in true float32.
 
     torch computes what the kernels do not cover: other dtypes, head sizes over 256, nested
-    tensors, tensor subclasses, `context_parallel()`, the CPU's tensors, and on GPUs other than
-    Hopper all but short sequences and decoding.
+    tensors, tensor subclasses, `context_parallel()`, the CPU's tensors, and before compute
+    capability 8.0 all but short sequences and decoding.
     """
     tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
     # context_parallel() replaces torch's function with one that attends to every rank's keys.

@@ -1,43 +1,55 @@
-// Chooses the variant, and begins backward.
+// Chooses the variant, and launches its kernels.
+#include "attention/decoding.h"
 #include "attention/workspace.h"
 
 namespace sgemm::attention {
 
-Variant variant_for(const Problem& p) {
-  if (has_short_heads(p)) return Variant::kShortHeads;
+Variant variant_for(const Problem& p, const Device& device) {
+  if (has_short_heads(p, device)) return Variant::kShortHeads;
   return is_for_decoding(p) ? Variant::kDecoding : Variant::kTiled;
 }
 
-Needs needs_of(const Problem& p) {
-  if (has_short_heads(p)) return {0, short_heads_shared_bytes(p)};
-  return is_for_decoding(p) ? Needs{} : kNeedsOfTiled;
+Needs needs_of(const Problem& p, const Device& device) {
+  return variant_for(p, device) == Variant::kTiled ? kNeedsOfTiled : Needs{};
 }
 
-size_t forward_workspace_bytes(const Problem& p, const Device& device) {
-  if (has_short_heads(p)) return 0;
-  if (is_for_decoding(p)) return decoding_workspace_bytes(p, device);
-  return lay_out_workspace(p, Direction::kForward, {}).bytes;
+size_t workspace_bytes(const Problem& p, Direction direction, const Device& device) {
+  const Variant variant = variant_for(p, device);
+  if (variant == Variant::kShortHeads) return 0;
+  if (variant == Variant::kDecoding) return slice_keys(p, device, {}).bytes;
+  return lay_out_workspace(p, direction, {}).bytes;
 }
 
-size_t backward_workspace_bytes(const Problem& p) {
-  return has_short_heads(p) ? 0 : lay_out_workspace(p, Direction::kBackward, {}).bytes;
+static void begin_tiled(const Problem& p, Direction direction, Heads<const float> out_gradient,
+                        const Context& context) {
+  const Workspace w = lay_out_workspace(p, direction, {context.workspace});
+  launch_survey_mask(p, w, context);
+  launch_split(p, out_gradient, w, context);
+  launch_weighted_sums(p, w, context);
 }
 
 void launch_forward(const Problem& p, const Context& context) {
-  if (has_short_heads(p)) return launch_short_forward(p, context);
-  if (is_for_decoding(p)) return launch_decoding(p, context);
-  const Workspace w = lay_out_workspace(p, Direction::kForward, {context.workspace});
-  launch_survey_mask(p, w, context);
-  launch_split(p, {}, w, context);
-  launch_weighted_sums(p, w, context);
+  const Variant variant = variant_for(p, context.device);
+  if (variant == Variant::kShortHeads) return launch_short_forward(p, context);
+  if (variant == Variant::kDecoding) return launch_decoding(p, context);
+  begin_tiled(p, Direction::kForward, {}, context);
 }
 
 void launch_backward_split(const Problem& p, const Gradients& gradients, const Context& context) {
-  if (has_short_heads(p)) return;
-  const Workspace w = lay_out_workspace(p, Direction::kBackward, {context.workspace});
-  launch_survey_mask(p, w, context);
-  launch_split(p, gradients.out, w, context);
-  launch_weighted_sums(p, w, context);
+  if (variant_for(p, context.device) != Variant::kTiled) return;
+  begin_tiled(p, Direction::kBackward, gradients.out, context);
+}
+
+void launch_query_gradients(const Problem& p, const Gradients& gradients, const Window& window,
+                            const Context& context) {
+  variant_for(p, context.device) == Variant::kTiled
+      ? launch_tiled_query_gradients(p, gradients, window, context)
+      : launch_short_backward(p, gradients, window, context);
+}
+
+void launch_key_gradients(const Problem& p, const Gradients& gradients, const Context& context) {
+  if (variant_for(p, context.device) == Variant::kTiled && (gradients.k.data || gradients.v.data))
+    launch_tiled_key_gradients(p, gradients, context);
 }
 
 }  // namespace sgemm::attention

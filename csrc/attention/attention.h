@@ -88,14 +88,16 @@ struct Window {
 
 // The first that takes a problem runs it. Decoding has no backward.
 enum class Variant { kShortHeads, kDecoding, kTiled };
-constexpr Needs kNeedsOfTiled{kWgmma | kTma};  // which takes every problem
+// It takes every problem.
+constexpr Needs kNeedsOfTiled{kFloat16Mma | kTf32Mma | kAsyncCopy, 99 << 10};
 
-Variant variant_for(const Problem& p);
-Needs needs_of(const Problem& p);  // by its variant, in both directions
+Variant variant_for(const Problem& p, const Device& device);
+Needs needs_of(const Problem& p, const Device& device);  // by its variant, in both directions
 
-// Both are linear in the lengths, apart from a byte for each kTile x kTile of a mask.
-size_t forward_workspace_bytes(const Problem& p, const Device& device);
-size_t backward_workspace_bytes(const Problem& p);
+enum class Direction { kForward, kBackward };
+
+// Linear in the lengths, apart from a byte for each kTile x kTile of a mask.
+size_t workspace_bytes(const Problem& p, Direction direction, const Device& device);
 
 void launch_forward(const Problem& p, const Context& context);
 

@@ -1,6 +1,8 @@
 // Forward for a few queries, which is bound by reading K and V, and so runs in plain float32 with
 // no split pass. The queries of all heads that share a head of K are the rows. A warp takes four
 // rows through a slice of the keys, and a second kernel merges the slices in a fixed order.
+#include "attention/decoding.h"
+
 #include "attention/channels.cuh"
 #include "attention/mask.cuh"
 #include "kit/warp_sum.cuh"
@@ -11,40 +13,8 @@
 namespace sgemm::attention {
 namespace {
 
-constexpr int kRows = 4, kKeysAtOnce = 4;  // for each lane
-constexpr int kWarps = 4, kResident = 3;
-
-struct SliceSoftmax {
-  float peak, sum;
-};
-
-struct Slicing {
-  int group, rows, row_sets;  // of each head of K
-  int keys, slices, slice_keys;
-  int64_t warps;
-  SliceSoftmax* softmaxes;  // heads x queries x slices
-  float* totals;            // the same, x value_size
-  size_t bytes;
-};
-
-Slicing slice_keys(const Problem& p, const Device& device, Arena arena) {
-  // Longer slices would make long sums, and shorter ones too much to merge.
-  constexpr int kLeastKeys = 64, kMostKeys = 512, kWaves = 4;
-  Slicing s;
-  s.group = p.heads / p.kv_heads, s.rows = s.group * p.queries;
-  s.row_sets = ceil_div(s.rows, kRows);
-  s.keys = p.is_causal ? std::min(p.keys, p.queries) : p.keys;
-  const int64_t teams = int64_t{p.batch} * p.kv_heads * s.row_sets;
-  const int64_t even_share = teams * s.keys / (kWaves * kWarps * kResident * device.sm_count);
-  s.slice_keys = round_up(at_most(even_share + 1, kMostKeys), kLeastKeys);
-  s.slices = ceil_div(s.keys, s.slice_keys);
-  s.warps = teams * s.slices;
-  const int64_t count = int64_t{p.batch} * p.heads * p.queries * s.slices;
-  s.softmaxes = arena.take<SliceSoftmax>(count);
-  s.totals = arena.take<float>(count * p.value_size);
-  s.bytes = arena.bytes;
-  return s;
-}
+constexpr int kRows = Slicing::kRows, kKeysAtOnce = 4;  // for each lane
+constexpr int kWarps = Slicing::kWarps;
 
 __device__ __forceinline__ float weight_of(float logit, float peak) {
   return flushed_exp(logit - (peak == -INFINITY ? 0 : peak));
@@ -81,7 +51,7 @@ struct Row {
 };
 
 template <int kSize>
-__global__ void __launch_bounds__(32 * kWarps, kResident)
+__global__ void __launch_bounds__(32 * kWarps, Slicing::kResident)
     attend_slice(const __grid_constant__ Problem p, const __grid_constant__ Slicing s) {
   constexpr int kLanes = kSize / 8, kSideBySide = 32 / kLanes;
   let_next_kernel_start();
@@ -206,17 +176,6 @@ __global__ void merge_slices(const __grid_constant__ Problem p, const __grid_con
 }
 
 }  // namespace
-
-// Each set of rows reads K and V again. The other way reads them once for each head of Q, after a
-// split pass that costs about four sets.
-bool is_for_decoding(const Problem& p) {
-  const int64_t group = p.heads / p.kv_heads;
-  return !p.kept_log_sums && !p.dropout.is_on() && group * p.queries <= kRows * (4 + group);
-}
-
-size_t decoding_workspace_bytes(const Problem& p, const Device& device) {
-  return slice_keys(p, device, {}).bytes;
-}
 
 void launch_decoding(const Problem& p, const Context& context) {
   const Slicing slicing = slice_keys(p, context.device, {context.workspace});

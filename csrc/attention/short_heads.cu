@@ -348,10 +348,10 @@ void launch_short(const Arguments& args, const Context& context) {
 
 size_t short_heads_shared_bytes(const Problem& p) { return Layout(p).end * sizeof(float); }
 
-bool has_short_heads(const Problem& p) {
-  constexpr int kMostBytes = 112 << 10;  // two blocks on an SM
+bool has_short_heads(const Problem& p, const Device& device) {
+  constexpr size_t kMostBytes = 112 << 10;  // two blocks on an SM
   return p.queries <= kTile && p.keys <= kTile && p.heads == p.kv_heads && !p.dropout.is_on() &&
-         short_heads_shared_bytes(p) <= kMostBytes;
+         short_heads_shared_bytes(p) <= std::min(kMostBytes, device.shared_per_block);
 }
 
 void launch_short_forward(const Problem& p, const Context& context) {

@@ -123,8 +123,6 @@ struct Workspace {
   }
 };
 
-enum class Direction { kForward, kBackward };
-
 template <class T>
 void lay_out_mask(const Problem& p, Heads<T> mask, Direction direction, Arena& arena,
                   Workspace& w) {
@@ -166,16 +164,13 @@ void launch_split(const Problem&, Heads<const float> out_gradient, const Workspa
                   const Context&);
 // In backward, this only finds the softmax again where forward's log-sum-exp will not do.
 void launch_weighted_sums(const Problem&, const Workspace&, const Context&);
+void launch_tiled_query_gradients(const Problem&, const Gradients&, const Window&, const Context&);
+void launch_tiled_key_gradients(const Problem&, const Gradients&, const Context&);
 
 // A way for both directions that needs no workspace.
-bool has_short_heads(const Problem&);
+bool has_short_heads(const Problem&, const Device&);
 size_t short_heads_shared_bytes(const Problem&);
 void launch_short_forward(const Problem&, const Context&);
 void launch_short_backward(const Problem&, const Gradients&, const Window&, const Context&);
-
-// A way forward for a few queries, if the heads are not short.
-bool is_for_decoding(const Problem&);
-size_t decoding_workspace_bytes(const Problem&, const Device&);
-void launch_decoding(const Problem&, const Context&);
 
 }  // namespace sgemm::attention

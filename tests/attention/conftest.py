@@ -1,1 +1,9 @@
-from tests.support.gpu_room import device  # noqa: F401
+import pytest
+
+from tests.attention.routes import skip_unfit_gpu
+
+
+@pytest.fixture
+def device():
+    skip_unfit_gpu()
+    return "cuda"

@@ -1,17 +1,24 @@
 """What the tests of attention's binding share."""
 
+import functools
 import math
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tests.support.gpu_room import skip_before_hopper
+from tests.support.backend import invented_hopper
+from tests.support.gpu_room import skip_unless_it_runs
 from tests.support.routes import CUDA, on_routes, reasons_for
 from tests.support.tensors import assert_near, precise, randn, with_gradients
 from torch_sgemm import scaled_dot_product_attention as attention
 
-on_attention_routes = on_routes("lowered", CUDA, skip_unfit_gpu=skip_before_hopper)
-on_gpu = on_routes(CUDA, skip_unfit_gpu=skip_before_hopper)
+skip_unfit_gpu = functools.partial(skip_unless_it_runs, "attention")
+on_attention_routes = on_routes("lowered", CUDA, skip_unfit_gpu=skip_unfit_gpu)
+on_gpu = on_routes(CUDA, skip_unfit_gpu=skip_unfit_gpu)
+TURING = invented_hopper(
+    capability=75, code_capability=75, has_wgmma=False, shared_per_block=64 << 10
+)
+ADA = invented_hopper(capability=89, code_capability=80, has_wgmma=False, shared_per_block=99 << 10)
 
 
 def without_flash():

@@ -16,6 +16,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tests.attention.routes import (
+    ADA,
+    TURING,
     exact,
     fused_op,
     on_attention_routes,
@@ -24,7 +26,7 @@ from tests.attention.routes import (
     reference,
     worth_taking,
 )
-from tests.support.backend import BEFORE_HOPPER, StandIn, invented_hopper, skip
+from tests.support.backend import StandIn, skip
 from tests.support.routes import assert_torchs_own_errors, enabled_if, launches_nothing, within
 from tests.support.tensors import assert_near, randn, with_gradients
 from torch_sgemm import enable
@@ -139,12 +141,22 @@ def test_dropout_over_2_to_the_32_weights_is_left_to_torch():
     assert "different masks" in StandIn().run(lambda: reason_of(fused_op, x, x, x, None, 0.1))
 
 
+@pytest.mark.skipif(not _C.HAS_CUDA, reason="the kernels say what they need")
+@pytest.mark.parametrize(
+    ("gpu", "queries", "keys"), [(ADA, 70, 70), (TURING, 5, 6), (TURING, 1, 70)]
+)
+def test_an_older_gpu_takes_what_it_can_run(gpu, queries, keys):
+    inputs = randn("cpu", *((2, 2, n, 8) for n in (queries, keys, keys)))
+    with StandIn(gpu) as kernels, enable():
+        assert_near(fused_op(*inputs), reference(*map(exact, inputs)))
+    assert kernels.steps("forward")
+
+
 def test_an_older_gpu_a_full_one_and_a_call_that_we_would_lose_are_left_to_torch():
     inputs = randn("cpu", (3, 4, 5, 8), (3, 2, 12, 8), (3, 2, 12, 4), (5, 12), grad=True)
     why = functools.partial(reason_of, fused_op, *inputs)
     assert "torch is faster" in StandIn(take=False).run(why)
-    assert "need a newer GPU" in StandIn(BEFORE_HOPPER).run(why)
-    assert "need a newer GPU" in StandIn(invented_hopper(has_wgmma=False)).run(why)
+    assert "need a newer GPU" in StandIn(TURING).run(why)
     assert "no memory" in StandIn(free_bytes=0).run(why)
 
 

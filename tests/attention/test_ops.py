@@ -15,15 +15,17 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.attention.routes import (
+    ADA,
     OPTIONS,
+    TURING,
     assert_matches_float64,
     exact,
     grouped,
     on_attention_routes,
     ours_and_exact,
+    skip_unfit_gpu,
 )
-from tests.support.backend import BEFORE_HOPPER, StandIn, adjusted
-from tests.support.gpu_room import skip_before_hopper
+from tests.support.backend import StandIn, adjusted
 from tests.support.routes import launches_nothing
 from tests.support.tensors import assert_near, derivatives, randn, with_gradients
 from torch_sgemm import scaled_dot_product_attention as attention
@@ -202,17 +204,35 @@ def test_what_the_kernels_do_not_cover_is_torchs():
         (70, 100, False, attention, False),
     ],
 )
-def test_before_hopper_short_heads_and_decoding_are_ours(queries, keys, trains, function, is_ours):
+def test_on_turing_short_heads_and_decoding_are_ours(queries, keys, trains, function, is_ours):
     inputs = randn("cpu", *((2, 2, n, 8) for n in (queries, keys, keys)), grad=trains)
-    with StandIn(BEFORE_HOPPER) as gpu:
+    with StandIn(TURING) as gpu:
         assert_matches_float64(function, *inputs)
     assert bool(gpu.launches) == is_ours
 
 
 @pytest.mark.skipif(not _C.HAS_CUDA, reason="the kernels say what they need")
-def test_before_hopper_a_dropout_that_rounds_to_none_has_second_derivatives():
+def test_the_op_says_what_an_older_gpu_lacks():
+    inputs = randn("cpu", *[(1, 2, 70, 256)] * 3)
+    with StandIn(ADA) as gpu:
+        assert_matches_float64(attention, *inputs)
+    assert gpu.launches
+    with StandIn(TURING), pytest.raises(RuntimeError, match=r"needs compute capability 8\.0"):
+        torch.ops.sgemm._attention(*inputs, None, None, 0.0, False, None, False, False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("queries", "keys", "trains"), [(49, 49, True), (1, 700, False)])
+def test_short_heads_and_decoding_run_on_every_gpu(queries, keys, trains):
+    inputs = randn("cuda", *((2, 2, n, 32) for n in (queries, keys, keys)), grad=trains)
+    launches = _C.report_launches(lambda: assert_matches_float64(attention, *inputs))
+    assert launches and all("attention" in x.function for x in launches)
+
+
+@pytest.mark.skipif(not _C.HAS_CUDA, reason="the kernels say what they need")
+def test_on_turing_a_dropout_that_rounds_to_none_has_second_derivatives():
     inputs = randn("cpu", *[(2, 5, 8)] * 3, grad=True)
-    with StandIn(BEFORE_HOPPER) as gpu:
+    with StandIn(TURING) as gpu:
         results = derivatives(functools.partial(attention, dropout_p=1e-50), inputs, 2)
         assert_near(results, derivatives(attention, inputs, 2))
     assert gpu.steps("dropout_mask")
@@ -236,7 +256,7 @@ def test_the_unfused_way_for_few_queries_and_many_keys(options):
 
 @pytest.mark.gpu
 def test_few_queries_divide_many_keys_among_blocks():
-    skip_before_hopper()
+    skip_unfit_gpu()
     inputs = randn("cuda", (1, 64, 64), *[(1, 20_000, 64)] * 2, grad=True)
     launches = _C.report_launches(lambda: assert_matches_float64(attention, *inputs))
     assert launches and not [x for x in launches if "attention" in x.function]
@@ -326,7 +346,7 @@ def test_the_ops_fake_kernels_match_the_real_ones(device):
 
 @pytest.mark.gpu
 def test_a_full_gpu_gets_smaller_parts():
-    skip_before_hopper()
+    skip_unfit_gpu()
     inputs = randn("cuda", *[(16, 8, 2048, 64)] * 3)
     expected = attention(*inputs)
     torch.cuda.empty_cache()
@@ -341,7 +361,7 @@ def test_a_full_gpu_gets_smaller_parts():
 
 @pytest.mark.gpu
 def test_memory_is_linear_with_the_gradient_of_a_bias_for_each_key():
-    skip_before_hopper()
+    skip_unfit_gpu()
     inputs = randn("cuda", *[(2, 2, 32768, 32)] * 3, (2, 1, 1, 32768), grad=True)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -60,7 +60,7 @@ class Emulator:
     sm_count = 4  # so few that small products already take several waves
 
     def __init__(self, overlay=None, gpu="hopper"):
-        """An "ampere", "ada" or "turing" has that one's instructions, shared memory and sums."""
+        """A "blackwell", "ampere", "ada" or "turing" has its instructions, memory and sums."""
         self._command = [build(overlay), gpu]
         self._process = None
 

@@ -47,8 +47,8 @@ void attend(const Device& device) {
   p.log_sums = log_sums.output(), p.kept_log_sums = p.log_sums.data ? round_up(p.queries, 32) : 0;
 
   const Gradients gradients{out_gradient.input(), of_q.output(), of_k.output(), of_v.output()};
-  const Allocation workspace(gradients.out.data ? backward_workspace_bytes(p)
-                                                : forward_workspace_bytes(p, device));
+  const auto direction = gradients.out.data ? Direction::kBackward : Direction::kForward;
+  const Allocation workspace(workspace_bytes(p, direction, device));
   const Context context{device, nullptr, {}, {}, workspace.data()};
   if (!gradients.out.data) {
     launch_forward(p, context);
@@ -72,8 +72,7 @@ void attend(const Device& device) {
     launch_dropout_mask(p, reinterpret_cast<uint8_t*>(kept_bytes.data()), context);
     std::copy_n(kept_bytes.data(), kept.memory.cols, kept.output().data);
   }
-  if (!has_short_heads(p) && !is_for_decoding(p)) {
-    const auto direction = gradients.out.data ? Direction::kBackward : Direction::kForward;
+  if (variant_for(p, device) == attention::Variant::kTiled) {
     const uint8_t* verdicts = lay_out_workspace(p, direction, {workspace.data()}).verdicts;
     std::transform(verdicts, verdicts + is_plain.memory.cols, is_plain.output().data,
                    [](uint8_t x) { return x & kIsPlain; });

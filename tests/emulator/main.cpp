@@ -33,6 +33,7 @@ struct Gpu {
   double float64_ratio;
 };
 constexpr Gpu kGpus[] = {{"hopper", 90, 227, 0.5},
+                         {"blackwell", 100, 227, 0.5},
                          {"ampere", 80, 163, 0.5},
                          {"ada", 89, 99, 1 / 64.},
                          {"turing", 75, 64, 1 / 32.}};

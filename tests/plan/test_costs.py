@@ -20,7 +20,7 @@ from torch_sgemm._extension import _C
 from torch_sgemm._tools import plans as _plans
 from torch_sgemm._tools.bench import gpu
 
-from .gpus import AMPERE, BLACKWELL, GEFORCE, GPUS, HOPPER, HOPPER_WITH_FASTER_MEMORY
+from .gpus import AMPERE, BLACKWELL, GEFORCE, GPUS, HOPPER, HOPPER_WITH_FASTER_MEMORY, TURING
 
 needs_kernels = pytest.mark.skipif(not _C.HAS_CUDA, reason="these models ask the kernels")
 TINY = {
@@ -114,7 +114,7 @@ def test_only_hopper_with_its_own_code_counts_as_measured(op):
     ("name", "text", "part", "wins_on_ampere"),
     [
         ("attention", "8x32/8x1x8192x128", "", True),
-        ("attention", "2x32x4096x4096x128", "", False),
+        ("attention", "2x32x4096x4096x128", "", True),
         ("convolutions", "8x256x256:128x128:3", "result", False),
     ],
 )
@@ -122,6 +122,17 @@ def test_only_a_variant_that_the_gpu_can_run_wins(name, text, part, wins_on_ampe
     subject = SUBJECTS[name]
     wins = [subject.contest(subject.op.parse(text), part, x).is_won(x) for x in (HOPPER, AMPERE)]
     assert wins == [True, wins_on_ampere]
+
+
+@needs_kernels
+def test_attention_meets_torchs_on_the_same_tensor_cores_however_slow():
+    subject = SUBJECTS["attention"]
+    long, decoding = map(subject.op.parse, ["2x32x4096x4096x128", "8x32/8x1x8192x128"])
+    assert subject.contest(long, "", GEFORCE).is_won(GEFORCE)
+    assert [subject.contest(x, "", TURING).is_won(TURING) for x in (long, decoding)] == [
+        False,
+        True,
+    ]
 
 
 @pytest.mark.parametrize("take", [False, True])

@@ -6,7 +6,6 @@ import fcntl
 import pytest
 import torch
 
-from torch_sgemm._extension import _C
 from torch_sgemm._tools import plans
 
 MIB = 1 << 20
@@ -17,17 +16,6 @@ def skip_unless_it_runs(*ops):
     for op in ops:
         if why := plans.obstacles()[op]:
             pytest.skip(f"{op}: {why}")
-
-
-def skip_before_hopper():
-    if not _C.device_facts(0).has_wgmma:
-        pytest.skip("these kernels need a Hopper GPU")
-
-
-@pytest.fixture
-def device():
-    skip_before_hopper()
-    return "cuda"
 
 
 def need_gibibytes(count):

@@ -20,10 +20,13 @@ struct BackwardArguments {
   Window window;
 };
 
-template <class S, Owns kOwns, Sums kSums>
-using Backward = Pipeline<S, kOwns, kSums & kOfOwn ? 2 : 1>;
+template <class S, Sums kSums>
+constexpr Use kUseOf = kSums == kOfOwn                        ? Use::kInTurn
+                       : kSums == kOfValues && !S::kUsesWgmma ? Use::kReversed
+                                                              : Use::kTogether;
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+template <class S, Owns kOwns, Sums kSums>
+using Backward = Pipeline<S, kOwns, kSums & kOfOwn ? 2 : 1, kUseOf<S, kSums>>;
 
 // "Logit" names Q or K, and "value" names G or V.
 struct OwnNotes {
@@ -37,6 +40,8 @@ __device__ __forceinline__ bool differentiate(const Pass& pass, const BackwardAr
                                               Backward<S, kOwns, kSums>& pipeline, OwnNotes& own) {
   constexpr bool kByQueries = kOwns == Owns::kQueries;
   constexpr bool kChecksRows = kByQueries && !Products::kRepeats;
+  constexpr bool kOverlaps = S::kUsesWgmma && S::kSlots > 1;  // its two products along the channels
+  constexpr bool kIsReversed = kUseOf<S, kSums> == Use::kReversed;
   const Problem& p = pass.p;
   const auto factor_of = [&](int row) {
     return own.inverse_sum[row] * (scale_of_kept(p) / Products::kExcess);
@@ -48,30 +53,30 @@ __device__ __forceinline__ bool differentiate(const Pass& pass, const BackwardAr
     Scores weights, gradients;
     Logits<Products, kOwns> logits;
     typename Products::template Product<kOwns, kGradientRun> g_times_v;
-    const Tokens<S::kSize>* logit_tile;
+    const Tokens<S::kSize>*logit_tile, *value_tile;
     const auto start_logits = [&] {
-      logit_tile = &pipeline.take();
+      logit_tile = &pipeline.template take<!kIsReversed>();
       logits.start(weights, pipeline.own(0), logit_tile->entries);
     };
-    const auto& value_tile = pipeline.take();
+    if constexpr (!kIsReversed) value_tile = &pipeline.template take<0>();
     if constexpr (kSums & kOfOwn) {
-      g_times_v.start(gradients, pipeline.own(1), value_tile.entries);
+      g_times_v.start(gradients, pipeline.own(1), value_tile->entries);
     }
-    if constexpr (S::kSlots > 1) start_logits();
+    if constexpr (kOverlaps) start_logits();
     Kept<kOwns> kept;
     if (p.dropout.is_on()) kept.draw(p, step.at);
     if constexpr (kSums & kOfOwn) {
-      g_times_v.template finish<(S::kSlots > 1)>(gradients);
+      g_times_v.template finish<kOverlaps>(gradients);
       Scores products = gradients;
       if (p.dropout.is_on()) kept.drop_others(products);
       products.for_each([&](float x, int row, int col) {
         gradients(row, col) =
-            fmaf(x * of_column(value_tile.notes.unit, col), own.value.unit[row],
-                 -(kByQueries ? own.value.extra[row] : of_column(value_tile.notes.extra, col)));
+            fmaf(x * of_column(value_tile->notes.unit, col), own.value.unit[row],
+                 -(kByQueries ? own.value.extra[row] : of_column(value_tile->notes.extra, col)));
       });
     }
     if constexpr (kSums == kOfOwn) pipeline.template release<0>();
-    if constexpr (S::kSlots == 1) start_logits();
+    if constexpr (!kOverlaps) start_logits();
 
     logits.finish(weights, pass, step, own.logit, logit_tile->notes);
     weights.for_each([&](float& x, int row, int col) {
@@ -82,8 +87,9 @@ __device__ __forceinline__ bool differentiate(const Pass& pass, const BackwardAr
     if constexpr (kChecksRows) row_sums.add(weights, gradients);
     if constexpr (kSums & kOfValues) {
       if (p.dropout.is_on()) kept.drop_others(weights);
+      if constexpr (kIsReversed) value_tile = &pipeline.template take<1>();
       const auto passing =
-          pipeline.template passing<0>(value_tile, step.at, to.out_gradient, p.value_size);
+          pipeline.template passing<0>(*value_tile, step.at, to.out_gradient, p.value_size);
       Products::template add_weighted<false>(of_values, weights, passing, [] {});
       pipeline.template release<0>();
     }
@@ -142,23 +148,21 @@ __device__ __forceinline__ void differentiate_and_check(const Pass& pass,
   }
 }
 
-#endif  // sm_90a
-
 template <class S, Owns kOwns, Sums kSums>
 __global__ void __launch_bounds__(S::kThreads, S::kResident)
     backward(const __grid_constant__ Pass pass, const __grid_constant__ BackwardArguments to) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  Backward<S, kOwns, kSums> pipeline(pass);
-  pipeline.start_loading();
-  OwnNotes own{pipeline.own_notes(0), pipeline.own_notes(1)};
-  if (pipeline.is_plain()) {
-    return differentiate_and_check<Plain<S>, kOwns, kSums, S>(pass, to, pipeline, own);
+  if constexpr (S::kIsCompiled) {
+    Backward<S, kOwns, kSums> pipeline(pass);
+    pipeline.start_loading();
+    OwnNotes own{pipeline.own_notes(0), pipeline.own_notes(1)};
+    if (pipeline.is_plain()) {
+      return differentiate_and_check<Plain<S>, kOwns, kSums, S>(pass, to, pipeline, own);
+    }
+    differentiate_and_check<Halves<S>, kOwns, kSums, S>(pass, to, pipeline, own);
+    if (pipeline.rewinds_if(pipeline.has_failed_audit())) {
+      differentiate<Repair<S>, kOwns, kSums, S>(pass, to, pipeline, own);
+    }
   }
-  differentiate_and_check<Halves<S>, kOwns, kSums, S>(pass, to, pipeline, own);
-  if (pipeline.rewinds_if(pipeline.has_failed_audit())) {
-    differentiate<Repair<S>, kOwns, kSums, S>(pass, to, pipeline, own);
-  }
-#endif
 }
 
 // A window of a pass that owns keys counts those, and the heads of K.
@@ -167,7 +171,7 @@ void launch_backward(S shape, const Problem& p, const BackwardArguments& to,
                      const Context& context) {
   const Workspace w = lay_out_workspace(p, Direction::kBackward, {context.workspace});
   const auto schedule = Schedule::of(shape, kOwns, p, to.window, context.device);
-  const Losses losses(p, kOwns);
+  const Losses losses(p, kOwns, context.device);
   const Pass pass =
       kOwns == Owns::kQueries
           ? Pass{p, w, schedule, losses, {w.q, w.g}, {w.v, w.k}, to.window.logits != nullptr}

@@ -10,18 +10,8 @@
 namespace sgemm::attention {
 namespace {
 
-template <int kSize>
-auto shape_for() {
-  if constexpr (kSize == 32) return Shape<32, 1, 4, 4>{};
-  if constexpr (kSize == 64) return Shape<64, 1, 2, 4>{};
-  if constexpr (kSize == 128) return Shape<128, 3, 4, 1>{};
-  if constexpr (kSize == 256) return Shape<256, 1, 2, 1>{};
-}
-
 template <class S>
 using Forward = Pipeline<S, Owns::kQueries, 1>;
-
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 // For a thread's two rows.
 class OnlineSoftmax {
@@ -65,7 +55,7 @@ __device__ __forceinline__ void attend(const Pass& pass, Forward<S>& pipeline) {
   pipeline.for_each_step([&](Step step) {
     Scores scores;
     Logits<Products, Owns::kQueries> logits;
-    const auto& keys = pipeline.take();
+    const auto& keys = pipeline.template take<0>();
     logits.start(scores, pipeline.own(0), keys.entries);
     Kept<Owns::kQueries> kept;
     if (!kIsForBackward && p.dropout.is_on()) kept.draw(p, step.at);
@@ -74,7 +64,7 @@ __device__ __forceinline__ void attend(const Pass& pass, Forward<S>& pipeline) {
     softmax.add(scores);
     if (p.dropout.is_on()) kept.drop_others(scores);
 
-    const auto& values = pipeline.take();
+    const auto& values = pipeline.template take<1>();
     if constexpr (!kIsForBackward) {
       const auto passing = pipeline.template passing<1>(values, step.at, p.v, p.value_size);
       Products::template add_weighted<false>(totals, scores, passing, [&] {
@@ -107,59 +97,58 @@ __device__ __forceinline__ void attend(const Pass& pass, Forward<S>& pipeline) {
   if (!kIsForBackward) pipeline.template deliver<Products, 1>(totals, out);
 }
 
-#endif  // sm_90a
-
 template <class S>
 __global__ void __launch_bounds__(S::kThreads, S::kResident)
     forward(const __grid_constant__ Pass pass) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  Forward<S> pipeline(pass);
-  pipeline.start_loading();
-  if (pipeline.is_plain()) return attend<Plain<S>, false>(pass, pipeline);
-  attend<Halves<S>, false>(pass, pipeline);
-  if (pipeline.rewinds_if(pipeline.has_failed_audit())) attend<Repair<S>, false>(pass, pipeline);
-#endif
+  if constexpr (S::kIsCompiled) {
+    Forward<S> pipeline(pass);
+    pipeline.start_loading();
+    if (pipeline.is_plain()) return attend<Plain<S>, false>(pass, pipeline);
+    attend<Halves<S>, false>(pass, pipeline);
+    if (pipeline.rewinds_if(pipeline.has_failed_audit())) attend<Repair<S>, false>(pass, pipeline);
+  }
 }
 
 // There is seldom anything to do, so one wave of blocks takes all the work.
 template <class S>
 __global__ void __launch_bounds__(S::kThreads, S::kResident)
     find_coarse_softmaxes(const __grid_constant__ Pass pass) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  let_next_kernel_start();
-  wait_for_previous_kernel();
-  unsigned verdicts = 0;
+  if constexpr (S::kIsCompiled) {
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+    unsigned verdicts = 0;
 #pragma unroll 4
-  for (int head = threadIdx.x; head < pass.p.batch * pass.p.kv_heads; head += S::kThreads)
-    verdicts |= pass.w.verdicts[head];
-  if (!__syncthreads_or(verdicts & kIsCoarse)) return;
+    for (int head = threadIdx.x; head < pass.p.batch * pass.p.kv_heads; head += S::kThreads)
+      verdicts |= pass.w.verdicts[head];
+    if (!__syncthreads_or(verdicts & kIsCoarse)) return;
 
-  for (int64_t block = pass.schedule.blocks() - 1 - blockIdx.x; block >= 0; block -= gridDim.x) {
-    Forward<S> pipeline(pass, block);
-    const RowNotes notes = pipeline.own_notes(0);
-    const bool needs_it = is_coarse(notes.extra[0]) || is_coarse(notes.extra[1]);
-    if (__syncthreads_or(pipeline.has_tile() && needs_it)) {
-      pipeline.start_loading();
-      pipeline.is_plain() ? attend<Plain<S>, true>(pass, pipeline)
-                          : attend<Halves<S>, true>(pass, pipeline);
+    for (int64_t block = pass.schedule.blocks() - 1 - blockIdx.x; block >= 0; block -= gridDim.x) {
+      Forward<S> pipeline(pass, block);
+      const RowNotes notes = pipeline.own_notes(0);
+      const bool needs_it = is_coarse(notes.extra[0]) || is_coarse(notes.extra[1]);
+      if (__syncthreads_or(pipeline.has_tile() && needs_it)) {
+        pipeline.start_loading();
+        pipeline.is_plain() ? attend<Plain<S>, true>(pass, pipeline)
+                            : attend<Halves<S>, true>(pass, pipeline);
+      }
+      pipeline.end();
     }
-    pipeline.end();
   }
-#endif
 }
 
 }  // namespace
 
 void launch_weighted_sums(const Problem& p, const Workspace& w, const Context& context) {
-  with_padded_size(p, [&](auto size) {
-    using S = decltype(shape_for<size>());
-    const auto schedule =
-        Schedule::of(S{}, Owns::kQueries, p, {0, p.batch * p.heads, 0, p.queries}, context.device);
+  with_shape<Yields::kResult>(p, context.device, [&](auto shape) {
+    using S = decltype(shape);
+    const auto schedule = Schedule::of(shape, Owns::kQueries, p,
+                                       {0, p.batch * p.heads, 0, p.queries}, context.device);
     const int64_t blocks = w.is_for_backward()
                                ? at_most(schedule.blocks(), S::kResident * context.device.sm_count)
                                : schedule.blocks();
     launch(w.is_for_backward() ? find_coarse_softmaxes<S> : forward<S>, Forward<S>::grid_of(blocks),
-           context, {p, w, schedule, Losses(p, Owns::kQueries), {w.q}, {w.k, w.v}, false});
+           context,
+           {p, w, schedule, Losses(p, Owns::kQueries, context.device), {w.q}, {w.k, w.v}, false});
   });
 }
 

@@ -1,8 +1,9 @@
 // The skeleton of forward and of both backward passes. Each warpgroup of a block owns a tile of
 // tokens, and the other side's tiles pass through a ring of slots, two for each step.
 //
-// There is no producer warp, which would cost the others registers. Instead one warp refills a slot
-// as it releases it.
+// There is no producer warp, which would cost the others registers. With wgmma, one warp refills a
+// slot by a bulk copy as it releases it. With mma.sync, all threads copy the next tile by cp.async,
+// after the barrier that hands them the present one.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -12,17 +13,12 @@
 #include "kit/copy/stage_ring.cuh"
 #include "kit/lanes.cuh"
 #include "kit/schedule/divisor.cuh"
+#include "ptx/async_copy.cuh"
 #include "ptx/grid_dependency.cuh"
+#include "ptx/named_barrier.cuh"
 #include "runtime/launch.cuh"
 
 namespace sgemm::attention {
-
-template <int kPaddedSize, int kWarpgroups, int kRingSlots, int kBlocksOnSm>
-struct Shape {
-  static constexpr int kSize = kPaddedSize, kGroups = kWarpgroups, kSlots = kRingSlots;
-  static constexpr int kThreads = 128 * kGroups, kResident = kBlocksOnSm;
-  static constexpr int kChannelsAtOnce = kSize < 64 ? kSize : 64;
-};
 
 // Gives each block its head and tiles. Blocks of one head run together, so that they share the
 // passing tiles in L2. Under a causal mask, the longest blocks of a section of heads start first.
@@ -68,19 +64,33 @@ struct Step {
   Coverage coverage;
 };
 
+// How a step uses its two passing tiles: one after the other, the first still while it takes the
+// second, or the second operand's first. Bulk copies need not know, and keep the order.
+enum class Use { kInTurn, kTogether, kReversed };
+
 // kOwnTiles is 2 where a warpgroup owns the same tokens of two operands.
-template <class S, Owns kOwns, int kOwnTiles>
+template <class S, Owns kOwns, int kOwnTiles, Use kUse = Use::kInTurn>
 class Pipeline {
   using Ring = StageRing<S::kSlots>;
   static constexpr int kSize = S::kSize;
+  static_assert(S::kUsesWgmma || S::kSlots == 2 || (S::kSlots == 1 && kUse != Use::kTogether));
 
- public:
-  struct Storage {
+  struct Slots {
+    Tokens<kSize> slots[S::kSlots];
+  };
+  struct Tiles {
     Entries<kSize> own[S::kGroups][kOwnTiles];
     Tokens<kSize> slots[S::kSlots];
+  };
+  struct TilesAndBarriers : Tiles {
     Ring ring;
     Barrier own_are_in;
   };
+
+ public:
+  using Storage = std::conditional_t<S::kUsesWgmma, TilesAndBarriers,
+                                     std::conditional_t<S::kCopiesOwn, Tiles, Slots>>;
+  static_assert(S::kUsesWgmma || sizeof(Storage) <= kNeedsOfTiled.shared_bytes);
 
   static Grid grid_of(int64_t blocks) {
     return starting_early({blocks, dim3(S::kThreads), sizeof(Storage)});
@@ -109,20 +119,25 @@ class Pipeline {
       head_in_batch_ = uniform(head_in_batch_);
     }
     warp_ = uniform(threadIdx.x / 32);
-    if (threadIdx.x == 0) {
-      shared_.ring.init(S::kThreads);
-      shared_.own_are_in.init(1);
-      publish_barriers();
+    if constexpr (S::kUsesWgmma) {
+      if (threadIdx.x == 0) {
+        shared_.ring.init(S::kThreads);
+        shared_.own_are_in.init(1);
+        publish_barriers();
+      }
+      __syncthreads();
     }
-    __syncthreads();
     let_next_kernel_start();
     wait_for_previous_kernel();
   }
 
   // The whole block calls it, before it makes another Pipeline.
   __device__ __forceinline__ void end() {
+    if constexpr (!S::kUsesWgmma) wait_for_copies<0>();
     __syncthreads();
-    if (threadIdx.x == 0) shared_.ring.invalidate(), shared_.own_are_in.invalidate();
+    if constexpr (S::kUsesWgmma) {
+      if (threadIdx.x == 0) shared_.ring.invalidate(), shared_.own_are_in.invalidate();
+    }
   }
 
   // Of the own tokens, and numbered through the batch.
@@ -137,21 +152,32 @@ class Pipeline {
   }
 
   __device__ __forceinline__ const Entries<kSize>& own(int which) const {
-    return shared_.own[group()][which];
+    if constexpr (S::kCopiesOwn) {
+      return shared_.own[group()][which];
+    } else {
+      return pass_.own[which].at<kSize>(head_, tile()).entries;
+    }
   }
   __device__ __forceinline__ RowNotes own_notes(int which) const {
     return has_tile() ? RowNotes(pass_.own[which].at<kSize>(head_, tile()).notes) : RowNotes();
   }
 
   __device__ __forceinline__ void start_loading() {
-    if (loads() && threadIdx.x % 32 == 0) {
-      const int tiles = min(S::kGroups, pass_.schedule.end_tile - first_tile_);
-      shared_.own_are_in.arrive_and_expect(tiles * sizeof(shared_.own[0]));
-      for (int i = 0; i < tiles * kOwnTiles; ++i) {
-        const auto& from = pass_.own[i % kOwnTiles].at<kSize>(head_, first_tile_ + i / kOwnTiles);
-        bulk_copy(&shared_.own[i / kOwnTiles][i % kOwnTiles], &from, sizeof from.entries,
-                  shared_.own_are_in);
+    const int tiles = min(S::kGroups, pass_.schedule.end_tile - first_tile_);
+    const auto own_tile = [&](int i) {
+      return &pass_.own[i % kOwnTiles].at<kSize>(head_, first_tile_ + i / kOwnTiles).entries;
+    };
+    if constexpr (S::kUsesWgmma) {
+      if (loads() && threadIdx.x % 32 == 0) {
+        shared_.own_are_in.arrive_and_expect(tiles * sizeof(shared_.own[0]));
+        for (int i = 0; i < tiles * kOwnTiles; ++i) {
+          bulk_copy(&shared_.own[i / kOwnTiles][i % kOwnTiles], own_tile(i), sizeof(Entries<kSize>),
+                    shared_.own_are_in);
+        }
       }
+    } else if constexpr (S::kCopiesOwn) {
+      for (int i = 0; i < tiles * kOwnTiles; ++i)
+        copy_together(&shared_.own[i / kOwnTiles][i % kOwnTiles], own_tile(i));
     }
     fill_ring();
   }
@@ -186,22 +212,33 @@ class Pipeline {
   __device__ __forceinline__ void for_each_step(Work work) {
     Walk walk;
     advance(walk);
-    shared_.own_are_in.wait(0);
+    if constexpr (S::kUsesWgmma) shared_.own_are_in.wait(0);
     for (; walk.step >= 0; advance(walk)) {
       if (S::kGroups == 1 || walk.own >> walk.step % 32 & 1) {
         work(Step{place_of(walk.step, tile()),
                   walk.mixed >> walk.step % 32 & 1 ? Coverage::kMixed : Coverage::kClear});
+      } else if constexpr (!S::kUsesWgmma && kUse == Use::kTogether) {
+        take<0>(), take<1>(), release<0>(), release<1>();
       } else {
-        take(), release<0>(), take(), release<1>();
+        take<0>(), release<0>(), take<1>(), release<1>();
       }
     }
   }
 
+  template <int kWhich>
   __device__ __forceinline__ const Tokens<kSize>& take() {
-    shared_.ring.wait_until_full(taking_);
-    const unsigned slot = uniform(taking_.stage);
-    taking_.advance();
-    return shared_.slots[slot];
+    if constexpr (S::kUsesWgmma) {
+      shared_.ring.wait_until_full(taking_);
+      const unsigned slot = uniform(taking_.stage);
+      taking_.advance();
+      return shared_.slots[slot];
+    } else {
+      if (S::kSlots == 1) meet(), refill(kWhich);
+      wait_for_copies<0>();
+      meet();
+      if (S::kSlots == 2 && (kWhich == 0 || kUse != Use::kTogether)) refill(1 - kWhich);
+      return shared_.slots[kWhich % S::kSlots];
+    }
   }
 
   // A tile that take() gave, which was split from x.
@@ -225,8 +262,12 @@ class Pipeline {
 
   template <int kWhich>
   __device__ __forceinline__ void release() {
-    shared_.ring.release_for_thread(filling_.stage);
-    refill((kWhich + S::kSlots) % 2);
+    if constexpr (S::kUsesWgmma) {
+      shared_.ring.release_for_thread(filling_.stage);
+      refill((kWhich + S::kSlots) % 2);
+    } else if constexpr (kUse == Use::kTogether && kWhich == 0) {
+      meet(), refill(0);
+    }
   }
 
  private:
@@ -272,26 +313,50 @@ class Pipeline {
 
   __device__ __forceinline__ void fill_ring() {
 #pragma unroll 1
-    for (int slot = 0; slot < S::kSlots; ++slot) refill(slot % 2);
+    for (int slot = 0; slot < S::kSlots - !S::kUsesWgmma; ++slot) refill(slot % 2);
+  }
+
+  __device__ __forceinline__ const Tokens<kSize>* tile_ahead(int which) const {
+    const TilePair at = place_of(ahead_.step, 0);
+    const Operand& from = pass_.passing[which];
+    return kOwns == Owns::kKeys ? &from.at<kSize>(at.batch * pass_.p.heads + at.head, at.query_tile)
+                                : &from.at<kSize>(kv_head_, at.key_tile);
   }
 
   __device__ __forceinline__ void refill(int which) {
-    if (loads()) {
-      if (which == 0) advance(ahead_);
-      if (ahead_.step >= 0 && threadIdx.x % 32 == 0) {
-        const TilePair at = place_of(ahead_.step, 0);
-        const Operand& from = pass_.passing[which];
-        bulk_copy(&shared_.slots[filling_.stage],
-                  kOwns == Owns::kKeys
-                      ? &from.at<kSize>(at.batch * pass_.p.heads + at.head, at.query_tile)
-                      : &from.at<kSize>(kv_head_, at.key_tile),
-                  sizeof(Tokens<kSize>),
-                  shared_.ring.begin_filling(filling_, sizeof(Tokens<kSize>)));
+    if constexpr (S::kUsesWgmma) {
+      if (loads()) {
+        if (which == 0) advance(ahead_);
+        if (ahead_.step >= 0 && threadIdx.x % 32 == 0) {
+          const Tokens<kSize>* from = tile_ahead(which);
+          bulk_copy(&shared_.slots[filling_.stage], from, sizeof *from,
+                    shared_.ring.begin_filling(filling_, sizeof *from));
+        }
+        __syncwarp();
       }
-      __syncwarp();
+      filling_.advance();
+    } else {
+      if (which == 0) advance(ahead_);
+      if (ahead_.step < 0) return;
+      copy_together(&shared_.slots[which % S::kSlots],
+                    tile_ahead(kUse == Use::kReversed ? 1 - which : which));
     }
-    filling_.advance();
   }
+
+  template <class T>
+  static __device__ __forceinline__ void copy_together(T* to, const T* from) {
+    constexpr int kPieces = sizeof(T) / sizeof(uint4);
+#pragma unroll
+    for (int first = 0; first < kPieces; first += S::kThreads) {
+      if (first + S::kThreads > kPieces && first + threadIdx.x >= kPieces) break;
+      copy_16_bytes_async(reinterpret_cast<uint4*>(to) + threadIdx.x + first,
+                          reinterpret_cast<const uint4*>(from) + threadIdx.x + first);
+    }
+    commit_copies();
+  }
+
+  // Unlike __syncthreads(), a warpgroup that skips a step may call it from another place.
+  static __device__ __forceinline__ void meet() { barrier_sync(1, S::kThreads); }
 
   const Pass& pass_;
   Storage& shared_;

@@ -3,8 +3,10 @@
 
 #include <cmath>
 
-#include "attention/workspace.h"
+#include "attention/decoding.h"
+#include "attention/tiled/blocks.h"
 #include "plan/costs/choices.h"
+#include "plan/costs/products.h"
 
 namespace sgemm::attention {
 namespace {
@@ -69,6 +71,16 @@ struct Tally {
     return floats * sizeof(float) / device.bytes_per_second / kMicrosecond;
   }
 
+  // How many times as long as an H100's an SM takes for FMA, and for mma.sync. torch's fused kernel
+  // uses that too, where it has TF32.
+  double fma_pace() const { return pace_of(Arithmetic::kFloat32, 0.507e12); }
+  double tensor_pace() const {
+    return device.has(kTf32Mma) ? pace_of(Arithmetic::kFp16x3, 1.5e12) : fma_pace();
+  }
+  double pace_of(Arithmetic arithmetic, double of_h100) const {
+    return device.has(kWgmma) ? 1 : of_h100 * device.sm_count / peak_flops(arithmetic, device);
+  }
+
   double on_busiest_sm(double blocks) const { return std::ceil(blocks / device.sm_count); }
 
   // Before a fused op, be it ours, torch turns the mask into an aligned bias.
@@ -95,7 +107,7 @@ Estimate short_heads(Tally t, bool torch_fuses) {
   static const auto& models =
       models_of("attention/short",
                 after_walk(kOfKeys, {{"channels", 2}, {"rows", 0.5}, {"scores", 0.1}}), {});
-  const double width = (t.size + 16) / 80., rows = tiles(t.p.queries, 16),
+  const double width = (t.size + 16) / 80. * t.fma_pace(), rows = tiles(t.p.queries, 16),
                steps = tiles(t.p.keys, 8);
   const int warps = tiles(std::max(t.p.queries, t.p.keys), 16);
   const int fit = t.device.shared_per_sm / (short_heads_shared_bytes(t.p) + 1024);
@@ -105,19 +117,17 @@ Estimate short_heads(Tally t, bool torch_fuses) {
   return t.estimate;
 }
 
-// A warp takes four rows through a slice of the keys, and a second kernel merges the slices.
+// A warp takes a few rows through a slice of the keys, and a second kernel merges the slices.
 Estimate decoding(Tally t, bool torch_fuses) {
   static const auto& models = models_of(
       "attention/decoding",
       after_walk(kOfKeys, {{"slices", 0.1}, {"merged rows", 0.1}, {"merged totals", 3}}), {});
-  constexpr int kWarps = 4, kResident = 3, kWaves = 4, kMostKeys = 512, kFloatsInStep = 1024;
-  const double teams = t.kv_heads * tiles(t.group * t.p.queries, 4), rows = t.heads * t.p.queries;
-  const double share = teams * t.seen_keys / (kWaves * kWarps * kResident * t.device.sm_count);
-  const int slice = kTile * tiles(std::min<double>(share, kMostKeys));
-  const double slices = tiles(t.seen_keys, slice);
-  const double steps = tiles(std::min(slice, t.seen_keys) * t.padded, kFloatsInStep);
+  constexpr int kFloatsInStep = 1024;
+  const Slicing s = slice_keys(t.p, t.device, {});
+  const double rows = t.heads * t.p.queries, slices = s.slices;
+  const double steps = tiles(std::min(s.slice_keys, s.keys) * t.padded, kFloatsInStep);
   t.begin(models, torch_fuses, t.keys_touched());
-  t.walk({tiles(teams * slices, kWarps), steps, 1, kResident, 1});
+  t.walk({tiles(s.warps, s.kWarps), steps, 1, s.kResident, t.fma_pace()});
   t.count({slices, rows / t.device.sm_count, t.traffic(rows * t.size * slices)});
   return t.estimate;
 }
@@ -131,11 +141,15 @@ Estimate tiled(Tally t, bool torch_fuses) {
   // clang-format on
   const Problem& p = t.p;
   const double rows = tiles(p.queries), cols = tiles(p.keys), seen = tiles(t.seen_keys);
-  const double width = std::max(t.padded / 64., 0.75), tile = kTile * t.padded;
-  const int together = t.padded != 128 ? 1 : t.both ? 2 : 3;  // tiles of one block
-  const int resident = t.padded > 64 ? 1 : t.both ? 3 : 4;
+  constexpr double kMmaSyncOverWgmma = 1.5;  // the time of a step, on an H100
+  const Mainloop mainloop = mainloop_of(t.device);
+  const double pace = mainloop == Mainloop::kWgmma ? 1 : kMmaSyncOverWgmma * t.tensor_pace();
+  const double width = std::max(t.padded / 64., 0.75) * pace, tile = kTile * t.padded;
+  const Blocks blocks =
+      blocks_of(mainloop, t.both ? Yields::kQueryGradient : Yields::kResult, t.padded);
+  const int together = blocks.groups, resident = blocks.resident;
   // The audit passes a channel if any of a warp's 16 rows is large there. So a row that is alone in
-  // its warp often fails by chance.
+  // its warp may fail by chance. This is the most, for values of which every channel is audited.
   const auto repairs = [&](double heads, int own, double others) {
     constexpr double kChance = 4e-5;  // for one total of one term; totals shrink as terms cancel
     return own % 16 == 1 ? std::min(kChance * heads * t.size * std::sqrt(others), 1.) : 0;
@@ -158,7 +172,7 @@ Estimate fused(Tally t) {
                                         after_walk(kOfQueries, {{"turns", 0.7}}));
   const Problem& p = t.p;
   const bool is_wide = t.size > 64;
-  const double width = (tiles(t.size, 32) + 2) / 4;
+  const double width = (tiles(t.size, 32) + 2) / 4 * t.tensor_pace();
   // One of a step's products works on a whole tile, and the other stops after the last 32 tokens.
   const auto steps = [&](int n) {
     return (is_wide ? tiles(n, 128) : tiles(n) / 2) + tiles(n, 32) / 4;
@@ -185,7 +199,7 @@ Estimate unfused(Tally t, bool walks) {
   const double heads = t.heads / t.device.sm_count, seen = (p.queries > 1) * tiles(p.keys);
   t.begin(models, true, t.heads * p.keys);
   t.count({heads, t.traffic(t.heads * p.queries * p.keys),
-           heads * tiles(p.queries) * seen * t.size / 64, walks * seen});
+           heads * tiles(p.queries) * seen * t.size / 64 * t.fma_pace(), walks * seen});
   if (t.both) t.count({walks * tiles(p.queries)});
   return t.estimate;
 }
@@ -198,10 +212,10 @@ Contest contest(const Problem& p, bool torch_fuses, const Device& device) {
   const Tally t{p, device};
   const auto against_torch = [&](const Estimate& ours, Margin margin) {
     Contest contest{Op::kAttention, ours, torch_fuses ? fused(t) : unfused(t, true), margin};
-    if (!device.meets(needs_of(p))) contest.verdict = false;
+    if (!device.meets(needs_of(p, device))) contest.verdict = false;
     return contest;
   };
-  switch (variant_for(p)) {
+  switch (variant_for(p, device)) {
     case Variant::kShortHeads:
       return against_torch(short_heads(t, torch_fuses), kOfShortHeads);
     case Variant::kDecoding:
@@ -219,7 +233,8 @@ bool is_faster_unfused(const Problem& p, const Device& device) {
   constexpr int kLeastKeys = 16 * kTile;
   const Tally t{p, device};
   const bool leaves_sms_idle = t.heads * tiles(p.queries) < device.sm_count;
-  return leaves_sms_idle && t.seen_keys >= kLeastKeys && variant_for(p) == Variant::kTiled &&
+  return leaves_sms_idle && t.seen_keys >= kLeastKeys &&
+         variant_for(p, device) == Variant::kTiled &&
          Contest{Op::kAttention, unfused(t, false), tiled(t, true), margin_of_tiled(t)}.is_won(
              device);
 }

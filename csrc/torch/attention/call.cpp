@@ -182,13 +182,15 @@ Reason coverage_of(const Tensor& q, const Tensor& k, const Tensor& v) {
 Reason coverage_under_enable(const Tensor& q, const Tensor& k, const Tensor& v) {
   if (q.scalar_type() != at::kFloat) return kNotFloat32;
   if (!is_served(q.device())) return kOtherGpu;
-  const Reason reason = judge_gpu(backend().facts(q.device()), attention::kNeedsOfTiled);
+  const Reason reason = judge_gpu(backend().facts(q.device()));
   return reason ? reason : coverage_of(q, k, v);
 }
 
-bool is_worth_taking(const attention::Problem& p, bool torch_fuses, c10::Device device) {
-  return backend().decide(Decision::kTake,
-                          attention::beats_torch(p, torch_fuses, backend().facts(device)));
+Reason judge_speed(const attention::Problem& p, bool torch_fuses, c10::Device device) {
+  const Device& facts = backend().facts(device);
+  if (const Reason reason = judge_gpu(facts, needs_of(p, facts))) return reason;
+  const bool wins = backend().decide(Decision::kTake, beats_torch(p, torch_fuses, facts));
+  return wins ? kTaken : why_lost(Op::kAttention, facts);
 }
 
 AttentionInputs AttentionCall::broadcast_inputs() const {
@@ -211,15 +213,15 @@ bool AttentionCall::runs_on_its_device() const {
   bool has_backward = a.need_gradients();
   for (const Tensor* x : a.tensors()) has_backward |= !torch_private::is_eager(*x);
   const AttentionOptions options{a.dropout_p, a.is_causal};
-  return can_run(needs_of(problem_for_estimates(broadcast_inputs(), options, has_backward)),
-                 device);
+  const attention::Problem p = problem_for_estimates(broadcast_inputs(), options, has_backward);
+  return can_run(needs_of(p, backend().facts(device)), device);
 }
 
 bool AttentionCall::beats_unfused_torch() const {
   const AttentionArguments& a = arguments_;
   const attention::Problem p =
       problem_for_estimates(broadcast_inputs(), {a.dropout_p, a.is_causal}, a.need_gradients());
-  return is_worth_taking(p, /*torch_fuses=*/false, a.query.device());
+  return judge_speed(p, /*torch_fuses=*/false, a.query.device()) == kTaken;
 }
 
 Tensor AttentionCall::run(bool tokens_first) const {

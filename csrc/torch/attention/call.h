@@ -31,17 +31,18 @@ struct AttentionArguments {
 // kTaken, or why our kernels cannot compute it on any GPU.
 Reason coverage_of(const Tensor& query, const Tensor& key, const Tensor& value);
 
-// It also needs a GPU on which the estimates were measured.
+// It also needs a GPU that has been probed.
 Reason coverage_under_enable(const Tensor& query, const Tensor& key, const Tensor& value);
 
-bool is_worth_taking(const attention::Problem& p, bool torch_fuses, c10::Device device);
+// kTaken if this GPU runs it, and faster than torch would.
+Reason judge_speed(const attention::Problem& p, bool torch_fuses, c10::Device device);
 
 class AttentionCall {
  public:
   // The tensors are dense. It raises on bad input.
   explicit AttentionCall(const AttentionArguments& arguments);
 
-  // These need a call that is covered. Before Hopper, only some variants run.
+  // These need a call that is covered. Before sm_80, only some variants run.
   bool runs_on_its_device() const;
   bool beats_unfused_torch() const;  // no size may be dynamic
   Tensor run(bool tokens_first) const;

@@ -43,9 +43,15 @@ Tensor narrowed(const Tensor& x, int64_t dim, int64_t first, int64_t count) {
   return size_of(x, dim) == 1 ? x : x.narrow(dim, first, count);
 }
 
-void check_device(const Needs& needs, const Tensor& x) {
-  TORCH_CHECK(can_run(needs, x.device()), "sgemm._attention: got tensors on ", x.device(),
-              ", but takes them on a Hopper GPU that this build has code for");
+// Without a problem, any GPU that the build has code for will do.
+void check_device(const Tensor& x, const attention::Problem* p = nullptr) {
+  TORCH_CHECK(can_run({}, x.device()), "sgemm._attention: got tensors on ", x.device(),
+              ", but takes them on a GPU that this build has code for");
+  const Device& gpu = backend().facts(x.device());
+  const Needs needs = p ? needs_of(*p, gpu) : Needs{};
+  TORCH_CHECK(gpu.meets(needs), "sgemm._attention: this call cannot run here, because ",
+              gpu.has(needs.features) ? "a block has too little shared memory"
+                                      : gpu.why_lacks(needs.features));
 }
 
 // Those of the last four dimensions.
@@ -161,7 +167,7 @@ class Lowering {
   bool launch(const AttentionPart& part, Need need) const {
     if (part.q.size(-4) * part.q.size(-3) > kMostInt) return false;
     const attention::Problem problem = problem_of(part);
-    check_device(needs_of(problem), part.q);
+    check_device(part.q, &problem);
     AttentionLaunch launch{is_backward_ ? Step::kBackwardSplit : Step::kForward,
                            problem,
                            {heads_of<const float>(part.grad), heads_of<float>(part.dq),
@@ -300,7 +306,7 @@ void run_attention_backward(const AttentionInputs& x, const AttentionOptions& op
 void run_dropout_mask(const Tensor& seed, double dropout_p, const Tensor& kept) {
   if (kept.numel() == 0) return;
   const Tensor heads = kept.view({-1, kept.size(-2), kept.size(-1)});
-  check_device(Needs{}, seed);
+  check_device(seed);
   const Stream stream({&kept});
   for (int64_t first = 0; first < heads.size(0); first += kMostInt) {
     attention::Problem p{};

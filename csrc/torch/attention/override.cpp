@@ -88,8 +88,7 @@ struct FusedCall {
     if (const Reason reason = judge_tf32()) return reason;
     if (dropout_p > 0 && !has_one_dropout_mask()) return kOtherDropout;
     const attention::Problem p = problem_for_estimates(inputs, options(), has_backward);
-    if (is_worth_taking(p, /*torch_fuses=*/true, query.device())) return kTaken;
-    return why_lost(Op::kAttention, backend().facts(query.device()));
+    return judge_speed(p, /*torch_fuses=*/true, query.device());
   }
 };
 

@@ -54,7 +54,7 @@ bool is_being_captured(c10::Device) { return false; }
 std::optional<GpuMemory> gpu_memory(c10::Device, bool) { return {}; }
 
 // These ask the kernels.
-Needs attention::needs_of(const attention::Problem&) { return kNeedsOfTiled; }
+Needs attention::needs_of(const attention::Problem&, const Device&) { return kNeedsOfTiled; }
 bool attention::beats_torch(const attention::Problem&, bool, const Device&) { return false; }
 bool attention::is_faster_unfused(const attention::Problem&, const Device&) { return false; }
 bool conv::beats_torch(const conv::Problem&, const Device&) { return false; }
@@ -110,9 +110,10 @@ std::optional<size_t> Backend::workspace_bytes(const Launch& launch, const Devic
     return conv::workspace_bytes(x->problem, x->workspace_cap, facts);
   }
   const auto& x = std::get<AttentionLaunch>(launch);
-  return x.step == AttentionLaunch::Step::kForward
-             ? attention::forward_workspace_bytes(x.problem, facts)
-             : attention::backward_workspace_bytes(x.problem);
+  using attention::Direction;
+  const bool is_forward = x.step == AttentionLaunch::Step::kForward;
+  return attention::workspace_bytes(x.problem,
+                                    is_forward ? Direction::kForward : Direction::kBackward, facts);
 }
 
 Context Backend::context(c10::Device device) const {
