@@ -70,15 +70,23 @@ struct Summary {
   // greatest share that one entry has of its token's sum. Tokens of zeros do not count.
   unsigned most_faint, sharpness;
   unsigned largest_terms;  // of G: a token's sum of |G| |out|
-  unsigned has_coarse;     // of Q: whether a log-sum-exp is coarse
-  Channels nonzero;        // but in forward, Q and K have none
+  // Of Q in backward: one over the least size of a log-sum-exp, at most 1; Inf if one is coarse.
+  unsigned fineness;
+  // In forward, only V has these. A channel is dim if it is small in eight neighbouring tokens.
+  Channels nonzero, has_small, dim;
+};
+
+// How closely the audit must look at a head's weighted sums of an operand.
+struct Scrutiny {
+  Channels audited, dim;
+  float strictness;  // at most 1
 };
 
 struct Operand {
   char* memory;
   Summary* summaries;
-  Channels* nonzero;  // for each head of K
-  int tiles;          // of each head
+  Scrutiny* scrutiny;  // for each head of K
+  int tiles;           // of each head
 
   // Heads are numbered through the batch.
   template <int kSize>
@@ -146,7 +154,7 @@ inline Workspace lay_out_workspace(const Problem& p, Direction direction, Arena 
     const int tiles = ceil_div(tokens, kTile);
     const int64_t count = p.batch * heads * tiles;
     return {arena.take<char>(count * tile_bytes), arena.take<Summary>(count),
-            arena.take<Channels>(p.batch * p.kv_heads), tiles};
+            arena.take<Scrutiny>(p.batch * p.kv_heads), tiles};
   };
   Workspace w{operand(p.heads, p.queries), operand(p.kv_heads, p.keys), operand(p.kv_heads, p.keys),
               operand(p.heads, direction == Direction::kBackward ? p.queries : 0),

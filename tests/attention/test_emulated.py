@@ -283,7 +283,27 @@ def a_gradient_from_max_pooling():
     return Case(heads=1, family="pooled_gradient").inputs()
 
 
+def a_large_channel_among_many_keys():
+    inputs = Case(16, 1024, heads=1).inputs()
+    inputs.value[..., 0] *= 1e4
+    return inputs
+
+
+def large_offsets_in_q_and_k():
+    return Case(70, 130, 128, heads=1, mask="causal", family="large_offsets").inputs()
+
+
+def a_total_that_cancels_in_a_lone_row():
+    inputs = Case(65, 65, heads=1).inputs()
+    weights = (inputs.query[0, 0, 64] @ inputs.key[0, 0].T * inputs.logit_scale).softmax(0)
+    inputs.value[..., 3] -= weights @ inputs.value[0, 0, :, 3]
+    return inputs
+
+
 HARMLESS = [
+    a_large_channel_among_many_keys,
+    large_offsets_in_q_and_k,
+    a_total_that_cancels_in_a_lone_row,
     a_gradient_from_max_pooling,
     chance_faint_entries_in_last_lone_tokens,
     whole_tokens_and_channels_of_zeros,
@@ -393,6 +413,24 @@ def test_what_the_halves_cannot_hold_is_caught(attention, labelled_inputs):
     check_inputs(labelled_inputs(), attention)
 
 
+@each("power", range(12, 22))
+def test_small_entries_to_either_side_of_the_audits_limits(attention, power):
+    small = 2.0**-power * torch.linspace(1, 2, 8)
+    sink, constant, every_other, exact = (Case(20, 70, heads=1).inputs() for _ in range(4))
+    sink.value[:, :, 0, :8] = small
+    constant.value[..., :8] = every_other.value[:, :, ::2, :8] = small
+    constant.query.mul_(1e-3), every_other.query.mul_(1e-3), exact.query.zero_()
+    exact.key[..., :8] *= small
+    keys = torch.arange(70)[None]
+    labelled_inputs = {
+        "in a sink": sink.but(mask=17.0 * (keys == 0)),
+        "all alike": constant,
+        "in the only keys that are seen": every_other.but(mask=keys % 2 == 0),
+        "under large logits that are exact": exact.but(mask=torch.full((1, 70), -1e4)),
+    }
+    check_inputs(labelled_inputs.items(), attention)
+
+
 def check_that_each_fails(labelled_inputs, attention):
     passing = [label for label, x in labelled_inputs if not Contract(x).failures(x.run(attention))]
     assert passing == []
@@ -410,11 +448,11 @@ def test_the_contract_fails_without_the_guard(tmp_path):
 
 
 def test_the_audit_is_needed_and_repairs_nothing_harmless(attention, tmp_path):
-    """It excuses channels of zeros, so it is off if all seem to be."""
+    """It is off if no channel seems to need it."""
     fault = (
         "attention/tiled/split.cu",
         "attention/tiled/split.cu",
-        r"= of\[name\]\.nonzero;",
+        r"= scrutiny_of.*;",
         "= {};",
     )
     with mutant(tmp_path, *fault) as emulator:

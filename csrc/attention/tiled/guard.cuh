@@ -19,9 +19,13 @@ __device__ __forceinline__ Summary merged(const Summary& x, const Summary& y) {
                max(x.most_faint, y.most_faint),
                max(x.sharpness, y.sharpness),
                max(x.largest_terms, y.largest_terms),
-               x.has_coarse | y.has_coarse};
+               max(x.fineness, y.fineness)};
 #pragma unroll
-  for (int i = 0; i < kSize / 32; ++i) both.nonzero.bits[i] = x.nonzero.bits[i] | y.nonzero.bits[i];
+  for (int i = 0; i < kSize / 32; ++i) {
+    both.nonzero.bits[i] = x.nonzero.bits[i] | y.nonzero.bits[i];
+    both.has_small.bits[i] = x.has_small.bits[i] | y.has_small.bits[i];
+    both.dim.bits[i] = x.dim.bits[i] | y.dim.bits[i];
+  }
   return both;
 }
 

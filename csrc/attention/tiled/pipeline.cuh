@@ -192,7 +192,7 @@ class Pipeline {
       Fragment<kSize> restored = totals;
       restored.for_each([&](float& x, int row, int) { x = fmaf(x, d.factor[row], x * lost[row]); });
       restored.store(d.to, d.rows, d.cols, {1, 1});
-      failed_[kWhich] = audit(totals, d, pass_.passing[kWhich].nonzero[kv_head_]);
+      failed_[kWhich] = audit(totals, d, pass_.passing[kWhich].scrutiny[kv_head_]);
     }
   }
 

@@ -2,6 +2,7 @@
 // each token. The other asks the guard, and overwrites the heads that it refuses with plain floats.
 #include "attention/channels.cuh"
 #include "attention/log_sum.cuh"
+#include "attention/tiled/audit.cuh"
 #include "attention/tiled/guard.cuh"
 #include "kit/halves/split.cuh"
 #include "kit/lanes.cuh"
@@ -105,13 +106,16 @@ __device__ __forceinline__ Summary merged_over_warp(Summary x) {
   x.most_faint = __reduce_max_sync(~0u, x.most_faint);
   x.sharpness = __reduce_max_sync(~0u, x.sharpness);
   x.largest_terms = __reduce_max_sync(~0u, x.largest_terms);
-  x.has_coarse = __any_sync(~0u, x.has_coarse);
+  x.fineness = __reduce_max_sync(~0u, x.fineness);
 #pragma unroll
-  for (int i = 0; i < kSize / 32; ++i) x.nonzero.bits[i] = __reduce_or_sync(~0u, x.nonzero.bits[i]);
+  for (int i = 0; i < kSize / 32; ++i) {
+    for (Channels* of : {&x.nonzero, &x.has_small, &x.dim})
+      of->bits[i] = __reduce_or_sync(~0u, of->bits[i]);
+  }
   return x;
 }
 
-// Of the thread's token, but with only its own nonzero channels. The whole warp calls it.
+// Of the thread's token, but with only its own channels. The whole warp calls it.
 template <int kSize>
 __device__ __forceinline__ Summary summary_of(const Share<kSize>& x, int name,
                                               Direction direction) {
@@ -122,17 +126,23 @@ __device__ __forceinline__ Summary summary_of(const Share<kSize>& x, int name,
     sum += size;
   });
   summary.largest = most_of_four_lanes(summary.largest);
+  const float largest = __uint_as_float(summary.largest);
   sum = sum_over_warp<4>(sum);
   summary.largest_sum = __float_as_uint(sum);
   if (direction == Direction::kBackward || name == kV) {
+    const float least = largest > 0 ? fmaxf(largest, unit_of(largest)) * kSmall : 0;
     x.for_each([&](float size, int channel) {
       if (size != 0) summary.nonzero.bits[channel / 32] |= 1u << channel % 32;
+      if (size < least) summary.has_small.bits[channel / 32] |= 1u << channel % 32;
     });
 #pragma unroll
-    for (int i = 0; i < kSize / 32; ++i) summary.nonzero.bits[i] <<= 8 * x.eight(0);
+    for (int i = 0; i < kSize / 32; ++i) {
+      const unsigned nonzero = summary.nonzero.bits[i] <<= 8 * x.eight(0);
+      const unsigned small = summary.has_small.bits[i] <<= 8 * x.eight(0);
+      summary.dim.bits[i] = nonzero & ~__reduce_or_sync(~0u, nonzero & ~small);
+    }
   }
   if (direction == Direction::kBackward && (name == kV || name == kG)) {
-    const float largest = __uint_as_float(summary.largest);
     unsigned faint = 0;
     x.for_each([&](float size, int) { faint += size < largest * kFaint; });
     summary.most_faint = sum_over_warp<4>(faint);
@@ -163,7 +173,7 @@ __device__ __forceinline__ void split_tile(const Arguments& args) {
     summary.largest_terms = __float_as_uint(sums.of_sizes);
   } else if (args.direction == Direction::kBackward && name == kQ && row < source.tokens) {
     extra = args.p.log_sums.of(head / source.heads, head % source.heads)(row, 0);
-    summary.has_coarse = is_coarse(extra);
+    summary.fineness = __float_as_uint(is_coarse(extra) ? INFINITY : 1 / fmaxf(fabsf(extra), 1));
   }
   Tokens<kSize>& to = source.to.at<kSize>(head, tile);
   write_halves(x, unit, to.entries);
@@ -216,10 +226,11 @@ __device__ __forceinline__ bool needs_plain(const Arguments& args, unsigned kv_h
   for (Summary& summary : of) summary = merged_over_warp<kSize>(summary);
   const bool is_plain = !halves_suffice<kSize>(of[kQ], of[kK], of[kV], of[kG], args.p.scale);
   if (records && threadIdx.x % 32 == 0) {
-    args.verdicts[kv_head] = is_plain ? kIsPlain | kIsCoarse : of[kQ].has_coarse * kIsCoarse;
+    const float fineness = __uint_as_float(of[kQ].fineness);
+    args.verdicts[kv_head] = is_plain ? kIsPlain | kIsCoarse : (fineness == INFINITY) * kIsCoarse;
 #pragma unroll
     for (int name = 0; name < kNames; ++name) {
-      args.sources[name].to.nonzero[kv_head] = of[name].nonzero;
+      args.sources[name].to.scrutiny[kv_head] = scrutiny_of(of[name], name <= kK ? fineness : 1);
     }
   }
   return is_plain;
