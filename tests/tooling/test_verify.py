@@ -186,6 +186,12 @@ def test_a_faulty_kernel_is_caught_at_the_users_line_or_in_its_node():
     assert forward in str(said[0].message) and backward in str(said[1].message)
 
 
+@pytest.mark.filterwarnings("error:a breach")
+def test_a_filter_can_make_a_breach_stop_the_program():
+    with StandIn(kernels={"product": faulty}), enable(verify=True), pytest.raises(RuntimeWarning):
+        torch.ones(2, 2) @ torch.ones(2, 2)
+
+
 def test_what_float32_itself_cannot_do_is_no_breach():
     class Exact:
         worst = staticmethod(lambda outputs: outputs["result"])
@@ -323,7 +329,7 @@ def test_a_check_follows_the_calls_stream():
 def test_a_full_gpu_gets_a_smaller_check_or_none(spare, is_checked):
     a, b, out = randn("cuda", *[(4096, 4096)] * 3)
     torch.cuda.empty_cache()
-    limit = (torch.cuda.memory_reserved() + spare) / torch.cuda.mem_get_info()[1]
+    limit = (torch.cuda.memory_allocated() + spare) / torch.cuda.mem_get_info()[1]
     torch.cuda.set_per_process_memory_fraction(limit)
     try:
         with enable("ieee", verify=True) as counts:

@@ -1,6 +1,7 @@
 #include "torch/common/sample.h"
 
 #include <c10/core/StreamGuard.h>
+#include <c10/core/thread_pool.h>
 #include <c10/util/ScopeExit.h>
 #include <pthread.h>
 
@@ -75,7 +76,7 @@ void Sample::check_lines(const c10::Stack& results) {
     call.arguments.emplace_back(schema.arguments()[i].name(), arguments_[i]);
   }
   const c10::Stream stream = torch_private::current_stream(device());
-  const auto check = [&] {
+  const auto check = std::make_shared<std::packaged_task<void()>>([&] {
     is_this_thread_checking = true;
     const c10::StreamGuard guard(stream);
     LabelScope label;
@@ -84,8 +85,12 @@ void Sample::check_lines(const c10::Stack& results) {
       call.line = line;
       put_off(line, check_in_python(call));
     }
-  };
-  without_gil([&] { std::async(std::launch::async, check).get(); });
+  });
+  std::future<void> checked = check->get_future();
+  // Always the same thread, since torch keeps cuDNN's plans for each.
+  static auto& checking_thread = *new c10::ThreadPool(1);
+  checking_thread.run([check] { (*check)(); });
+  without_gil([&] { checked.get(); });
 }
 
 }  // namespace sgemm

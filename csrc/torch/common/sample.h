@@ -1,7 +1,7 @@
 // enable(verify=True): hands some of the calls that our kernels took to Python, to be checked.
 //
-// A check runs in a new thread while the caller waits. So it meets none of the caller's modes,
-// hooks, transforms or compiler, and leaves no trace in them.
+// A check runs in a thread of its own while the caller waits. So it meets none of the caller's
+// modes, hooks, transforms or compiler, and leaves no trace in them.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>

@@ -62,8 +62,12 @@ def _room(device: torch.device) -> float:
         return math.inf
     free, total = torch.cuda.mem_get_info(device)
     allowed = torch.cuda.get_per_process_memory_fraction(device) * total
-    free = min(free, int(allowed) - torch.cuda.memory_reserved(device))
-    return max((free - 2**30) / 2, 2**25) if free > 2**28 else 0
+    reserved = torch.cuda.memory_reserved(device)
+    free, cached = (
+        min(free, int(allowed) - reserved),
+        reserved - torch.cuda.memory_allocated(device),
+    )
+    return max((free - 2**30) / 2, 2**25) if free + cached > 2**28 else 0
 
 
 class RealCall:
@@ -281,7 +285,7 @@ def _convolution(call: RealCall) -> Iterator[Figures]:
     options |= {"groups": x["groups"], "transposed": x["transposed"]}
     geometry = Geometry(batch, channels, outputs, tuple(size), tuple(weight.shape[2:]), **options)
     inputs = convolution.Inputs(geometry, **part)
-    # This thread has no plans of cuDNN's, and its search for one would fill the GPU.
+    # This thread has its own plans of cuDNN's, and a search for one would fill the GPU.
     searches, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
     try:
         torchs = inputs.run(functional)
