@@ -213,6 +213,17 @@ def test_the_programs_own_nan_and_failed_factors_are_no_breach(device):
     assert "cholesky: 1 not checked because the matrix is not positive" in counts.report()
 
 
+def test_a_backward_pass_over_some_of_the_keys_is_no_breach():
+    q, k, v = (x.transpose(1, 2) for x in randn("cpu", *HEADS))
+    aten, lengths = torch.ops.aten, (None, None, 24, 8)
+    with StandIn(), enable(verify=True) as counts:
+        out, sums, *seeds = aten._efficient_attention_forward(q, k, v, *[None] * 5, 0, 0, True)[:4]
+        aten._efficient_attention_backward(
+            q, q, k[:, :8], v[:, :8], None, out, *lengths, sums, 0, *seeds, 0, False
+        )
+    assert counts.report().endswith("as in ring attention")
+
+
 AROUND = {
     "checkpoint": lambda f, x: checkpoint(f, x, use_reentrant=False).sum().backward(),
     "inference": lambda f, x: torch.inference_mode()(f)(x),

@@ -79,6 +79,7 @@ void Sample::check_lines(const c10::Stack& results) {
   const auto check = std::make_shared<std::packaged_task<void()>>([&] {
     is_this_thread_checking = true;
     const c10::StreamGuard guard(stream);
+    const torch_private::NoTf32InCublas no_tf32;  // as in the call, whatever the flags say
     LabelScope label;
     label.set({"verify"});
     for (const char* line : lines_) {

@@ -250,11 +250,14 @@ def _attention(call: RealCall) -> Iterator[Figures]:
         )
     contract = attention.Contract(inputs)
     ours = {name: y for name, y in part.items() if name == "result" or name[0] == "d"}
-    if is_backward and contract.normwise_errors({"result": ours.pop("result")})["result"] > 1e-2:
-        raise Unchecked("it was given another result than that of its keys, as in ring attention")
     torchs = fused_backend(inputs)
     if not ours.keys() <= torchs.keys():
         torchs = math_backend(inputs, torch.float32)
+    if is_backward:
+        sides = ours.pop("result"), torchs["result"]
+        error, torch_error = (contract.normwise_errors({"result": y})["result"] for y in sides)
+        if error > 1e-2 + _CHANCE * torch_error:
+            raise Unchecked("its saved result is not that of its keys, as in ring attention")
     if ours:
         yield _figures(contract, ours, torchs, _CHANCE)
 
