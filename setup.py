@@ -88,20 +88,7 @@ def build_arguments() -> dict[str, Any]:
             written += units.write_units(folder)
             whole = copy.copy(extension)
             whole.sources = [*map(str, written), *extension.sources]
-            if targets and targets != [hopper := architectures.hopper_target(targets)]:
-                self.compile_for_hopper(whole, hopper)
             super().build_extension(whole)
-
-        def compile_for_hopper(self, extension: Extension, target: architectures.Target) -> None:
-            """Turns Hopper's sources into objects, since torch has one set of flags for a run."""
-            own = [*filter(architectures.is_for_hopper, extension.sources)]
-            extension.sources = [source for source in extension.sources if source not in own]
-            extension.extra_objects = self.compiler.compile(
-                own,
-                output_dir=f"{self.build_temp}/hopper",
-                include_dirs=extension.include_dirs,
-                extra_postargs={"cxx": [], "nvcc": [*NVCC_FLAGS, target.flag]},
-            )
 
     return {"ext_modules": [extension], "cmdclass": {"build_ext": Build}}
 

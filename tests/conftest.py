@@ -31,6 +31,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--shared-kib", type=int, help="hold the GPU's blocks to so much shared memory, as 99 or 64"
     )
+    parser.addoption(
+        "--emulate", default="hopper", help="or ampere, ada, turing or blackwell, for the emulator"
+    )
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -67,8 +70,8 @@ def leave_memory_to_other_workers():
 
 
 @pytest.fixture(scope="session")
-def emulator():
-    emulator = Emulator()
+def emulator(pytestconfig):
+    emulator = Emulator(gpu=pytestconfig.getoption("emulate"))
     yield emulator
     emulator.close()
 

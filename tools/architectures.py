@@ -2,12 +2,9 @@
 
 import re
 from collections.abc import Collection
-from pathlib import Path
 from typing import NamedTuple
 
 DEFAULT_ARCHITECTURES = ["7.5", "8.0+PTX", "9.0a", "10.0", "12.0"]
-# The kernels that need wgmma, and the passes that serve them alone.
-HOPPER_FOLDERS = ["csrc/attention/tiled", "csrc/conv", "csrc/gemm/fp16x3"]
 # The names that torch accepts in TORCH_CUDA_ARCH_LIST.
 FAMILIES = {
     "Volta": ["7.0+PTX"],
@@ -59,16 +56,6 @@ def choose_targets(
             "Set TORCH_CUDA_ARCH_LIST to some of these, or use a toolkit that knows your GPU."
         )
     return sorted(set(targets))
-
-
-def is_for_hopper(source: str) -> bool:
-    return source.endswith(".cu") and any(map(Path(source).is_relative_to, HOPPER_FOLDERS))
-
-
-def hopper_target(targets: Collection[Target]) -> Target:
-    """What Hopper's kernels are compiled for. Without sm_90a they need only link: PTX will do."""
-    hopper = Target(90, suffix="a")
-    return hopper if hopper in targets else min(targets)._replace(is_ptx=True)
 
 
 def _targets_for_gpu(capability: int, known: Collection[int]) -> list[Target]:

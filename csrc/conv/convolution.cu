@@ -52,7 +52,8 @@ std::optional<size_t> workspace_bytes(const Problem& p, size_t cap, const Device
 void launch_convolution(const Problem& p, size_t cap, const Context& context) {
   for_each_panel(p, cap, context, [&](const auto& product, const Panel& panel) {
     launch_split(product, context);
-    launch_multiply(product, context);
+    context.device.has(kWgmma) ? launch_multiply(product, context)
+                               : launch_multiply_ampere(product, context);
     constexpr bool kHasSlices = kSumsSlices<std::decay_t<decltype(product)>>;
     if constexpr (kHasSlices) launch_guard_totals(product, context);
     launch_repair(product, context);

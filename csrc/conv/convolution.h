@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "core/kernel.h"
+#include "kit/halves/slab.h"
 
 namespace sgemm::conv {
 
@@ -27,7 +28,7 @@ struct Strided {
 // same three sums, with the input and the output swapped.
 enum class Result { kOutput, kInput, kWeight };
 
-constexpr Needs kNeeds{kWgmma | kTma};
+constexpr Needs kNeeds = fp16x3::needs_of(fp16x3::kTile / 2);
 
 // Every size is at least 1, and the GPU must meet kNeeds. The result overlaps nothing.
 struct Problem {

@@ -1,4 +1,4 @@
-// Feeds a Float64Tile with a patch of a convolution, straight from the user's tensors.
+// Feeds a FedTile with a patch of a convolution, straight from the user's tensors.
 //
 // An absent factor, such as padding, is copied as zero. That would turn Inf into NaN, and spread
 // NaN to results that do not read it, so a stage that holds either is multiplied here, term by
@@ -6,15 +6,15 @@
 #pragma once
 
 #include "conv/products.cuh"
-#include "kit/mma/float64_tile.cuh"
+#include "kit/halves/repair.cuh"
+#include "kit/mma/fed_tile.cuh"
 
 namespace sgemm::conv {
 
-using PatchTile = Float64Tile<kTile>;
-constexpr int kPatchRows = PatchTile::kRows, kPatchWarps = PatchTile::kThreads / 32;
-static_assert(2 * PatchTile::kDepth == kStepK);
+constexpr int kPatchWarps = Warpgroup::kThreads / 32;
 
 // In shared memory. Each warp copies a quarter of the lines, and works out their places itself.
+template <class PatchTile>
 struct GatherRoom {
   // One Place for each lane, which two loads fetch.
   struct Table {
@@ -40,10 +40,13 @@ struct GatherRoom {
 };
 
 // The block is one warpgroup. matters(row, col) says whether a result is wanted.
-template <class Product, class Matters>
+template <class PatchTile, class Product, class Matters>
 class Gather {
+  static_assert(PatchTile::kRows == kPatchRows && 2 * PatchTile::kDepth == kStepK);
+  using Room = GatherRoom<PatchTile>;
+
  public:
-  __device__ __forceinline__ Gather(GatherRoom& room, const Product& product, const TileCorner& at,
+  __device__ __forceinline__ Gather(Room& room, const Product& product, const TileCorner& at,
                                     int first_row, Matters matters)
       : room_(room),
         places_(room.of_warps[warp()]),
@@ -87,16 +90,17 @@ class Gather {
     __syncthreads();
 #pragma unroll 1
     for (const float* a = stage; a < stage + kDepth * kPitch; a += kPitch) {
-      block.for_each_sum([&](double& sum, int row, int col) {
+      block.for_each_sum([&](auto& sum, int row, int col) {
         const float x = a[row], y = a[kPatchRows + col];
-        if (__float_as_uint(x) != kAbsent && __float_as_uint(y) != kAbsent) sum += double{x} * y;
+        if (__float_as_uint(x) != kAbsent && __float_as_uint(y) != kAbsent)
+          sum += decltype(+sum){x} * y;
       });
     }
     __syncthreads();
     for_each_factor([&](int, int i) { stage[i] = 0; });
     bool has_number = false;  // NaN is final
     block.for_each_sum(
-        [&](double sum, int row, int col) { has_number |= (sum == sum) & matters_(row, col); });
+        [&](auto sum, int row, int col) { has_number |= (sum == sum) & matters_(row, col); });
     return __syncthreads_or(has_number);
   }
 
@@ -156,8 +160,8 @@ class Gather {
       visit(i, place_in_stage(i / kCopiesInRun, i % kCopiesInRun));
   }
 
-  GatherRoom& room_;
-  GatherRoom::Places& places_;
+  Room& room_;
+  typename Room::Places& places_;
   const Product& product_;
   const TileCorner& at_;
   const int first_row_;

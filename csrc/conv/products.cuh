@@ -27,8 +27,8 @@ struct Line {
   Place place;
   float bias;  // of a correlation's row
   union {
-    float factor;   // of a correlation's column
-    float density;  // of the weight's sums
+    float factor;  // of a correlation's column
+    float crowd;   // of the weight's sums: a row's times a column's is for chance_of_loss()
   };
 };
 
@@ -45,10 +45,6 @@ struct Tiles : TileScheduler<16> {
 
 // It stands in the place of such a result until the repair. No arithmetic gives a signalling NaN.
 constexpr unsigned kFailed = 0x7F800001;
-
-// An instruction that adds only zeros truncates nothing, and padding makes many such. Each pair of
-// an idle and a busy one in a chunk spares this share of the busy one's loss.
-constexpr float kLossOfIdlePair = 0.2f;
 
 // The output or the input. Rows are its channels and columns its points, and a step of K is 32 of
 // the other one's channels under one shift. A tile has 16 points from each of 8 segments.
@@ -68,7 +64,13 @@ struct Correlation {
   Segments segments;
   unsigned blocks, steps;  // of 32 channels; of K, and so even
   unsigned tile_rows, padded_rows;
-  // The shares of a busy instruction's terms, and of its loss, that padding leaves.
+  DenseRow long_row;
+  // A step of the adder that adds only zeros truncates nothing, and padding makes many such. Each
+  // pair of an idle and a busy one in a chunk spares this share of the busy one's loss.
+  float loss_of_idle_pair;
+  // The taps that a stride's phases lack come late in a chunk, so a term has more followers.
+  float front_loading;
+  // The shares of a busy step's terms, and of its loss, that padding leaves.
   float filled, unspared;
 
   // The workspace. Its first part must start as zeros.
@@ -110,6 +112,7 @@ struct Correlation {
       const unsigned block = index % steps_in_part();
       return block < x.blocks ? block * x.shifts.count + index / steps_in_part() : x.steps - 1;
     }
+    __device__ __forceinline__ bool has_factors() const { return by_shift; }
     // For each row of B's stage, or null.
     __device__ __forceinline__ const float* factors(unsigned tile, unsigned part) const {
       if (!by_shift) return nullptr;
@@ -142,7 +145,7 @@ struct Correlation {
     }
     const float density = __fdividef(of_terms.nonzero() * filled, counted * source.channels.count);
     const float share =
-        share_for_rounded(all.loss(density, of_terms.sign()) * unspared) * kUnitRoundoff;
+        share_for_rounded(all.loss(long_row, density, of_terms.sign()) * unspared) * kUnitRoundoff;
     if (!*survey.is_uneven || all.bits << 1 == 0)
       return {all.scale(of_images.at(at.matrix, place.outer), share), place, 0, {1}};
 
@@ -219,9 +222,12 @@ struct Correlation {
         steps(round_up(blocks * shifts.count, 2)),
         tile_rows(choose_tile_rows(device)),
         padded_rows(round_up(target.channels.count, tile_rows)),
+        long_row(Tally::long_row(device)),
+        loss_of_idle_pair(1.f / (long_row.adder.chunk_steps + 1)),
+        front_loading(is_transposed ? 1 : 1 + (1 - geometry.weight_density()) / 4),
         filled((is_transposed ? 1 : geometry.weight_density()) * source.channels.count /
-               (16 * instructions())),
-        unspared(1 - instructions() % 2 * 2 * kLossOfIdlePair / instructions()),
+               round_up(source.channels.count, long_row.adder.step_k())),
+        unspared((1 - idle_pairs_for_busy_step() * loss_of_idle_pair) * front_loading),
         tiles(groups, padded_rows, segments.length * kSegments, steps, tile_rows, {1, steps},
               device, arena),
         of_images(groups, p.batch, arena),
@@ -233,17 +239,23 @@ struct Correlation {
         weights(groups, steps, padded_rows, arena),
         points(groups, blocks, int64_t{segments.slots} * kSegments, arena) {}
 
-  // For each shift.
-  unsigned instructions() const { return ceil_div(source.channels.count, 16); }
+  // Only the last block of channels has idle steps, and a chunk takes it under two shifts.
+  float idle_pairs_for_busy_step() const {
+    const Adder& adder = long_row.adder;
+    const unsigned busy = ceil_div(source.channels.count % kStepK, adder.step_k());
+    return 1.f * busy * (adder.chunk_steps - 2 * busy) /
+           ceil_div(source.channels.count, adder.step_k());
+  }
 
   Segments cut_into_segments() const {
     const unsigned length = ceil_div(target.points.count, kTile) * kPoints;
     return {length, length + reach, is_transposed ? reach : 0};
   }
 
-  // Tiles of half the rows idle four consumers, but there are twice as many.
+  // Tiles of half the rows are slower, but there are twice as many.
   unsigned choose_tile_rows(const Device& device) const {
     const unsigned rows = target.channels.count;
+    if (!device.meets(fp16x3::needs_of(kTile))) return kTile / 2;
     const int64_t count = int64_t{groups} * ceil_div(rows, kTile) * (segments.length / kPoints);
     return rows <= kTile / 2 || 2 * count <= device.sm_count ? kTile / 2 : kTile;
   }
@@ -275,11 +287,15 @@ struct ChannelCensus {
   PerGroup<unsigned> largest;
   PerGroup<Tally> tallies;
   float per_entry;
+  DenseRow long_row;
+  float root_of_crowd = sqrtf((long_row.adder.step_k() - 1) * long_row.adder.crowding);
+  float unspared = 1;  // the share of the loss that segments of zeros leave
 
-  ChannelCensus(int64_t groups, int64_t channels, float entries, Arena& arena)
+  ChannelCensus(int64_t groups, int64_t channels, float entries, const Device& device, Arena& arena)
       : largest(groups, channels, arena),
         tallies(groups, channels, arena),
-        per_entry(1 / entries) {}
+        per_entry(1 / entries),
+        long_row(Tally::long_row(device)) {}
 
   // Its share is the loss against a dense operand, in u. A tap does not read the channel's edges,
   // so the steps are too coarse for those to matter.
@@ -287,9 +303,9 @@ struct ChannelCensus {
     const auto in_steps = [](float x) { return rintf(8 * x) / 8; };
     const Tally tally = tallies.at(group, channel);
     const float density = in_steps(__saturatef(tally.nonzero() * per_entry));
-    const float loss = tally.loss(1, in_steps(tally.sign()) * density);
+    const float loss = tally.loss(long_row, 1, in_steps(tally.sign()) * density) * unspared;
     Line line{tally.scale(largest.at(group, channel), loss), place};
-    line.density = density;
+    line.crowd = density * root_of_crowd;
     return line;
   }
 };
@@ -331,6 +347,7 @@ struct WeightSums {
       return at.k_count;
     }
     static __device__ __forceinline__ unsigned step(unsigned index) { return index; }
+    static __device__ __forceinline__ bool has_factors() { return false; }
     static __device__ __forceinline__ const float* factors(unsigned, unsigned) { return nullptr; }
   };
   static __device__ __forceinline__ Order order() { return {}; }
@@ -365,7 +382,7 @@ struct WeightSums {
   // Both operands are often sparse, between two ReLUs.
   static __device__ __forceinline__ float share(const Line& row, const Line& col) {
     const float loss = share_to_add(row.scale.shrinkage, col.scale.shrinkage);
-    return share_for_rounded(loss * chance_of_loss(15 * row.density * col.density)) * kUnitRoundoff;
+    return share_for_rounded(loss * chance_of_loss(row.crowd * col.crowd)) * kUnitRoundoff;
   }
 
   __device__ __forceinline__ float* results(const TileCorner& at) const {
@@ -409,18 +426,23 @@ struct WeightSums {
         shifts(geometry.shifts()),
         of_output(cut_into_segments(0)),
         of_input(cut_into_segments(geometry.reach())),
-        tile_rows(rows() <= kTile / 2 ? kTile / 2 : kTile),
+        tile_rows(rows() > kTile / 2 && device.meets(fp16x3::needs_of(kTile)) ? kTile : kTile / 2),
         padded_rows(round_up(rows(), tile_rows)),
         padded_channels(round_up(input.channels.count, kRun)),
         cols(shifts.count * padded_channels.value()),
         steps(of_output.length),
         tiles(groups, padded_rows, cols, steps, tile_rows, choose_slices(device), device, arena),
-        of_rows(groups, padded_rows, 1.f * kSegments * steps, arena),
-        of_channels(groups, padded_channels.value(), geometry.points_in_phase(), arena),
+        of_rows(groups, padded_rows, 1.f * kSegments * steps, device, arena),
+        of_channels(groups, padded_channels.value(), geometry.points_in_phase(), device, arena),
         zeroed_bytes(arena.bytes),
         outputs(groups, of_output.slots, padded_rows, arena),
         inputs(groups, of_input.slots, padded_channels.value(), arena),
-        partials(arena.take<float>(int64_t{groups} * tiles.slices() * rows() * cols)) {}
+        partials(arena.take<float>(int64_t{groups} * tiles.slices() * rows() * cols)) {
+    // In a small image the last segments are empty, and a step of the adder may take only those.
+    const Adder& adder = of_rows.long_row.adder;
+    const float busy = 2.f * output.points.count / steps / adder.step_k() + 1;  // in a chunk
+    of_rows.unspared = std::min((busy + 1) / (adder.chunk_steps + 1), 1.f);
+  }
 
   Segments cut_into_segments(unsigned reach) const {
     const unsigned length = round_up(ceil_div(output.points.count, kSegments), 2);
@@ -464,6 +486,9 @@ void launch_split(const WeightSums& product, const Context& context);
 
 template <class Product>
 void launch_multiply(const Product& product, const Context& context);
+
+template <class Product>
+void launch_multiply_ampere(const Product& product, const Context& context);
 
 template <class Product>
 void launch_repair(const Product& product, const Context& context);

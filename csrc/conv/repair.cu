@@ -6,26 +6,32 @@
 namespace sgemm::conv {
 namespace {
 
-using TileRepair = Repair<kTile, Float64Tile>;
-static_assert(TileRepair::kRows == kPatchRows && kStepK % kRepairRun == 0);
+static_assert(kStepK % kRepairRun == 0);
 constexpr int kThreads = Warpgroup::kThreads, kResident = 2;
 
+template <class Sum>
 struct Storage {
-  TileRepair::Storage repair;
-  GatherRoom gather;
+  template <int kCols>
+  using Block = FedTile<kCols, Sum>;
+  using TileRepair = Repair<kTile, Block>;
+
+  typename TileRepair::Storage repair;
+  GatherRoom<Block<kTile>> gather;
   Place rows[kPatchRows], cols[kTile];  // of the results
   float biases[kPatchRows];
   unsigned failed[kPatchRows][TileRepair::kWords];
 };
 
 // See MatrixPatch.
-template <class Product>
+template <class Product, class Sum>
 class Patch {
+  using PatchTile = FedTile<kTile, Sum>;
+
  public:
   static constexpr int kLeastCols = kTile;
 
   // Finds the results that failed.
-  __device__ __forceinline__ Patch(Storage& shared, const Product& product, unsigned tile,
+  __device__ __forceinline__ Patch(Storage<Sum>& shared, const Product& product, unsigned tile,
                                    int first_row)
       : shared_(shared), product_(product), at_(product.tiles.corner(tile)), first_row_(first_row) {
     __syncthreads();
@@ -80,7 +86,8 @@ class Patch {
   template <class Failed>
   __device__ __forceinline__ void recompute(PatchTile& block, int, int, Failed failed) const {
     const auto matters = [&](int row, int col) -> bool { return failed(row, col) & 1; };
-    Gather<Product, decltype(matters)> gather(shared_.gather, product_, at_, first_row_, matters);
+    Gather<PatchTile, Product, decltype(matters)> gather(shared_.gather, product_, at_, first_row_,
+                                                         matters);
     block.multiply(gather, gather.stages());
     block.for_each_sum([&](float sum, int row, int col) {
       if (matters(row, col)) store(row, col, sum);
@@ -92,17 +99,16 @@ class Patch {
     return product_.results(at_)[row.offset + col.offset];
   }
 
-  Storage& shared_;
+  Storage<Sum>& shared_;
   const Product& product_;
   const TileCorner at_;
   const int first_row_;
 };
 
 // Blocks that find no failure, as nearly all do, read one count for each of their tiles at once.
-template <class Product>
+template <class Product, class Sum>
 __global__ void __launch_bounds__(kThreads, kResident)
     repair(const __grid_constant__ Product product) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   let_next_kernel_start();
   wait_for_previous_kernel();
   const Tiles& tiles = product.tiles;
@@ -115,26 +121,35 @@ __global__ void __launch_bounds__(kThreads, kResident)
   }
   if (!__syncthreads_or(has_failures)) return;
 
-  Storage& shared = dynamic_shared<Storage>();
-  TileRepair repair(shared.repair);
+  auto& shared = dynamic_shared<Storage<Sum>>();
+  typename Storage<Sum>::TileRepair repair(shared.repair);
   for (int64_t i = blockIdx.x; i < patches; i += gridDim.x) {
     if (tiles.failures[i / in_tile] == 0) continue;
-    repair.run(Patch<Product>(shared, product, i / in_tile, i % in_tile * kPatchRows),
+    repair.run(Patch<Product, Sum>(shared, product, i / in_tile, i % in_tile * kPatchRows),
                [&](int row, int word) { return shared.failed[row][word]; });
   }
-#endif
+}
+
+template <class Sum, class Product>
+void launch_repair_in(const Product& product, const Context& context) {
+  const int64_t patches = int64_t{product.tiles.tiles()} * product.tile_rows / kPatchRows;
+  const int blocks = at_most(patches, kResident * context.device.sm_count);
+  // Blocks that start early crowd onto the first SMs to be free, unless each needs one of its own.
+  const size_t bytes =
+      std::max(sizeof(Storage<Sum>),
+               blocks > context.device.sm_count ? 0 : context.device.shared_per_sm / 2);
+  launch(repair<Product, Sum>, starting_early({blocks, kThreads, bytes}), context, product);
 }
 
 }  // namespace
 
 template <class Product>
 void launch_repair(const Product& product, const Context& context) {
-  const int64_t patches = int64_t{product.tiles.tiles()} * product.tile_rows / kPatchRows;
-  const int blocks = at_most(patches, kResident * context.device.sm_count);
-  // Blocks that start early crowd onto the first SMs to be free, unless each needs one of its own.
-  const size_t bytes =
-      blocks > context.device.sm_count ? sizeof(Storage) : context.device.shared_per_sm / 2;
-  launch(repair<Product>, starting_early({blocks, kThreads, bytes}), context, product);
+  static_assert(sizeof(Storage<float>) <= kNeeds.shared_bytes);
+  // Float64 has mma.sync where TF32 has.
+  const bool is_wide = context.device.meets({kTf32Mma, sizeof(Storage<double>)}) &&
+                       context.device.float64_ratio >= 0.25;
+  is_wide ? launch_repair_in<double>(product, context) : launch_repair_in<float>(product, context);
 }
 
 template void launch_repair(const Correlation&, const Context&);

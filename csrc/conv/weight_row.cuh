@@ -15,7 +15,7 @@ class WeightRow {
     wait_for_previous_kernel();
     for (unsigned first = 0; first < product.steps; first += kWindow) {
       gather(product, group, row, first);
-      survey(steps_from(product, first));
+      survey(steps_from(product, first), product.long_row.adder);
     }
     __syncthreads();
     for (unsigned first = 0; first < product.steps; first += kWindow) {
@@ -24,9 +24,12 @@ class WeightRow {
     }
     __syncthreads();
     if (threadIdx.x > 0) return;
+    const Adder& adder = product.long_row.adder;
     const float per_busy = __fdividef(1, max(busy_, 1u));
-    const float loss = tally_.loss(tally_.nonzero() * per_busy / 16, tally_.sign()) *
-                       (1 - kLossOfIdlePair * spared_ * per_busy);
+    const float loss =
+        tally_.loss(product.long_row, __fdividef(tally_.nonzero() * per_busy, adder.step_k()),
+                    tally_.sign()) *
+        (1 - product.loss_of_idle_pair * spared_ * per_busy) * product.front_loading;
     product.of_rows.at(group, row) =
         tally_.scale(largest_, share_for_rounded(loss) * kUnitRoundoff);
   }
@@ -52,21 +55,22 @@ class WeightRow {
     __syncthreads();
   }
 
-  __device__ __forceinline__ void survey(unsigned steps) {
+  __device__ __forceinline__ void survey(unsigned steps, const Adder& adder) {
     const int lane = threadIdx.x % 32;
     Tally seen{};
     float largest = 0;
     unsigned all_busy = 0, spared = 0;
     for (unsigned chunk = threadIdx.x / 32; chunk < steps / 2; chunk += kThreads / 32) {
-      unsigned busy = 0;  // of the chunk's four instructions
+      unsigned busy = 0;  // of the adder's steps in the chunk
 #pragma unroll
       for (int step = 0; step < 2; ++step) {
         const float x = values_[2 * chunk + step][lane];
         const unsigned nonzero = __ballot_sync(~0u, x != 0);
-        busy += (nonzero << 16 != 0) + (nonzero >> 16 != 0);
+        const bool leads = (lane & (adder.step_k() - 1)) == 0;
+        busy += __popc(__ballot_sync(~0u, leads && nonzero >> lane << (32 - adder.step_k())));
         seen.add(x), largest = fmaxf(largest, finite_size(x));
       }
-      all_busy += busy, spared += busy * (4 - busy);
+      all_busy += busy, spared += busy * (adder.chunk_steps - busy);
     }
     seen.counts = sum_over_warp(seen.counts), seen.bits = __reduce_or_sync(~0u, seen.bits);
     atomicMax(&largest_, __float_as_uint(largest));
@@ -87,7 +91,8 @@ class WeightRow {
   alignas(16) float values_[kWindow][kStepK];
   Tally tally_;
   unsigned largest_;
-  unsigned busy_, spared_;  // instructions with a nonzero weight, and their pairs with idle ones
+  unsigned busy_,
+      spared_;  // the adder's steps with a nonzero weight, and their pairs with idle ones
 };
 
 }  // namespace sgemm::conv

@@ -15,7 +15,7 @@ __device__ __forceinline__ T sum_over_warp(T value) {
   return value;
 }
 
-// CUDA has these from sm_80 on, but a build for sm_75 alone compiles Hopper's sources too.
+// CUDA has these from sm_80 on.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
 __device__ __forceinline__ unsigned __reduce_or_sync(unsigned mask, unsigned x) {
   for (int lanes = 1; lanes < 32; lanes *= 2) x |= __shfl_xor_sync(mask, x, lanes);

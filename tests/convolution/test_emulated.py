@@ -16,6 +16,11 @@ from torch_sgemm._tools.products.bias import PROMISED, slope
 each = pytest.mark.parametrize
 SMALL = Case(2, 12, 10, (5, 6))
 STRIDED = SMALL.but(stride=2, groups=2)
+LONG_SUMS = [
+    Case(1, 64, 64, (16, 16)),
+    Case(1, 64, 64, (26, 26), stride=2),
+    Case(1, 8, 64, (900,), 2),
+]
 
 
 @pytest.fixture
@@ -196,7 +201,7 @@ def test_the_layout_changes_no_bit(kernels):
 
 @each(
     "case",
-    [Case(1, 64, 64, (16, 16)), Case(1, 64, 64, (26, 26), stride=2), Case(1, 8, 64, (900,), 2)],
+    LONG_SUMS,
     ids=["3 x 3", "strided", "8 channels"],
 )
 @each("family", ["normal", "relu"])

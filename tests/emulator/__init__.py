@@ -60,7 +60,7 @@ class Emulator:
     sm_count = 4  # so few that small products already take several waves
 
     def __init__(self, overlay=None, gpu="hopper"):
-        """A "blackwell", "ampere", "ada" or "turing" has its instructions, memory and sums."""
+        """`gpu` sets the instructions, the shared memory and the way of adding; see main.cpp."""
         self._command = [build(overlay), gpu]
         self._process = None
 

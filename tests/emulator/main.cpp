@@ -31,9 +31,11 @@ struct Gpu {
   int capability;
   size_t shared_kib;
   double float64_ratio;
+  int code_capability = std::min(capability, 80);  // so no clusters
 };
 constexpr Gpu kGpus[] = {{"hopper", 90, 227, 0.5},
                          {"blackwell", 100, 227, 0.5},
+                         {"blackwell from 7.5", 100, 64, 0.5, 75},
                          {"ampere", 80, 163, 0.5},
                          {"ada", 89, 99, 1 / 64.},
                          {"turing", 75, 64, 1 / 32.}};
@@ -43,7 +45,7 @@ Device emulated_device(int sm_count = 4) {
   Device device;
   device.name = "emulator";
   device.capability = gpu.capability;
-  device.code_capability = std::min(gpu.capability, 80);  // so no clusters
+  device.code_capability = gpu.code_capability;
   device.code_is_specific = gpu.capability == 90;
   device.sm_count = sm_count;
   device.shared_per_block = gpu.shared_kib * 1024;
@@ -198,7 +200,7 @@ int main(int count, char** arguments) {
     if (count > 1 && arguments[1] == std::string(known.name)) gpu = known;
   }
   if (!gpu.name) fault("unknown GPU");
-  adds_as_ampere = gpu.capability < 90;
+  adds_as_ampere = gpu.capability < 90, has_half_instructions = gpu.code_capability < 80;
   for (std::string request; !(request = read_line()).empty(); alarm(0)) {
     alarm(kMostSecondsPerRequest);
     if (request == "kernels") list_kernels();

@@ -59,6 +59,8 @@ void add_to_block(Entries entries, const Factor (&a)[16][kTerms], const Factors<
   for (int row = 0; row < 16; ++row) {
     if (adds_as_ampere) {
       for (int k : {0, kTerms / 2}) add_to<kTerms / 2, 24>(sums[row], a[row] + k, b + k);
+    } else if (has_half_instructions) {
+      for (int k : {0, kTerms / 2}) add_to<kTerms / 2, 25>(sums[row], a[row] + k, b + k);
     } else {
       add_to<kTerms, 25>(sums[row], a[row], b);
     }

@@ -59,22 +59,6 @@ def test_flags_keep_the_suffix_out_of_ptx():
     }
 
 
-@pytest.mark.parametrize(
-    ("requested", "expected"),
-    [("", "sm_90a"), ("9.0+PTX", "sm_90a"), ("8.0+PTX", "compute_80"), ("12.0;8.6", "compute_86")],
-)
-def test_hoppers_kernels_are_compiled_once(requested, expected):
-    targets = architectures.choose_targets(requested, [], CUDA_13)
-    assert architectures.hopper_target(targets).code == expected
-
-
-def test_which_sources_are_hoppers():
-    assert all((ROOT / folder).is_dir() for folder in architectures.HOPPER_FOLDERS)
-    assert architectures.is_for_hopper("csrc/gemm/fp16x3/split.cu")
-    for source in ["csrc/gemm/sum_slices.cu", "csrc/conv/host.cpp", "csrc/convert/split.cu"]:
-        assert not architectures.is_for_hopper(source)
-
-
 def test_each_file_of_the_binding_is_in_one_unit(monkeypatch, tmp_path):
     monkeypatch.chdir(ROOT)
     written = units.write_units(tmp_path)

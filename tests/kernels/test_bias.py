@@ -6,6 +6,7 @@ from tests.kernels.cases import fewest_and_most_slices
 from tests.kernels.machines import KERNELS
 from torch_sgemm._tools.products.bias import PROMISED, bias
 
+SHORT_SUMS = [8, 16, 24, 32, 48, 64, 100]
 on_tensor_cores = pytest.mark.parametrize(
     "kernel", [name for name in KERNELS if KERNELS[name].uses_tensor_cores]
 )
@@ -30,7 +31,7 @@ def test_bias(machine, kernel, name):
 
 
 @on_tensor_cores
-@pytest.mark.parametrize("k", [8, 16, 24, 32, 48, 64, 100])
+@pytest.mark.parametrize("k", SHORT_SUMS)
 def test_bias_of_short_sums(machine, kernel, k):
     a, b = PROMISED["normal"].operands(256, 256, k, "cpu")
     (result,) = products(machine, kernel, a, b)

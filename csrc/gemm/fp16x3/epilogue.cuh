@@ -11,11 +11,12 @@
 namespace sgemm::fp16x3 {
 
 // A tile of scaled results in shared memory, on its way from the tensor cores to D.
-struct StagedTile {
+template <int kRows>
+struct StagedRows {
   // Each holds every fourth row. The padding puts the four rows that half a warp writes in
   // different banks.
-  alignas(16) float quarters[kGroupRows][kGroups * kTile + 8];
-  Scale row_scales[kTile];
+  alignas(16) float quarters[kGroupRows][kRows / kGroupRows * kTile + 8];
+  Scale row_scales[kRows];
   bool any_failed;  // in any tile of this block so far
 
   static constexpr int kEightRows = 8 / kGroupRows * kTile;  // the distance, in floats
@@ -25,12 +26,14 @@ struct StagedTile {
   }
 };
 
+using StagedTile = StagedRows<kTile>;
+
 // With kIsMirror, the staged tile is the transpose of its own.
-template <class Functor, bool kIsMirror = false>
+template <class Functor, bool kIsMirror = false, class Staged = StagedTile>
 class Epilogue {
  public:
   // Fetches the scales. The staged values need not be there yet.
-  __device__ __forceinline__ Epilogue(const TileWork& work, const Workspace& w, StagedTile& staged,
+  __device__ __forceinline__ Epilogue(const TileWork& work, const Workspace& w, Staged& staged,
                                       int first_group, int end_group)
       : p_(work.p),
         w_(w),
@@ -55,7 +58,8 @@ class Epilogue {
     __syncwarp();
   }
 
-  __device__ __forceinline__ void store() {
+  // Returns whether this lane has recorded a failure.
+  __device__ __forceinline__ bool store() {
     const bool has_rows = p_.d.col_stride == 1 && (p_.beta == 0 || p_.c.col_stride == 1);
     int group = has_rows && !needs_care_ ? store_whole_groups() : first_group_;
     int failures = 0;  // lane g keeps those of group g
@@ -71,6 +75,7 @@ class Epilogue {
     }
     if (lane() >= first_group_ && lane() < end_group_)
       w_.failure_counts[record_ + lane()] = failures;
+    return failures;
   }
 
  private:
@@ -241,7 +246,7 @@ class Epilogue {
 
   const Problem p_;
   const Workspace& w_;
-  StagedTile& staged_;
+  Staged& staged_;
   const int first_group_, end_group_;
   const int64_t record_;
   Scale col_scales_[kColumns];
@@ -249,16 +254,18 @@ class Epilogue {
 };
 
 // The same range of the tile's mirror image, if it has one. The whole tile must be staged.
-template <class Functor, class Schedule>
-__device__ __forceinline__ void store_mirror(const Problem& p, const Workspace& w,
+template <class Functor, class Schedule, class Staged>
+__device__ __forceinline__ bool store_mirror(const Problem& p, const Workspace& w,
                                              const Schedule& schedule, unsigned tile,
-                                             StagedTile& staged, int first_group, int end_group) {
+                                             Staged& staged, int first_group, int end_group) {
   if constexpr (Schedule::kMirrors) {
-    if (!schedule.has_mirror(p, tile)) return;
+    if (!schedule.has_mirror(p, tile)) return false;
     __syncwarp();  // before its scales replace the tile's
-    Epilogue<Functor, true>(schedule.work(p, w, tile, true), w, staged, first_group, end_group)
+    return Epilogue<Functor, true>(schedule.work(p, w, tile, true), w, staged, first_group,
+                                   end_group)
         .store();
   }
+  return false;
 }
 
 }  // namespace sgemm::fp16x3

@@ -16,6 +16,7 @@ void launch_fp16x3(const Problem& p, const Context& context) {
       lay_out_workspace(p, context.slices, {context.workspace}, prepared_b, slabs);
   if (prepared_b) launch_check_prepared(p, context);
   launch_split(p, workspace, context);
+  if (!context.device.has(kWgmma)) return launch_multiply_ampere(p, workspace, context);
   (is_direct ? launch_multiply_direct : launch_multiply)(p, workspace, context);
 }
 
@@ -23,7 +24,8 @@ void launch_fp16x3_groups(const GroupPanel& panel, const Context& context) {
   fp16x3::Workspace workspace = fp16x3::lay_out_groups(panel, {context.workspace});
   fp16x3::launch_split_groups(panel, workspace, context);
   if (panel.transposed) std::swap(workspace.a, workspace.b);
-  fp16x3::launch_multiply_groups(panel, workspace, context);
+  (context.device.has(kWgmma) ? fp16x3::launch_multiply_groups
+                              : fp16x3::launch_multiply_groups_ampere)(panel, workspace, context);
 }
 
 }  // namespace sgemm

@@ -124,11 +124,11 @@ SGEMM_HOST_DEVICE int64_t first_slab(const SplitOperand& x, Piece piece, int64_t
 }
 
 using Pass = void(const Problem&, const Workspace&, const Context&);
-Pass launch_split, launch_multiply;
+Pass launch_split, launch_multiply, launch_multiply_ampere;
 // Neither this nor the split may start early: the direct variant reads A without waiting for them.
 void launch_check_prepared(const Problem&, const Context&);
 using GroupPass = void(const GroupPanel&, const Workspace&, const Context&);
-GroupPass launch_split_groups, launch_multiply_groups;
+GroupPass launch_split_groups, launch_multiply_groups, launch_multiply_groups_ampere;
 
 }  // namespace fp16x3
 

@@ -8,9 +8,8 @@
 
 namespace sgemm::fp16x3 {
 
-static_assert(kThreads == kRepairGroups * Warpgroup::kThreads);
-
-constexpr unsigned kBand = 16;
+using TileRepair = Repair<kTile>;
+constexpr int kRepairGroups = kThreads / Warpgroup::kThreads;
 
 // Its Storage has a StagedTile, `staged`, and rooms for the repair, `repair`.
 template <class Functor, class Schedule>
@@ -28,7 +27,7 @@ struct ProductJob {
   }
   template <class Storage>
   __device__ __forceinline__ void repair(Storage& shared) const {
-    repair_failures<Functor>(shared.repair, p, w, schedule);
+    repair_failures<Functor, TileRepair>(shared.repair, p, w, schedule);
   }
 };
 

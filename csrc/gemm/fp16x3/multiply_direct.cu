@@ -279,7 +279,8 @@ void launch_multiply_direct(const Problem& p, const Workspace& workspace, const 
   const bool along_k = p.a.is_row_major(), is_batched = p.a.batch_stride != 0;
   const Box box{kBoxRows, kBoxCols, /*is_swizzled=*/true};
   const Direct direct{tensor_map_as_stored(p.a, p.batch, p.m, p.k, box, box), !p.d.is_row_major(),
-                      along_k, is_batched, DenseRow(context.slices.length, kRunningSummation)};
+                      along_k, is_batched,
+                      DenseRow(context.slices.length, kRunningSummation, adder_of(context.device))};
   const Problem stored = direct.is_b ? p.transposed() : p;
   Workspace w = workspace;
   if (direct.is_b) std::swap(w.a, w.b);

@@ -1,4 +1,4 @@
-// Hands the failures that fp16x3's epilogue warps recorded to the repair.
+// Hands the failures that fp16x3's epilogue recorded to the repair.
 #pragma once
 
 #include "gemm/fp16x3/epilogue.cuh"
@@ -6,8 +6,6 @@
 
 namespace sgemm::fp16x3 {
 
-using TileRepair = Repair<kTile>;
-constexpr int kRepairGroups = 3;        // all the warpgroups of a block
 constexpr int kLongestUntrimmed = 256;  // K; reading the spans would cost more than it can save
 
 // Leaves out the terms in which all the patch's rows, or all its columns, have zeros. Where values
@@ -21,7 +19,7 @@ __device__ __forceinline__ Problem without_zero_terms(Problem patch, const Span*
     }
     return Span{__reduce_min_sync(~0u, all.first), __reduce_max_sync(~0u, all.end)};
   };
-  const Span a = joined(rows, at_most(patch.m, TileRepair::kRows)),
+  const Span a = joined(rows, at_most(patch.m, kPatchRows)),
              b = joined(cols, at_most(patch.n, kTile));
   const int64_t end = at_most(int64_t{8} * min(a.end, b.end), patch.k),
                 first = int64_t{8} * max(a.first, b.first);
@@ -39,7 +37,7 @@ __device__ __forceinline__ void store_selected(const Problem& patch, const Scale
   const int of_col = col < patch.n ? selected_by(cols[col].shrinkage) : -1;
   const unsigned selecting_cols = __ballot_sync(~0u, of_col >= 0);
 #pragma unroll 1
-  for (int first = 0; first < TileRepair::kRows; first += kInFlight) {
+  for (int first = 0; first < kPatchRows; first += kInFlight) {
     const int own = first + lane;
     const bool has_row = lane < kInFlight && own < patch.m && col - lane < patch.n;
     uint32_t* mask = has_row ? mask_of(own, col / 32) : nullptr;
@@ -64,14 +62,14 @@ __device__ __forceinline__ void store_selected(const Problem& patch, const Scale
   Warpgroup::sync();
 }
 
-// Of all the block's tiles.
-template <class Functor, class Schedule>
-__device__ __forceinline__ void repair_failures(TileRepair::Storage (&rooms)[kRepairGroups],
-                                                const Problem& p, const Workspace& w,
-                                                const Schedule& schedule) {
+// Of all the block's tiles. Each of its warpgroups has a room.
+template <class Functor, class TileRepair, class Schedule, int kRepairGroups>
+__device__ __forceinline__ void repair_failures(
+    typename TileRepair::Storage (&rooms)[kRepairGroups], const Problem& p, const Workspace& w,
+    const Schedule& schedule) {
   TileRepair repair(rooms[Warpgroup::index()]);
   // A tile has two patches: one above the other, or side by side if it has only 64 rows.
-  const bool is_tall = schedule.tile_rows() > TileRepair::kRows;
+  const bool is_tall = schedule.tile_rows() > kPatchRows;
   constexpr int kPatches = Schedule::kMirrors ? 4 : 2;
   for (unsigned index = Warpgroup::index();; index += kRepairGroups) {
     const unsigned tile = blockIdx.x + index / kPatches * gridDim.x;
@@ -81,12 +79,12 @@ __device__ __forceinline__ void repair_failures(TileRepair::Storage (&rooms)[kRe
       if (index % 4 >= 2 && !schedule.has_mirror(p, tile)) continue;
       work = schedule.work(p, w, tile, index % 4 >= 2);
     }
-    const int first_row = is_tall * (index % 2) * TileRepair::kRows;
-    const int first_word = !is_tall * (index % 2) * TileRepair::kWords / 2;
+    const int first_row = is_tall * (index % 2) * kPatchRows;
+    const int first_word = !is_tall * (index % 2) * (kTile / 2 / 32);
     Problem patch = work.p.from(0, first_row, 32 * first_word);
     if (!is_tall) patch.n = at_most(patch.n, kTile / 2);
     const int64_t first_group = work.record + first_row / kGroupRows;
-    const int own_group = threadIdx.x % (TileRepair::kRows / kGroupRows);
+    const int own_group = threadIdx.x % (kPatchRows / kGroupRows);
     const unsigned counts = __reduce_or_sync(
         ~0u, own_group * kGroupRows < patch.m ? w.failure_counts[first_group + own_group] : 0);
     if (counts == 0) continue;

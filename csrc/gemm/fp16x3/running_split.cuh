@@ -14,7 +14,7 @@
 namespace sgemm::fp16x3 {
 
 constexpr int kChunkOctets = kChunkK / 8, kChunkInstructions = kChunkK / 16;
-constexpr Summation kRunningSummation{16, 8, 8, false, kSummation.one_sign_loss};
+constexpr Summation kRunningSummation{8, 8, false};
 
 // A thread's share of a row's chunk: two neighbours of each octet. Four threads share two rows.
 using Pairs = float2[kChunkOctets];

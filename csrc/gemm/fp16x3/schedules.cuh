@@ -9,6 +9,8 @@
 
 namespace sgemm::fp16x3 {
 
+constexpr unsigned kBand = 16;
+
 // One operand's rows for a tile.
 struct SplitRows {
   const Slab* slabs;  // one for each step

@@ -250,7 +250,7 @@ __device__ __forceinline__ bool place_in_group(const Arguments& args, const Job&
     source.from = source.from.from(0, 0, piece.first);
     source.k = piece.length, source.steps = count_steps(piece.length);
     source.first_slab = first_slab(job.to, piece, tile % job.to.tiles);
-    source.dense_row = DenseRow(piece.length, kSummation);
+    source.dense_row = DenseRow(piece.length, kSummation, args.dense_row.adder);
   }
   return true;
 }
@@ -318,7 +318,7 @@ void launch_strips(const Problem& p, const Workspace& w, int usual_steps, const 
                             w.steps,
                             strip_rows,
                             cluster_blocks,
-                            DenseRow(context.slices.length, kSummation),
+                            DenseRow(context.slices.length, kSummation, adder_of(context.device)),
                             !p.is_normwise,
                             panel.axis,
                             panel.list};

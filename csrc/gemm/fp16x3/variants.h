@@ -23,9 +23,13 @@ inline std::vector<Variant> fp16x3_variants() {
   Variant direct{{kTile, kTile, kStepK}, direct_cost};
   direct.takes = takes_directly;
   direct.prepares_a = false;
+  direct.features = kWgmma | kTma;
 
   Variant flat{{kTile / 2, kTile, kChunkK}, cost};
-  square.features = flat.features = direct.features = kWgmma | kTma;
+  for (Variant* variant : {&square, &flat}) {
+    const Needs needs = needs_of(variant->tile.m);
+    variant->features = needs.features, variant->shared_bytes = needs.shared_bytes;
+  }
   return {square, flat, direct};
 }
 

@@ -11,7 +11,12 @@
 namespace sgemm::tf32x3 {
 
 constexpr unsigned kEightsInStep = kStepK / 8;
-constexpr Summation kSummation{8, 4, kStepK, true, 0.3f};
+constexpr Summation kSummation{4, kStepK, true};
+
+inline Adder adder_of(const Device& device) {
+  if (device.tensor_sums == TensorSums::kAmpere) return {0, 8, 0.44f, 0.4f, 0.5f, 1 / 4.8f};
+  return {1, 4, kLossPerTruncation, kLossPerTruncation, 0.3f, 1 / 7.7f};
+}
 
 // `largest` is of the entries that were counted, and line() gives the LineView.
 template <class Line>

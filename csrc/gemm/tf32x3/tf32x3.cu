@@ -39,7 +39,7 @@ template <class S, class Scheduler>
 __device__ __forceinline__ DenseRow dense_row_of(const Arguments<S, Scheduler>& args,
                                                  unsigned tile) {
   if constexpr (std::is_same_v<Scheduler, GroupScheduler>) {
-    return DenseRow(args.scheduler.problem(args.problem, tile).k, kSummation);
+    return DenseRow(args.scheduler.problem(args.problem, tile).k, kSummation, args.dense_row.adder);
   }
   return args.dense_row;
 }
@@ -191,7 +191,7 @@ void launch_tf32x3(const Problem& p, const Context& context) {
               {p.a, p.m, p.k, streams},
               {p.b.transposed(), p.n, p.k, false},
               scheduler,
-              DenseRow(context.slices.length, kSummation),
+              DenseRow(context.slices.length, kSummation, adder_of(context.device)),
               {p, streams, context.device}});
     });
   });
@@ -215,7 +215,7 @@ void launch_tf32x3_groups(const GroupPanel& panel, const Context& context) {
               {p.a, p.m, p.k, false, cuts_a},
               {p.b.transposed(), p.n, p.k, false, cuts_b},
               scheduler,
-              DenseRow(p.k, kSummation)});
+              DenseRow(p.k, kSummation, adder_of(context.device))});
     }
   });
 }

@@ -14,6 +14,7 @@
 
 namespace sgemm {
 
+constexpr int kPatchRows = 64;
 constexpr int kRepairRun = 16;  // k that a lane loads
 
 // A patch of a product of matrices. Any other kind of patch has the same members.
@@ -74,15 +75,19 @@ __device__ __forceinline__ float dot_by_warp(const Patch& patch, int row, int co
   return sum;
 }
 
-template <int kWidth>
-using FmaTile = PipelinedTile<64, kWidth, 16, (kWidth > 32 ? 8 : 4), (kWidth > 64 ? 8 : 4),
-                              (kWidth > 64 ? 4 : 5), Warpgroup>;
+// A narrower block fits more stages into the same room.
+template <int kStages>
+struct FmaTiles {
+  template <int kWidth>
+  using Block = PipelinedTile<kPatchRows, kWidth, 16, (kWidth > 32 ? 8 : 4), (kWidth > 64 ? 8 : 4),
+                              (kWidth > 64 ? kStages : kStages * 5 / 4), Warpgroup>;
+};
 
 // kPatchCols is 32, 64 or 128. A Block of some width multiplies a whole patch.
-template <int kPatchCols, template <int> class Block = FmaTile>
+template <int kPatchCols, template <int> class Block = FmaTiles<4>::Block>
 class Repair {
  public:
-  static constexpr int kRows = 64, kCols = kPatchCols, kWords = kCols / 32;
+  static constexpr int kRows = kPatchRows, kCols = kPatchCols, kWords = kCols / 32;
 
  private:
   static constexpr int kWarps = Warpgroup::kThreads / 32;

@@ -40,51 +40,55 @@ __device__ __forceinline__ Census census_of_four_lanes(const Census& own, const 
   return merged(of_two, from_other_lane(of_two, 2));
 }
 
-// How a kernel sums. A chunk is the four instructions between two rounded additions.
+// How a kernel takes its census and orders its products, on any GPU.
 struct Summation {
-  int instruction_k;
   int counted, among;   // the census counts the first so many entries of every so many
-  bool starts_inexact;  // the cross products are in the chunk before its first instruction
-  float one_sign_loss;  // in u for each follower: what more is lost if all terms have one sign
+  bool starts_inexact;  // the cross products are in the chunk before its first step
 };
 
-// How many instructions follow one in its chunk, summed over those from `first` to `last`.
-SGEMM_HOST_DEVICE unsigned count_followers(unsigned first, unsigned last) {
-  const auto before = [](unsigned i) { return i / 4 * 6 + i % 4 * (7 - i % 4) / 2; };
+// How many steps follow one in its chunk, summed over those from `first` to `last`.
+SGEMM_HOST_DEVICE unsigned count_followers(unsigned first, unsigned last, const Adder& adder) {
+  const unsigned most = adder.chunk_steps - 1;
+  const auto before = [&](unsigned i) {
+    return ((i & ~most) * most + (i & most) * (2 * most + 1 - (i & most))) / 2;
+  };
   return before(last + 1) - before(first) -
-         (3 - last % 4) * at_most(last - first + 1, last % 4 + 1);
+         (~last & most) * at_most(last - first + 1, (last & most) + 1);
 }
 
 // What the host works out from K, so that a row without zeros, the usual kind, costs little.
 struct DenseRow {
+  Adder adder;
   unsigned k, counted;
-  float followers;  // of an instruction, on average
+  float followers;  // of a step, on average
 
-  SGEMM_HOST_DEVICE DenseRow(int64_t length, Summation sums) : k(at_most(length, 1u << 30)) {
-    const unsigned instructions = ceil_div(k, sums.instruction_k);
+  SGEMM_HOST_DEVICE DenseRow(int64_t length, Summation sums, Adder adder)
+      : adder(adder), k(at_most(length, 1u << 30)) {
+    const unsigned steps = (k + adder.step_k() - 1) / 4 >> adder.step_shift;
     counted = k / sums.among * sums.counted + at_most(k % sums.among, sums.counted);
-    followers = 1.f * count_followers(0, instructions - 1) / instructions;
+    followers = 1.f * count_followers(0, steps - 1, adder) / steps;
   }
 };
 
-// The chance that an instruction truncates, if a term shares it with so many of 22 bits.
-__device__ __forceinline__ float chance_of_loss(float others) {
-  const float rest = __saturatef(fmaf(others, -1 / 7.7f, 1));
+// The chance that a step truncates, if a term shares it with so many of 22 bits.
+__device__ __forceinline__ float chance_of_loss(float others, float crowding = 1) {
+  const float rest = __saturatef(fmaf(others, -crowding, 1));
   return fmaf(-rest * rest, rest, 1);
 }
 
 // What happens to a term of a row, on average.
 struct Truncations {
-  float own, later;  // how many of its own instruction and of its followers truncate
+  float own, later;  // how many of its own step and of its followers truncate
   float counted;     // entries from the row's first nonzero one to its last that the census saw
 };
 
 __device__ __forceinline__ Truncations truncations_of(const Census& census, Summation sums,
-                                                      unsigned k) {
-  const unsigned eights = sums.instruction_k / 8, spanned = census.end - census.first;
-  const unsigned first = census.first / eights,
-                 last = (min(census.end, ceil_div(k, 8)) - 1) / eights;
-  const float followers = __fdividef(count_followers(first, last), last - first + 1);
+                                                      const DenseRow& dense) {
+  const Adder& adder = dense.adder;
+  const unsigned k = dense.k, spanned = census.end - census.first;
+  const unsigned first = 2 * census.first >> adder.step_shift,
+                 last = (min(2 * census.end, ceil_div(k, 4)) - 1) >> adder.step_shift;
+  const float followers = __fdividef(count_followers(first, last, adder), last - first + 1);
   const float span = min(k, spanned * 8),
               counted = min(k, spanned * (8 * sums.counted / sums.among));
 
@@ -97,28 +101,31 @@ __device__ __forceinline__ Truncations truncations_of(const Census& census, Summ
 
   // Entries of few bits make short products, which truncation spares.
   const float fullness = min(fraction_bits * fraction_bits, 121) * (1 / 121.f);
-  const float chance = chance_of_loss((fminf(span, sums.instruction_k) - 1) * density * fullness);
+  const float chance =
+      chance_of_loss((fminf(span, adder.step_k()) - 1) * density * fullness, adder.crowding);
   const float own = !sums.starts_inexact ? chance
-                    : fraction_bits > 0  ? 1
-                                         : chance_of_loss((fminf(span, 32) - 1) * density);
-  return {own, fminf(followers, 1.5f) * chance, counted};
+                    : fraction_bits > 0
+                        ? 1
+                        : chance_of_loss((fminf(span, 32) - 1) * density, adder.crowding);
+  return {own, fminf(followers, (adder.chunk_steps - 1) * 0.5f) * chance, counted};
 }
 
-// In u, and under 3: the loss against an operand that is dense, and of one sign if this one is.
+// In u: the loss against an operand that is dense, and of one sign if this one is.
 // A row of A and the same column of B must come to the same bits, in different threads. So every
 // sum with a product in it is an explicit FMA, which leaves the compiler no choice.
 __device__ __forceinline__ float estimate_loss(const Census& census, Summation sums,
-                                               DenseRow dense) {
+                                               const DenseRow& dense) {
   constexpr unsigned kBeyondFloat16 = (1 << 13) - 1;
   Truncations count{1, dense.followers, static_cast<float>(dense.counted)};
   const bool is_usual =
       census.nonzero == dense.counted && census.bits & kBeyondFloat16 && dense.k >= 8;
-  if (!is_usual) count = truncations_of(census, sums, dense.k);
+  if (!is_usual) count = truncations_of(census, sums, dense);
 
   const float balance = static_cast<int>(census.nonzero - 2 * census.negative);
   const float sign = __saturatef(__fdividef(fabsf(balance), count.counted));
-  const float of_later = fmaf(sign * sign, sign * sums.one_sign_loss, kLossPerTruncation);
-  return fmaf(count.later, of_later, count.own * kLossPerTruncation);
+  const float of_later =
+      fmaf(sign * sign, sign * dense.adder.one_sign_loss, dense.adder.later_loss);
+  return fmaf(count.later, of_later, count.own * dense.adder.own_loss);
 }
 
 // Adding s u of a result that is rounded already moves it by 0, 1 or 2 ulps, depending on where

@@ -6,10 +6,24 @@
 
 #include <cstdint>
 
+#include "core/device.h"
+
 namespace sgemm {
 
 constexpr float kUnitRoundoff = 0x1p-24f;
 constexpr float kLossPerTruncation = 0.6f;  // in u
+
+// How a kernel's sums truncate on one GPU. A step is the terms that its tensor cores add at once,
+// and a chunk the steps between two rounded additions. The counts are powers of two.
+struct Adder {
+  unsigned step_shift;  // a step takes 4 << step_shift k
+  unsigned chunk_steps;
+  float own_loss, later_loss;  // in u: what a term loses in its own step, and in each follower
+  float one_sign_loss;         // what more it loses in each follower, if all terms have one sign
+  float crowding;  // one over the count of neighbours beside which a term is sure to lose
+
+  constexpr unsigned step_k() const { return 4 << step_shift; }
+};
 
 // Of one row or column. Only integers, so the order in which threads merge theirs does not matter.
 struct Census {

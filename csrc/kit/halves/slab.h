@@ -1,6 +1,7 @@
 // How fp16x3 keeps an operand that it has split into float16 halves, in products and convolutions.
 #pragma once
 
+#include "core/architecture.h"
 #include "core/problem.h"
 #include "kit/halves/shrinkage.h"
 
@@ -9,6 +10,12 @@ namespace sgemm::fp16x3 {
 constexpr int kTile = 128;   // rows and columns of D for a block
 constexpr int kStepK = 32;   // k in one Slab
 constexpr int kChunkK = 64;  // k that the tensor cores sum before a rounded addition
+
+// Of a tile of kTile rows, or of half as many. Hopper's mainloop takes more, where there is more.
+constexpr Needs needs_of(int tile_rows) {
+  return tile_rows < kTile ? Needs{kFloat16Mma, 64 * 1024}
+                           : Needs{kFloat16Mma | kAsyncCopy, 96 * 1024};
+}
 
 struct alignas(16) EightHalves {
   uint32_t pairs[4];

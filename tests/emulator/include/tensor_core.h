@@ -8,6 +8,8 @@ namespace emulator {
 // Turing, Ampere and Ada add an instruction's terms in two halves, and keep one bit fewer than
 // Hopper.
 inline bool adds_as_ampere = false;
+// In code for sm_75, each half is an instruction of its own.
+inline bool has_half_instructions = false;
 
 // Of as many sums, side by side so that the compiler vectorises them.
 template <int kSums>
