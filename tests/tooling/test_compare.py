@@ -14,8 +14,7 @@ from torch.autograd import DeviceType
 
 import torch_sgemm
 from tests.convolution.routes import cudnn_tf32
-from tests.support.backend import StandIn
-from tests.support.gpu_room import skip_before_hopper
+from tests.support.backend import StandIn, adjusted
 from torch_sgemm import compare, enable, is_enabled
 from torch_sgemm._extension import _C
 from torch_sgemm._tools.observe import compare as comparing
@@ -147,9 +146,8 @@ def test_each_stretch_of_time_gets_its_op():
 
 @pytest.mark.gpu
 def test_each_kernel_gets_its_op():
-    skip_before_hopper()
     step = mixed_step("cuda")
-    with cudnn_tf32(True), enable():
+    with cudnn_tf32(True), adjusted(take_product=True), enable():
         step()
         profile = profiler.profile_of(step, on_gpu=True)
     assert kinds_of(profile) >= EXPECTED and not profile.note
@@ -157,9 +155,9 @@ def test_each_kernel_gets_its_op():
 
 
 @pytest.mark.gpu
-def test_a_large_product_gains_and_differs_in_its_last_bits():
-    skip_before_hopper()
-    found = compare(lambda: torch.randn(4096, 4096, device="cuda").matrix_power(3))
+def test_a_large_product_differs_in_its_last_bits():
+    with adjusted(take_product=True):
+        found = compare(lambda: torch.randn(4096, 4096, device="cuda").matrix_power(3))
     assert 0 < found.difference < 1e-5 and "repeat" not in str(found)
     assert any(line.startswith("mm ") for line in lines_of(found))
 

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.tooling.small_ops import saved
+from torch_sgemm._tools import plans
 from torch_sgemm._tools.cli.main import main
 
 ROOT = Path(__file__).parents[2]
@@ -183,6 +184,8 @@ def test_a_breach_is_seen_under_the_scripts_own_enable_and_keeps_its_status(run)
 
 @pytest.mark.gpu
 def test_the_example_is_taken_checked_and_profiled(run):
+    if why := plans.obstacles(under_enable=True)["products"]:
+        pytest.skip(why)
     done = run(
         "--profile", "--verify", "--json", "out.json", f"{ROOT}/examples/plain_torch.py", "3"
     )
@@ -208,5 +211,5 @@ def test_a_worker_that_its_pool_kills_is_reported(run):
             pool.apply(work), pool.apply(time.sleep, [0.5])
         """,
     )
-    done = run("script.py")
+    done = run("--kernel", "ieee", "script.py")
     assert done.status == 0 and "mm: 1 taken" in done.err.split("worker")[1]

@@ -16,12 +16,13 @@ from torch.utils.checkpoint import checkpoint
 from tests.attention.routes import fused_op, without_flash
 from tests.convolution.routes import cudnn_tf32
 from tests.support.backend import StandIn, adjusted
-from tests.support.gpu_room import skip_before_hopper, with_peak_bytes
+from tests.support.gpu_room import skip_unless_it_runs, with_peak_bytes
 from tests.support.routes import on_each_device
 from tests.support.stand_in import attention, memory, products
 from tests.support.tensors import randn
 from torch_sgemm import disable, enable
 from torch_sgemm._tools.observe import real_calls, verify
+from torch_sgemm._tools.ops import OPS
 
 pytestmark = pytest.mark.usefixtures("switch", "plain_cpu_convolutions")
 linalg = torch.linalg
@@ -47,8 +48,8 @@ def kept_on_the_stand_in_too(seed, offset, first_head, scores, p, on_gpu=real_ca
 def taking_all(device):
     if device == "cpu":
         return StandIn()
-    skip_before_hopper()
-    return adjusted(take=True)
+    skip_unless_it_runs(*OPS)
+    return adjusted(take=True, take_product=True)
 
 
 def definite(x):
@@ -316,10 +317,10 @@ def test_a_check_that_cannot_run_is_reported(monkeypatch, name, replacement, rea
 @pytest.mark.gpu
 def test_a_capture_is_not_checked():
     c, a = randn("cuda", (256, 256), (256, 256))
-    with enable():
+    with enable("ieee"):
         expected = torch.addmm(c, a, a)
     graph = torch.cuda.CUDAGraph()
-    with enable(verify=True) as counts, torch.cuda.graph(graph):
+    with enable("ieee", verify=True) as counts, torch.cuda.graph(graph):
         c.addmm_(a, a)
     graph.replay()
     assert counts.taken == 1 and not found(counts) and torch.equal(c, expected)
@@ -327,7 +328,7 @@ def test_a_capture_is_not_checked():
 
 @pytest.mark.gpu
 def test_a_check_follows_the_calls_stream():
-    with torch.cuda.stream(torch.cuda.Stream()), enable(verify=True) as counts:
+    with torch.cuda.stream(torch.cuda.Stream()), enable("ieee", verify=True) as counts:
         torch.cuda._sleep(10**8)
         x = torch.randn(512, 512, device="cuda")
         x @ x
