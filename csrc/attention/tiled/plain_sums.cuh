@@ -75,9 +75,9 @@ struct Tf32Sums {
   // With what truncation took. Beside an Inf, the small products are NaN.
   __device__ __forceinline__ float operator()(int row, int col) const {
     const float sum = large[col / 8][2 * row + col % 2];
-    return fabsf(sum) == INFINITY ? sum
-                                  : sum + fmaf(sum, kLossPerTruncation * kUnitRoundoff,
-                                               small[col / 8][2 * row + col % 2]);
+    const float rest =
+        fmaf(sum, kLossPerTruncation * kUnitRoundoff, small[col / 8][2 * row + col % 2]);
+    return sum + (fabsf(sum) == INFINITY ? 0 : rest);
   }
 };
 
