@@ -290,7 +290,8 @@ def a_large_channel_among_many_keys():
 
 
 def large_offsets_in_q_and_k():
-    return Case(70, 130, 128, heads=1, mask="causal", family="large_offsets").inputs()
+    """With this seed, one query's small entry decides a channel of dK in some 16 keys."""
+    return Case(16, 256, 128, heads=1, family="large_offsets", seed=1).inputs()
 
 
 def a_total_that_cancels_in_a_lone_row():
