@@ -1,10 +1,12 @@
 """The cost models' weights, and the command that measures and refits them."""
 
+import contextlib
 import math
 import random
 import re
 import shutil
 import statistics
+import subprocess
 from itertools import count, islice
 from types import SimpleNamespace
 
@@ -15,7 +17,7 @@ from benchmarks.costs import choices, fit, sweeps
 from benchmarks.costs.__main__ import SUBJECTS, main
 from benchmarks.costs.cases import results_of
 from benchmarks.costs.products import problem_of
-from tests.support.backend import StandIn
+from tests.support.backend import VOLTA, StandIn
 from torch_sgemm._extension import _C
 from torch_sgemm._tools import plans as _plans
 from torch_sgemm._tools.bench import gpu
@@ -101,7 +103,7 @@ def test_the_shapes_of_bench_are_taken_unless_they_are_thin(name, device):
 def test_complex_products_are_taken_only_where_real_ones_use_tensor_cores():
     subject, devices = SUBJECTS["complex"], (HOPPER, AMPERE, BLACKWELL, GEFORCE)
     wins = [subject.contest(subject.op.parse("8192x8192x8192"), "", x).is_won(x) for x in devices]
-    assert wins == [True, True, False, False]
+    assert wins == [True, True, True, False]
 
 
 @pytest.mark.parametrize("op", _C.Op.__members__.values(), ids=_C.Op.__members__)
@@ -111,17 +113,17 @@ def test_only_hopper_with_its_own_code_counts_as_measured(op):
 
 @needs_kernels
 @pytest.mark.parametrize(
-    ("name", "text", "part", "wins_on_ampere"),
+    ("name", "text", "part", "wins_on_volta"),
     [
         ("attention", "8x32/8x1x8192x128", "", True),
-        ("attention", "2x32x4096x4096x128", "", True),
+        ("attention", "2x32x4096x4096x128", "", False),
         ("convolutions", "8x256x256:128x128:3", "result", False),
     ],
 )
-def test_only_a_variant_that_the_gpu_can_run_wins(name, text, part, wins_on_ampere):
+def test_only_a_variant_that_the_gpu_can_run_wins(name, text, part, wins_on_volta):
     subject = SUBJECTS[name]
-    wins = [subject.contest(subject.op.parse(text), part, x).is_won(x) for x in (HOPPER, AMPERE)]
-    assert wins == [True, wins_on_ampere]
+    wins = [subject.contest(subject.op.parse(text), part, x).is_won(x) for x in (AMPERE, VOLTA)]
+    assert wins == [True, wins_on_volta]
 
 
 @needs_kernels
@@ -182,6 +184,40 @@ def test_a_sweep_ends_on_time_and_outlives_a_failure(card, tmp_path, capsys):
     assert re.findall(r"(\w+), on Hopper", capsys.readouterr().out) == list(TINY)
     with pytest.raises(SystemExit, match="exists"):
         main(["measure", "--into", str(tmp_path), "--seed", "0"])
+
+
+@needs_kernels
+def test_one_command_measures_fits_rebuilds_and_benches(card, weights_file, tmp_path, monkeypatch):
+    commands = []
+
+    def run(command, cwd):
+        commands.append((command, weights_file.read_text()))
+        return SimpleNamespace(returncode=0)
+
+    card.facts = AMPERE
+    monkeypatch.setattr(subprocess, "run", run)
+    # Weights that are once set count as fitted for the rest of the process.
+    monkeypatch.setattr(sweeps, "using", lambda *_: contextlib.nullcontext())
+    main(["refit", "solvers", "--into", str(tmp_path), "--seconds", "4"])
+    (rebuild, weights), (bench, _) = commands
+    assert '{"Ampere", "solvers", {{"least order", 128}' in weights
+    assert {"build_ext", "install"} & {*rebuild} and bench[-2:] == ["bench", "--suite"]
+
+
+def test_the_solvers_least_order_rises_past_a_loss():
+    subject = SUBJECTS["solvers"]
+    times = {"cholesky:100": [2, 1], "cholesky:300": [2, 1], "cholesky:900": [1, 2]}
+    rows = [({"shape": shape, "part": "", "seconds": x}, AMPERE) for shape, x in times.items()]
+    assert subject.rules(sweeps.Sweep(subject, rows).cases())["solvers", "least order"] == 301
+
+
+def test_every_product_is_taken_only_where_few_lose():
+    subject = SUBJECTS["products"]
+    (sweep,) = sweeps.load([sweeps.FOLDER / "h100.json.xz"], [subject])
+    measured = sweep._replace(rows=sweep.rows[:100]).cases()
+    faster_torch = [case._replace(torch_seconds=0.7 * case.torch_seconds) for case in measured]
+    margins = [subject.rules(x).popitem()[1] for x in (measured, faster_torch)]
+    assert margins == [0, _C.CLEAR_MARGIN]
 
 
 @needs_kernels

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from benchmarks.costs.products import problem_of
+from tests.support.backend import VOLTA
 from torch_sgemm._extension import _C
 from torch_sgemm._tools import plans as _plans
 from torch_sgemm._tools.products.shapes import LAYOUTS, Shape
@@ -43,9 +44,11 @@ def shapes(count=60):
     ("device", "kernel"),
     [
         (HOPPER, "fp16x3"),
-        (BLACKWELL, "large"),  # mma.sync is too near the speed of FMA there
+        (HOPPER_FROM_PTX, "fp16x3"),
+        (AMPERE, "fp16x3"),
+        (BLACKWELL, "fp16x3"),
+        (TURING, "fp16x3"),
         (GEFORCE, "large"),
-        (TURING, "large"),
     ],
 )
 def test_a_large_product_gets_the_gpus_fastest_arithmetic(device, kernel):
@@ -63,7 +66,7 @@ def test_a_b200_is_costed_at_what_mma_sync_reaches_there():
 
 
 @pytest.mark.parametrize("policy", ["auto", "invariant"])
-@pytest.mark.parametrize("device", [GEFORCE, TURING, gpu("cut Hopper", 90, 78, 227, 44, 1.7, 4)])
+@pytest.mark.parametrize("device", [GEFORCE, gpu("cut Hopper", 90, 78, 227, 44, 1.7, 4)])
 def test_slow_tensor_cores_are_left_idle(device, policy):
     assert not any(plan(shape, device, policy).kernel.uses_tensor_cores for shape in shapes())
 
@@ -116,9 +119,14 @@ def test_a_named_kernel_is_run_or_refused_but_never_swapped(device):
 @pytest.mark.parametrize(
     ("device", "kernel", "reason"),
     [
-        (AMPERE, "fp16x3", "needs a Hopper GPU"),
+        (VOLTA, "fp16x3", "needs compute capability 7.5"),
+        (gpu("cut A100", 80, 108, 48, 19.5, 8, 2), "fp16x3", "needs more shared memory"),
         (TURING, "tf32x3", "needs compute capability 8.0"),
-        (HOPPER_FROM_PTX, "fp16x3", "TORCH_CUDA_ARCH_LIST=9.0a pip install"),
+        (
+            gpu("H100", 90, 132, 227, 67, 7.4, 3.35, code_capability=75, has_wgmma=False),
+            "tf32x3",
+            "TORCH_CUDA_ARCH_LIST=9.0a pip install",
+        ),
         (WITHOUT_CODE, "auto", "TORCH_CUDA_ARCH_LIST=7.5 pip install"),
     ],
 )

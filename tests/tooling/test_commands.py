@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import torch_sgemm
-from tests.plan.gpus import TURING
+from tests.plan.gpus import AMPERE, GEFORCE, HOPPER, TURING, WITHOUT_CODE
 from tests.support.backend import StandIn
 from tests.support.stand_in import memory
 from torch_sgemm._tools import timing
@@ -105,9 +105,27 @@ def test_info_without_a_gpu(command, no_gpu):
 def test_info_tells_why_a_kernel_cannot_run(command, invented_gpu):
     invented_gpu.facts = TURING
     run = command("info")
-    assert "Turing, sm_75, 40 SMs" in run.out
+    assert "T4, sm_75, 40 SMs" in run.out
     assert any(line.startswith("smem float32 FMA yes ") for line in run.lines)
     assert "tf32x3: it needs compute capability 8.0" in run.out
+
+
+@pytest.mark.parametrize(
+    ("facts", "products", "offers_refit"),
+    [
+        (HOPPER, "taken", False),
+        (AMPERE, "taken where it is predicted to win by 1.25x", True),
+        (GEFORCE, "left to torch, because the GPU has no tensor cores that beat float32 FMA", True),
+        (WITHOUT_CODE, "left to torch, because this build has no code for the GPU", False),
+    ],
+    ids=["H100", "A100", "RTX 4090", "no code"],
+)
+def test_info_says_what_the_gpu_gets(command, invented_gpu, facts, products, offers_refit):
+    invented_gpu.facts = facts
+    run = command("info")
+    assert f"products {products}" in run.lines
+    assert ("would run fp16x3" in run.out) == products.startswith("taken")
+    assert ("benchmarks.costs refit" in run.out) == offers_refit
 
 
 class SimulatedQueue:

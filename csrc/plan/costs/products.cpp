@@ -52,7 +52,7 @@ double runs_in_line(bool row_major, int64_t rows, int64_t cols, int tile_rows, i
 // The rate by which FMA code is priced. Other SMs come nearer to their peak than Hopper's, whose
 // weights they borrow, or less near.
 double priced_fma_flops(const Device& device) {
-  constexpr double kShareByWeights = 0.87;  // of the peak, for a large product
+  constexpr double kShareByWeights = 0.9;  // of the peak, for a large product
   const Architecture& own = device.architecture();
   return device.fma_flops * (&own == &architecture_of(90) ? 1 : own.sgemm_share / kShareByWeights);
 }

@@ -1,6 +1,6 @@
 // Written by `python -m benchmarks.costs fit`.
 {"Hopper from PTX", "complex/ours", {{"arithmetic", 1.7}}},
-{"Hopper from PTX", "products/fp16x3/128x128x64x1", {{"launch", 11}, {"steps", 1.15}, {"tiles", 1.5}}},
+{"Hopper from PTX", "products/fp16x3/128x128x64x1", {{"launch", 11}, {"steps", 1}, {"tiles", 1.5}}},
 {"Hopper from PTX", "products/fp16x3/64x128x64x1", {{"launch", 11}, {"steps", 1.5}, {"tiles", 1.73}}},
 {"Hopper from PTX", "products/tf32x3/128x128x32x1", {{"steps", 1.5}}},
 {"Hopper from PTX", "products/tf32x3/128x32x32x1", {{"steps", 2}}},
