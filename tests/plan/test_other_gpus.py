@@ -146,7 +146,7 @@ def test_tensor_cores_stay_off_until_their_sums_are_known(sums, reason):
 @needs_kernels
 @each_of(HOPPER_FROM_PTX, AMPERE, BLACKWELL)
 def test_the_mma_sync_code_takes_long_attention_and_wide_convolutions(device):
-    for name, text in [("attention", "long"), ("convolutions", "8x256x256:128x128:3")]:
+    for name, text in [("attention", "long"), ("convolutions", "8x512x512:4096:7")]:
         subject = SUBJECTS[name]
         for shape in (x for named in subject.op.choose(text) for x in subject.op.modes(named)):
             for part in subject.part_names:
