@@ -6,6 +6,7 @@ rests. The binding's timeline (csrc/torch/common/timeline.h) tells which op laun
 
 import bisect
 import contextlib
+import ctypes
 import itertools
 import os
 import threading
@@ -22,8 +23,10 @@ from torch_sgemm._extension import _C
 from .profile import Kernel, Profile
 
 _MOST_EVENTS = 40_000  # in a window
-_FIRST_WINDOW, _LONGEST_WINDOW, _POLL = 2.0, 10.0, 0.05  # seconds
+_LONGEST_WINDOW, _POLL = 10.0, 0.05  # seconds
 _REST = 25  # times as long as the summing, which holds the program up
+_SETTLING = 1.0  # in which a window's last launches and kernels end
+_CUPTI_ACTIVITIES = (1, 2, 4, 5, 10, 17, 38, 39)  # the CUpti_ActivityKinds that torch turns on
 _LONGEST_WAIT = 5.0  # for the GPU, at the end
 
 # Its public profilers wait for the GPU, which would end another thread's capture of a graph.
@@ -31,7 +34,7 @@ _torchs: Any = torch.autograd.profiler
 
 
 class Profiler:
-    """Without a GPU, it times the ops themselves. `scale` makes its windows larger."""
+    """Without a GPU, it times the ops themselves. `scale` lets a window hold more events."""
 
     def __init__(self, on_gpu: bool, scale: float = 1) -> None:
         self.profile = Profile(device="GPU" if on_gpu else "CPU")
@@ -53,7 +56,7 @@ class Profiler:
             with self._noting_failure():
                 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or newer torch logs each window
                 self._begin_trace()  # the first must be on the thread that imported torch
-                self._end_trace()
+                self._end_trace()()
                 self._thread = threading.Thread(target=self._run, daemon=True)
                 self._thread.start()
                 self._is_tracing.wait()
@@ -87,14 +90,20 @@ class Profiler:
             _torchs._enable_profiler(trace.config(), trace.kineto_activities)
         _C.start_timeline()
 
-    def _end_trace(self) -> list[Kernel]:
-        marks = _C.stop_timeline()
+    def _end_trace(self, settling: float = 0) -> Callable[[], list[Kernel]]:
+        """Gives a function that collects it. That empties CUPTI's buffers by force, which breaks
+        them if the program is still writing there. So the recording stops a while before."""
         if not self._on_gpu:
-            return list(_ops_on_cpu(marks))
-        return list(kernels_with_ops(_torchs._disable_profiler().events(), marks))
+            marks = _C.stop_timeline()
+            return lambda: list(_ops_on_cpu(marks))
+        for kind in _CUPTI_ACTIVITIES:
+            ctypes.CDLL(torch._C.__file__).cuptiActivityDisable(kind)
+        marks = _C.stop_timeline()
+        self._has_ended.wait(settling)
+        return lambda: list(kernels_with_ops(_torchs._disable_profiler().events(), marks))
 
     def _run(self) -> None:
-        length, most_events = self._scale * _FIRST_WINDOW, self._scale * _MOST_EVENTS
+        length, most_events = _LONGEST_WINDOW, self._scale * _MOST_EVENTS
         traced, rested, began = 0.0, 0.0, time.monotonic()
         with self._noting_failure():
             while not self._has_ended.is_set():
@@ -105,16 +114,19 @@ class Profiler:
                     if time.monotonic() - opened > length or _C.timeline_size() > most_events:
                         break
                 closed = time.monotonic()
-                kernels = self._end_trace()
+                collect, kernels = self._end_trace(_SETTLING), []
+                settled, window = time.monotonic(), closed - opened
+                with self._noting_failure():  # the next window may do better
+                    kernels = collect()
                 self.profile.add(kernels)  # now, as a worker may be killed while this rests
-                summed, window = time.monotonic(), closed - opened
-                self._has_ended.wait(min(_REST * (summed - closed), (summed - began) / 2))
-                rest = time.monotonic() - summed
+                summed = time.monotonic()
+                self._has_ended.wait(min(_REST * (summed - settled), (summed - began) / 2))
+                rest = time.monotonic() - summed + settled - closed
                 self.profile.add(kernels, weight=rest / window)
                 traced, rested = traced + window, rested + rest
                 # The replays of a CUDA graph make no marks.
                 length = min(window * most_events / max(len(kernels), 1), _LONGEST_WINDOW)
-            if rested > traced / 10:
+            if rested > traced / 10 and not self.profile.note:
                 self.profile.note = f"from samples of {traced / (traced + rested):.0%} of the time"
 
 
