@@ -12,7 +12,7 @@ from torch import nn
 
 if not torch.cuda.is_available():
     raise SystemExit("This example needs a CUDA GPU.")
-steps = int(sys.argv[1]) if sys.argv[1:] else 200
+steps = int(sys.argv[1]) if sys.argv[1:] else 150
 torch.manual_seed(0)
 with torch.device("cuda"):
     layers = (nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True) for _ in range(4))
