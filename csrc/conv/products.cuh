@@ -64,7 +64,7 @@ struct Correlation {
   Segments segments;
   unsigned blocks, steps;  // of 32 channels; of K, and so even
   unsigned tile_rows, padded_rows;
-  DenseRow long_row;
+  Adder adder;
   // A step of the adder that adds only zeros truncates nothing, and padding makes many such. Each
   // pair of an idle and a busy one in a chunk spares this share of the busy one's loss.
   float loss_of_idle_pair;
@@ -145,7 +145,7 @@ struct Correlation {
     }
     const float density = __fdividef(of_terms.nonzero() * filled, counted * source.channels.count);
     const float share =
-        share_for_rounded(all.loss(long_row, density, of_terms.sign()) * unspared) * kUnitRoundoff;
+        share_for_rounded(all.loss(adder, density, of_terms.sign()) * unspared) * kUnitRoundoff;
     if (!*survey.is_uneven || all.bits << 1 == 0)
       return {all.scale(of_images.at(at.matrix, place.outer), share), place, 0, {1}};
 
@@ -173,7 +173,7 @@ struct Correlation {
     return target.of_group(at.matrix);
   }
   __device__ __forceinline__ Bounds bounds() const { return target.bounds; }
-  __device__ __forceinline__ bool stores_along_rows() const { return target.lies_along_channels; }
+  __device__ __forceinline__ bool stores_aadders() const { return target.lies_along_channels; }
   __device__ __forceinline__ unsigned rows() const { return target.channels.count; }
   __device__ __forceinline__ bool has_plain_rows() const { return target.has_plain_channels; }
 
@@ -222,11 +222,11 @@ struct Correlation {
         steps(round_up(blocks * shifts.count, 2)),
         tile_rows(choose_tile_rows(device)),
         padded_rows(round_up(target.channels.count, tile_rows)),
-        long_row(Tally::long_row(device)),
-        loss_of_idle_pair(1.f / (long_row.adder.chunk_steps + 1)),
+        adder(fp16x3::adder_of(device)),
+        loss_of_idle_pair(1.f / (adder.chunk_steps + 1)),
         front_loading(is_transposed ? 1 : 1 + (1 - geometry.weight_density()) / 4),
         filled((is_transposed ? 1 : geometry.weight_density()) * source.channels.count /
-               round_up(source.channels.count, long_row.adder.step_k())),
+               round_up(source.channels.count, adder.step_k())),
         unspared((1 - idle_pairs_for_busy_step() * loss_of_idle_pair) * front_loading),
         tiles(groups, padded_rows, segments.length * kSegments, steps, tile_rows, {1, steps},
               device, arena),
@@ -241,7 +241,6 @@ struct Correlation {
 
   // Only the last block of channels has idle steps, and a chunk takes it under two shifts.
   float idle_pairs_for_busy_step() const {
-    const Adder& adder = long_row.adder;
     const unsigned busy = ceil_div(source.channels.count % kStepK, adder.step_k());
     return 1.f * busy * (adder.chunk_steps - 2 * busy) /
            ceil_div(source.channels.count, adder.step_k());
@@ -287,15 +286,15 @@ struct ChannelCensus {
   PerGroup<unsigned> largest;
   PerGroup<Tally> tallies;
   float per_entry;
-  DenseRow long_row;
-  float root_of_crowd = sqrtf((long_row.adder.step_k() - 1) * long_row.adder.crowding);
+  Adder adder;
+  float root_of_crowd = sqrtf((adder.step_k() - 1) * adder.crowding);
   float unspared = 1;  // the share of the loss that segments of zeros leave
 
   ChannelCensus(int64_t groups, int64_t channels, float entries, const Device& device, Arena& arena)
       : largest(groups, channels, arena),
         tallies(groups, channels, arena),
         per_entry(1 / entries),
-        long_row(Tally::long_row(device)) {}
+        adder(fp16x3::adder_of(device)) {}
 
   // Its share is the loss against a dense operand, in u. A tap does not read the channel's edges,
   // so the steps are too coarse for those to matter.
@@ -303,7 +302,7 @@ struct ChannelCensus {
     const auto in_steps = [](float x) { return rintf(8 * x) / 8; };
     const Tally tally = tallies.at(group, channel);
     const float density = in_steps(__saturatef(tally.nonzero() * per_entry));
-    const float loss = tally.loss(long_row, 1, in_steps(tally.sign()) * density) * unspared;
+    const float loss = tally.loss(adder, 1, in_steps(tally.sign()) * density) * unspared;
     Line line{tally.scale(largest.at(group, channel), loss), place};
     line.crowd = density * root_of_crowd;
     return line;
@@ -389,7 +388,7 @@ struct WeightSums {
     return partials + int64_t{at.part} * rows() * cols;
   }
   static __device__ __forceinline__ Bounds bounds() { return {{1, 1, 1}}; }
-  static __device__ __forceinline__ bool stores_along_rows() { return false; }
+  static __device__ __forceinline__ bool stores_aadders() { return false; }
   static __device__ __forceinline__ bool has_plain_rows() { return true; }
 
   __device__ __forceinline__ const Matrix& tensor_a() const { return output; }
@@ -439,7 +438,7 @@ struct WeightSums {
         inputs(groups, of_input.slots, padded_channels.value(), arena),
         partials(arena.take<float>(int64_t{groups} * tiles.slices() * rows() * cols)) {
     // In a small image the last segments are empty, and a step of the adder may take only those.
-    const Adder& adder = of_rows.long_row.adder;
+    const Adder& adder = of_rows.adder;
     const float busy = 2.f * output.points.count / steps / adder.step_k() + 1;  // in a chunk
     of_rows.unspared = std::min((busy + 1) / (adder.chunk_steps + 1), 1.f);
   }

@@ -9,8 +9,6 @@ namespace sgemm::conv {
 // Inf and NaN set no scale. They leave NaN in a half, and so fail only the results that read them.
 __device__ __forceinline__ float finite_size(float x) { return fabsf(x) < INFINITY ? fabsf(x) : 0; }
 
-constexpr int kLongRow = 1024;
-
 // Only integers, so the order in which threads add theirs does not matter.
 struct alignas(16) Tally {
   unsigned long long counts;  // of the nonzero entries, and in the upper half of the negative ones
@@ -36,17 +34,12 @@ struct alignas(16) Tally {
     return __fdividef(nonzero() - 2.f * negative(), max(nonzero(), 1u));
   }
 
-  static DenseRow long_row(const Device& device) {
-    return {kLongRow, fp16x3::kSummation, fp16x3::adder_of(device)};
-  }
-
-  // In u: what the long row loses if this share of it is nonzero, with that mean sign.
-  __device__ __forceinline__ float loss(const DenseRow& dense, float density, float sign) const {
-    const float count = dense.counted * __saturatef(density);
-    const Census census{static_cast<unsigned>(count + 0.5f),
-                        static_cast<unsigned>(fmaf(count, (1 - sign) / 2, 0.5f)), bits, 0,
-                        kLongRow / 8};
-    return estimate_loss(census, fp16x3::kSummation, dense);
+  // In u: what a long row loses if this share of it is nonzero, with that mean sign.
+  __device__ __forceinline__ float loss(const Adder& adder, float density, float sign) const {
+    density = __saturatef(density);
+    const float others = (adder.step_k() - 1) * density * fullness_of(count_fraction_bits(bits));
+    const float chance = chance_of_loss(others, adder.crowding);
+    return chance * loss_of(1, (adder.chunk_steps - 1) * 0.5f, density * fabsf(sign), adder);
   }
 
   // `largest` has the bits of the magnitude that set the line's scale.

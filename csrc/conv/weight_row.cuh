@@ -15,7 +15,7 @@ class WeightRow {
     wait_for_previous_kernel();
     for (unsigned first = 0; first < product.steps; first += kWindow) {
       gather(product, group, row, first);
-      survey(steps_from(product, first), product.long_row.adder);
+      survey(steps_from(product, first), product.adder);
     }
     __syncthreads();
     for (unsigned first = 0; first < product.steps; first += kWindow) {
@@ -24,11 +24,10 @@ class WeightRow {
     }
     __syncthreads();
     if (threadIdx.x > 0) return;
-    const Adder& adder = product.long_row.adder;
+    const Adder& adder = product.adder;
     const float per_busy = __fdividef(1, max(busy_, 1u));
     const float loss =
-        tally_.loss(product.long_row, __fdividef(tally_.nonzero() * per_busy, adder.step_k()),
-                    tally_.sign()) *
+        tally_.loss(adder, __fdividef(tally_.nonzero() * per_busy, adder.step_k()), tally_.sign()) *
         (1 - product.loss_of_idle_pair * spared_ * per_busy) * product.front_loading;
     product.of_rows.at(group, row) =
         tally_.scale(largest_, share_for_rounded(loss) * kUnitRoundoff);

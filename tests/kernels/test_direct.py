@@ -15,6 +15,13 @@ pytestmark = pytest.mark.parametrize("kernel", ["fp16x3"])
 CHUNK = 64
 
 
+@pytest.fixture
+def machine(machine):
+    if DIRECT_TILE not in machine.kernels()["fp16x3"]:
+        pytest.skip("the direct variant needs wgmma")
+    return machine
+
+
 def directly(machine, a, b, layout="aligned", tile=DIRECT_TILE):
     """a @ b, with K whole."""
     a, b = laid_out(a.to(machine.device)[None], layout), b.to(machine.device)[None]

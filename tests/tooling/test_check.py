@@ -203,11 +203,12 @@ def test_on_the_gpu(op, command, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("k", "share"), [(512, "25.0000%"), (256, "0.0000%")])
 def test_the_share_that_is_recomputed(command, k, share):
-    """With a short K, a row with a NaN is stored as the NaN that it should be, without repair."""
+    """With a short K, Hopper stores a row of NaN as the NaN that it should be, without repair."""
     a = torch.ones(256, k)
-    a[:64, 0] = math.nan
+    a[:64] = math.nan
     torch.save([a, torch.ones(k, 256)], "own.pt")
     run = command("check --tensors own.pt")
     assert run.status == 0
     if "fp16x3" in gpu.current().usable_kernels():
+        share = share if gpu.current().facts.has_wgmma else "25.0000%"
         assert f"recomputes {share}" in run.out

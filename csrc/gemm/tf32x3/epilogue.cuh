@@ -78,8 +78,10 @@ __device__ __forceinline__ void keep_exact(const Problem& p, Results<kGroups>& r
   for (int col = 0; col < 8 * kGroups; col += 32)
     may_matter |= selected_by(cols[(col + threadIdx.x % 32) % (8 * kGroups)]) >= 0;
   float least[2] = {INFINITY, INFINITY};
-  results.for_each(
-      [&](float x, int row, int) { least[row / 8] = fminf(least[row / 8], fabsf(x)); });
+  const int inside = p.n - results.first_col();  // the zeros beyond would always seem to matter
+  results.for_each([&](float x, int row, int col) {
+    if (col < inside) least[row / 8] = fminf(least[row / 8], fabsf(x));
+  });
 #pragma unroll
   for (int row = 0; row < 2; ++row)
     may_matter |= bits_of(rows[row]) % 4 && least[row] <= kMostExact;

@@ -17,7 +17,7 @@ constexpr Summation kSummation{4, 8, false};
 inline Adder adder_of(const Device& device) {
   if (device.tensor_sums == TensorSums::kAmpere) return {1, 8, 0.6f, 0.372f, 1.47f, 1 / 5.7f};
   // Code for sm_75 has only instructions of 8 k, on a later GPU too.
-  if (device.code_capability < 80) return {1, 8, 0.66f, 0.54f, 0.56f, 1 / 7.1f};
+  if (device.code_capability < 80) return {1, 8, 0.66f, 0.54f, 0.32f, 1 / 6.35f};
   return {2, 4, kLossPerTruncation, kLossPerTruncation, 0.9f, 1 / 7.7f};
 }
 

@@ -76,6 +76,22 @@ __device__ __forceinline__ float chance_of_loss(float others, float crowding = 1
   return fmaf(-rest * rest, rest, 1);
 }
 
+__device__ __forceinline__ int count_fraction_bits(unsigned bits) {
+  return 24 - __ffs(bits | 1 << 23);
+}
+
+// Entries of few bits make short products, which truncation spares.
+__device__ __forceinline__ float fullness_of(int fraction_bits) {
+  return min(fraction_bits * fraction_bits, 121) * (1 / 121.f);
+}
+
+// In u, for so many truncations in a term's own step and in its followers. `sign` is the size of
+// the entries' mean sign.
+__device__ __forceinline__ float loss_of(float own, float later, float sign, const Adder& adder) {
+  return fmaf(later, fmaf(sign * sign, sign * adder.one_sign_loss, adder.later_loss),
+              own * adder.own_loss);
+}
+
 // What happens to a term of a row, on average.
 struct Truncations {
   float own, later;  // how many of its own step and of its followers truncate
@@ -94,13 +110,12 @@ __device__ __forceinline__ Truncations truncations_of(const Census& census, Summ
 
   // The density is that of a term's neighbours. So the term itself is left out, which a sample
   // holds only now and then; but where a lone term is exact, it must come to 0.
-  const int fraction_bits = 24 - __ffs(census.bits | 1 << 23);
+  const int fraction_bits = count_fraction_bits(census.bits);
   const float itself =
       sums.starts_inexact && fraction_bits > 0 ? 1.f * sums.counted / sums.among : 1;
   const float density = __saturatef(__fdividef(census.nonzero - itself, counted - 1));
 
-  // Entries of few bits make short products, which truncation spares.
-  const float fullness = min(fraction_bits * fraction_bits, 121) * (1 / 121.f);
+  const float fullness = fullness_of(fraction_bits);
   const float chance =
       chance_of_loss((fminf(span, adder.step_k()) - 1) * density * fullness, adder.crowding);
   const float own = !sums.starts_inexact ? chance
@@ -123,9 +138,7 @@ __device__ __forceinline__ float estimate_loss(const Census& census, Summation s
 
   const float balance = static_cast<int>(census.nonzero - 2 * census.negative);
   const float sign = __saturatef(__fdividef(fabsf(balance), count.counted));
-  const float of_later =
-      fmaf(sign * sign, sign * dense.adder.one_sign_loss, dense.adder.later_loss);
-  return fmaf(count.later, of_later, count.own * dense.adder.own_loss);
+  return loss_of(count.own, count.later, sign, dense.adder);
 }
 
 // Adding s u of a result that is rounded already moves it by 0, 1 or 2 ulps, depending on where
