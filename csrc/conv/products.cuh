@@ -173,7 +173,7 @@ struct Correlation {
     return target.of_group(at.matrix);
   }
   __device__ __forceinline__ Bounds bounds() const { return target.bounds; }
-  __device__ __forceinline__ bool stores_aadders() const { return target.lies_along_channels; }
+  __device__ __forceinline__ bool stores_along_rows() const { return target.lies_along_channels; }
   __device__ __forceinline__ unsigned rows() const { return target.channels.count; }
   __device__ __forceinline__ bool has_plain_rows() const { return target.has_plain_channels; }
 
@@ -388,7 +388,7 @@ struct WeightSums {
     return partials + int64_t{at.part} * rows() * cols;
   }
   static __device__ __forceinline__ Bounds bounds() { return {{1, 1, 1}}; }
-  static __device__ __forceinline__ bool stores_aadders() { return false; }
+  static __device__ __forceinline__ bool stores_along_rows() { return false; }
   static __device__ __forceinline__ bool has_plain_rows() { return true; }
 
   __device__ __forceinline__ const Matrix& tensor_a() const { return output; }
