@@ -37,7 +37,7 @@ KINDS = [
     ((256, 1 << 19), (1, 48), (1, 48), (1, 48)),  # batches of tiny matrices
 ]
 MOST_FLOPS, MOST_BYTES = 1.5e11, 5e8
-MOST_LOSSES = 0.05  # of the shapes, for enable() to take every product
+MOST_LOSSES = 0.03  # of the shapes, for enable() to take every product
 # A plan is timed if its predicted time, over the choice's, is under one of these.
 LEADERS, LEADER_SLACK = 30, 1.7
 SLACK_BY_PLACE_IN_KIND = {0: 2.6, 1: 1.7, 2: 1.4}  # among the plans of one variant and orientation

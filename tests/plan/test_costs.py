@@ -17,12 +17,21 @@ from benchmarks.costs import choices, fit, sweeps
 from benchmarks.costs.__main__ import SUBJECTS, main
 from benchmarks.costs.cases import results_of
 from benchmarks.costs.products import problem_of
-from tests.support.backend import VOLTA, StandIn
+from tests.support.backend import VOLTA, StandIn, invented_hopper
 from torch_sgemm._extension import _C
 from torch_sgemm._tools import plans as _plans
 from torch_sgemm._tools.bench import gpu
 
-from .gpus import AMPERE, BLACKWELL, GEFORCE, GPUS, HOPPER, HOPPER_WITH_FASTER_MEMORY, TURING
+from .gpus import (
+    AMPERE,
+    BLACKWELL,
+    GEFORCE,
+    GPUS,
+    HOPPER,
+    HOPPER_FROM_PTX,
+    HOPPER_WITH_FASTER_MEMORY,
+    TURING,
+)
 
 needs_kernels = pytest.mark.skipif(not _C.HAS_CUDA, reason="these models ask the kernels")
 TINY = {
@@ -107,8 +116,10 @@ def test_complex_products_are_taken_only_where_real_ones_use_tensor_cores():
 
 
 @pytest.mark.parametrize("op", _C.Op.__members__.values(), ids=_C.Op.__members__)
-def test_only_hopper_with_its_own_code_counts_as_measured(op):
-    assert [device for device in GPUS if _C.thresholds_of(op).is_fitted(device)] == [HOPPER]
+def test_borrowed_weights_and_code_for_sm_75_never_count_as_measured(op):
+    sm_75 = invented_hopper(code_capability=75, has_wgmma=False)
+    fitted = [x for x in [*GPUS, sm_75] if _C.thresholds_of(op).is_fitted(x)]
+    assert fitted in ([HOPPER], [HOPPER, HOPPER_FROM_PTX])
 
 
 @needs_kernels
@@ -214,7 +225,7 @@ def test_the_solvers_least_order_rises_past_a_loss():
 def test_every_product_is_taken_only_where_few_lose():
     subject = SUBJECTS["products"]
     (sweep,) = sweeps.load([sweeps.FOLDER / "h100.json.xz"], [subject])
-    measured = sweep._replace(rows=sweep.rows[:100]).cases()
+    measured = sweep._replace(rows=sweep.rows[:120]).cases()
     faster_torch = [case._replace(torch_seconds=0.7 * case.torch_seconds) for case in measured]
     margins = [subject.rules(x).popitem()[1] for x in (measured, faster_torch)]
     assert margins == [0, _C.CLEAR_MARGIN]

@@ -16,6 +16,7 @@ import torch
 
 import torch_sgemm
 from tests.soak.tally import ROUNDS, Tally, shares_of, soak
+from tests.support.backend import gpu_under_test
 from torch_sgemm._tools import plans
 
 STEPS = 100  # into which each op's cases are cut, so that all ops advance together
@@ -58,7 +59,8 @@ def step(op, first_seed, cases):
         return Tally()
     if torch.cuda.memory_reserved() > MOST_CACHED_BYTES:
         torch.cuda.empty_cache()
-    return soak(op, first_seed, cases, "cuda", streams(), is_over=is_over)
+    with gpu_under_test():
+        return soak(op, first_seed, cases, "cuda", streams(), is_over=is_over)
 
 
 def gpu_name_and_obstacles():
@@ -146,7 +148,8 @@ def main():
     warnings.filterwarnings("ignore", "Using padding='same'")
     torch.set_num_threads(1)
     if arguments.replay:
-        return replay(arguments.replay)
+        with gpu_under_test():
+            return replay(arguments.replay)
     signal.signal(signal.SIGINT, stop)
     forking = multiprocessing.get_context("fork")  # so torch is imported only once
     with ProcessPoolExecutor(arguments.processes, forking) as pool:

@@ -1,5 +1,6 @@
-"""The solvers, at the orders that enable() takes. torch repeats each call, to set its limit."""
+"""The solvers, at the orders that Hopper takes. torch repeats each call, to set its limit."""
 
+import contextlib
 import functools
 import random
 
@@ -7,6 +8,7 @@ import torch
 
 import torch_sgemm
 from tests.soak.rounds import Round, inputs_of_call
+from tests.support.backend import adjusted
 from torch_sgemm._extension import _C
 from torch_sgemm._tools.draw import Draw
 from torch_sgemm._tools.layouts import OF_MATRICES
@@ -53,8 +55,10 @@ def solver_round(solver):
             matrices = _pool(case.family, device)[rows[..., None], rows[..., None, :]]
             self.inputs = case.inputs_from(matrices, draw)
 
+        @contextlib.contextmanager
         def routing(self):
-            return torch_sgemm.enable()
+            with adjusted(take=True), torch_sgemm.enable():
+                yield
 
         def call(self, index):
             return inputs_of_call(self.inputs, index).run()

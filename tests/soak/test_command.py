@@ -1,5 +1,6 @@
 """`python -m tests.soak` with its workers, on the CPU."""
 
+import contextlib
 import json
 import multiprocessing
 import os
@@ -32,7 +33,7 @@ def on_the_cpu(options, fault, out):
     os.dup2(out.fileno(), sys.stdout.fileno())
     tally.GroupedProducts.most_calls = 2
     torch.cuda.get_device_name, torch.cuda.Stream = lambda: "No GPU", lambda: None
-    command.plans.obstacles = dict
+    command.plans.obstacles, command.gpu_under_test = dict, contextlib.nullcontext
     command.soak, command.SECONDS_BETWEEN_SAVES = soak, 0
     sys.argv[1:] = "--ops", "grouped_mm", "--processes", "2", *options
     sys.exit(not command.main())
