@@ -100,7 +100,7 @@ def test_one_graph_from_before_the_switch_follows_it(device, backend, mode):
 
 @on_gpu
 def test_an_exported_program_is_taken(device):
-    inputs = tuple(worth_taking(device, grad=False))
+    inputs = tuple(worth_taking(device, longer=3072, grad=False))
     module = torch.export.export(Attend(sdpa), inputs).module()
     with enable() as counts:
         result = module(*inputs)

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import gc
 
 import pytest
 import torch
@@ -49,6 +50,7 @@ def spread_out(memory, x, dim, place):
 
 def with_peak_bytes(work):
     """What `work` returns, and the most memory that it held at once."""
+    gc.collect()  # or an earlier test's tensors might be freed meanwhile
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     return work(), torch.cuda.max_memory_allocated() - before

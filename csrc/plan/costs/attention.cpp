@@ -141,9 +141,9 @@ Estimate tiled(Tally t, bool torch_fuses) {
   // clang-format on
   const Problem& p = t.p;
   const double rows = tiles(p.queries), cols = tiles(p.keys), seen = tiles(t.seen_keys);
-  constexpr double kMmaSyncOverWgmma = 1.5;  // the time of a step, on an H100
+  const double mma_sync_over_wgmma = t.padded > 64 ? 2 : 1.5;  // a step's time, on an H200
   const Mainloop mainloop = mainloop_of(t.device);
-  const double pace = mainloop == Mainloop::kWgmma ? 1 : kMmaSyncOverWgmma * t.tensor_pace();
+  const double pace = mainloop == Mainloop::kWgmma ? 1 : mma_sync_over_wgmma * t.tensor_pace();
   const double width = std::max(t.padded / 64., 0.75) * pace, tile = kTile * t.padded;
   const Blocks blocks =
       blocks_of(mainloop, t.both ? Yields::kQueryGradient : Yields::kResult, t.padded);
@@ -226,7 +226,13 @@ Contest contest(const Problem& p, bool torch_fuses, const Device& device) {
 }
 
 bool beats_torch(const Problem& p, bool torch_fuses, const Device& device) {
-  return contest(p, torch_fuses, device).is_won(device);
+  const Contest times = contest(p, torch_fuses, device);
+  // With mma.sync, hostile values take a wide forward pass up to 3.5 times as long, which must stay
+  // within 2.5 times torch's. The margin covers the other passes.
+  const bool risks_too_much = mainloop_of(device) == Mainloop::kMmaSync && !p.kept_log_sums &&
+                              times.margin == kOfWideTiles &&
+                              3.5 * times.ours.seconds(device) > 2.5 * times.torchs.seconds(device);
+  return !risks_too_much && times.is_won(device);
 }
 
 bool is_faster_unfused(const Problem& p, const Device& device) {
