@@ -287,7 +287,7 @@ struct ChannelCensus {
   PerGroup<Tally> tallies;
   float per_entry;
   Adder adder;
-  float root_of_crowd = sqrtf((adder.step_k() - 1) * adder.crowding);
+  float root_of_crowd = sqrtf(adder.neighbours * adder.crowding);
   float unspared = 1;  // the share of the loss that segments of zeros leave
 
   ChannelCensus(int64_t groups, int64_t channels, float entries, const Device& device, Arena& arena)

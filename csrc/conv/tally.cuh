@@ -37,9 +37,9 @@ struct alignas(16) Tally {
   // In u: what a long row loses if this share of it is nonzero, with that mean sign.
   __device__ __forceinline__ float loss(const Adder& adder, float density, float sign) const {
     density = __saturatef(density);
-    const float others = (adder.step_k() - 1) * density * fullness_of(count_fraction_bits(bits));
+    const float others = adder.neighbours * density * fullness_of(count_fraction_bits(bits));
     const float chance = chance_of_loss(others, adder.crowding);
-    return chance * loss_of(1, (adder.chunk_steps - 1) * 0.5f, density * fabsf(sign), adder);
+    return chance * loss_of(1, adder.followers, density * fabsf(sign), adder);
   }
 
   // `largest` has the bits of the magnitude that set the line's scale.

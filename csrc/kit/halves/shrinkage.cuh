@@ -122,7 +122,7 @@ __device__ __forceinline__ Truncations truncations_of(const Census& census, Summ
                     : fraction_bits > 0
                         ? 1
                         : chance_of_loss((fminf(span, 32) - 1) * density, adder.crowding);
-  return {own, fminf(followers, (adder.chunk_steps - 1) * 0.5f) * chance, counted};
+  return {own, fminf(followers, adder.followers) * chance, counted};
 }
 
 // In u: the loss against an operand that is dense, and of one sign if this one is.

@@ -21,6 +21,8 @@ struct Adder {
   float own_loss, later_loss;  // in u: what a term loses in its own step, and in each follower
   float one_sign_loss;         // what more it loses in each follower, if all terms have one sign
   float crowding;  // one over the count of neighbours beside which a term is sure to lose
+  // Of a term in a long row without zeros, on average.
+  float neighbours = step_k() - 1, followers = (chunk_steps - 1) * 0.5f;
 
   constexpr unsigned step_k() const { return 4 << step_shift; }
 };
