@@ -32,13 +32,17 @@ inline TensorSums tensor_sums_of(const SumsReading& x, const Device& device) {
 }
 
 // Cards differ from their architecture's usual rate by powers of two. Rounding to one makes the
-// answer, and so the plans and the results' bits, the same on every run.
+// answer, and so the plans and the results' bits, the same on every run. Where the rate is cut,
+// the cut may be all that limits mma.sync, so no more is credited than was measured.
 inline double tensor_ratio_of(double clocks, const Architecture& usual) {
   constexpr double kFlopsOfInstruction = 2 * 16 * 8 * 16, kTensorCoresOfSm = 4;
   const double float16_ratio =
       kTensorCoresOfSm * kFlopsOfInstruction / clocks / 2 / usual.fma_lanes;
-  const double multiple = float16_ratio / 2 / (usual.tensor_ratio * usual.mma_sync_share);
-  return usual.tensor_ratio * std::exp2(std::round(std::log2(multiple)));
+  const auto multiple = [&](double share) {
+    return std::exp2(std::round(std::log2(float16_ratio / 2 / (usual.tensor_ratio * share))));
+  };
+  return usual.tensor_ratio *
+         multiple(multiple(usual.mma_sync_share) < 1 ? 1 : usual.mma_sync_share);
 }
 
 }  // namespace sgemm

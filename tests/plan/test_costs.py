@@ -116,9 +116,13 @@ def test_complex_products_are_taken_only_where_real_ones_use_tensor_cores():
 
 
 @pytest.mark.parametrize("op", _C.Op.__members__.values(), ids=_C.Op.__members__)
-def test_borrowed_weights_and_code_for_sm_75_never_count_as_measured(op):
+def test_borrowed_weights_never_count_as_measured(op):
     sm_75 = invented_hopper(code_capability=75, has_wgmma=False)
-    fitted = [x for x in [*GPUS, sm_75] if _C.thresholds_of(op).is_fitted(x)]
+    fitted = [
+        x
+        for x in [*GPUS, sm_75, invented_hopper(tensor_ratio=1.85)]
+        if _C.thresholds_of(op).is_fitted(x)
+    ]
     assert fitted in ([HOPPER], [HOPPER, HOPPER_FROM_PTX])
 
 

@@ -75,10 +75,8 @@ bool linalg::beats_torch(const Sizes& s, const Device& device) {
 // Three quarters of the arithmetic is in products whose K is at least a quarter of the order.
 bool linalg::is_clear_win(const Sizes& s, const Device& device) {
   constexpr int64_t kLeastOrder = 4096;  // below it, Hopper's Cholesky gains under 1.2x
-  if (s.order < kLeastOrder) return false;
   const Problem update = dense_problem(s.run, s.order / 4, s.columns, s.order / 4);
-  return plan({update, {Policy::kIeee}}, device).seconds >
-         kClearMargin * plan({update}, device).seconds;
+  return s.order >= kLeastOrder && sgemm::is_clear_win(update, device);
 }
 
 }  // namespace sgemm

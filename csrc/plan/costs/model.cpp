@@ -1,6 +1,8 @@
 #include "plan/costs/model.h"
 
+#include <algorithm>
 #include <cmath>
+#include <optional>
 #include <string_view>
 
 namespace sgemm {
@@ -20,54 +22,70 @@ constexpr Row kRows[] = {
 #include "plan/costs/weights.inc"
 };
 
-constexpr const char* kFromPtx = " from PTX";
+// What follows an architecture's name. The bits of the index say that the code was built for an
+// older GPU, and that the card's tensor rate is not the usual one.
+constexpr const char* kKinds[] = {"", " from PTX", " at another rate", " at another rate from PTX"};
 
-// Or `otherwise`.
-double find_weight(std::string_view name, const Term& term, double otherwise) {
-  for (const Row& row : kRows) {
-    if (row.name != name || row.path != term.row) continue;
-    for (const Weight& weight : row.weights) {
-      if (weight.name == term.name) return weight.value;
+const std::vector<std::string>& names() {
+  static const auto& all = *[] {
+    auto* names = new std::vector<std::string>;
+    for (const Architecture& x : architectures()) {
+      for (const char* kind : kKinds) names->push_back(std::string(x.name) + kind);
     }
-  }
-  return otherwise;
+    return names;
+  }();
+  return all;
 }
 
-bool is_from_ptx(const Device& device) {
-  return !device.has(device.architecture().features | device.architecture().specific_features);
+size_t index_of(std::string_view name) {
+  return std::find(names().begin(), names().end(), name) - names().begin();
+}
+
+size_t index_of(const Device& device) {
+  const Architecture& usual = device.architecture();
+  return std::size(kKinds) * (&usual - architectures().data()) +
+         !device.has(usual.features | usual.specific_features) +
+         2 * (device.tensor_ratio != usual.tensor_ratio);
+}
+
+// For each name, if weights.inc has one.
+std::vector<std::optional<double>> weights_of(const Term& term) {
+  std::vector<std::optional<double>> found(names().size());
+  for (const Row& row : kRows) {
+    if (row.path != term.row) continue;
+    for (const Weight& weight : row.weights) {
+      if (weight.name == term.name) found.at(index_of(row.name)) = weight.value;
+    }
+  }
+  return found;
 }
 
 }  // namespace
 
-std::string weights_name(const Device& device) {
-  return std::string(device.architecture().name) + (is_from_ptx(device) ? kFromPtx : "");
-}
+std::string weights_name(const Device& device) { return names()[index_of(device)]; }
 
 Model::Model(const std::string& row, std::vector<Term> terms) : terms_(std::move(terms)) {
   for (size_t i = 0; i < terms_.size(); ++i) {
     if (terms_[i].row.empty()) terms_[i].row = row;
     by_limit_[static_cast<int>(terms_[i].limit)].push_back(i);
   }
-  const std::string hopper = "Hopper", mma_sync = hopper + kFromPtx;
-  by_name_.resize(2 * architectures().size());
+  const size_t hopper = index_of("Hopper"), mma_sync = index_of("Hopper from PTX");
+  by_name_.resize(names().size());
   for (size_t i = 0; i < terms_.size(); ++i) {
-    const Term& term = terms_[i];
-    const double hoppers = find_weight(hopper, term, term.guess);
-    const double of_mma_sync = find_weight(mma_sync, term, hoppers);
-    for (size_t j = 0; j < by_name_.size(); ++j) {
-      const std::string name = std::string(architectures()[j / 2].name) + (j % 2 ? kFromPtx : "");
-      const double own = find_weight(name, term, NAN);
+    const std::vector<std::optional<double>> own = weights_of(terms_[i]);
+    const double guess = terms_[i].guess, hoppers = own[hopper].value_or(guess);
+    for (size_t j = 0; j < own.size(); ++j) {
       OfName& x = by_name_[j];
-      x.borrowed.at(i) = name == hopper ? term.guess : name == mma_sync ? hoppers : of_mma_sync;
-      x.weights[i] = std::isnan(own) ? x.borrowed[i] : own;
-      x.are_own &= !std::isnan(own);
+      x.borrowed.at(i) = j == hopper     ? guess
+                         : j == mma_sync ? hoppers
+                                         : own[mma_sync].value_or(hoppers);
+      x.weights[i] = own[j].value_or(x.borrowed[i]);
+      x.are_own &= own[j].has_value();
     }
   }
 }
 
-Model::OfName& Model::of(const Device& device) const {
-  return by_name_[2 * (&device.architecture() - architectures().data()) + is_from_ptx(device)];
-}
+Model::OfName& Model::of(const Device& device) const { return by_name_[index_of(device)]; }
 
 // Code for sm_75 has other mainloops than the sm_80 code that a newer GPU's weights are from.
 bool Model::is_fitted(const Device& device) const {

@@ -30,7 +30,7 @@ struct Term {
 using Amounts = std::array<double, 23>;
 
 // The name in weights.inc of the weights for a GPU with the code that it loads: its architecture's,
-// or "Hopper from PTX" and the like where that code was built for an older one.
+// and more where that code is an older GPU's, as in "Hopper from PTX", or its tensor rate is cut.
 std::string weights_name(const Device& device);
 
 class Model {
@@ -62,8 +62,8 @@ class Model {
   OfName& of(const Device& device) const;
 
   std::vector<Term> terms_;
-  std::vector<int> by_limit_[4];         // the terms' numbers
-  mutable std::vector<OfName> by_name_;  // two for each architecture
+  std::vector<int> by_limit_[4];  // the terms' numbers
+  mutable std::vector<OfName> by_name_;
 };
 
 struct Estimate {
