@@ -84,7 +84,7 @@ class Patch {
   }
 
   template <class Failed>
-  __device__ __forceinline__ void recompute(PatchTile& block, int, int, bool, Failed failed) const {
+  __device__ __forceinline__ void recompute(PatchTile& block, int, int, Failed failed) const {
     const auto matters = [&](int row, int col) -> bool { return failed(row, col) & 1; };
     Gather<PatchTile, Product, decltype(matters)> gather(shared_.gather, product_, at_, first_row_,
                                                          matters);

@@ -5,6 +5,7 @@ import torch
 
 import torch_sgemm
 from tests.kernels.cases import IN_PLACE, Case, Product, check, each_kind, same_bits
+from torch_sgemm._tools.plans import device_facts
 from torch_sgemm._tools.products.accuracy import Reference
 
 each = pytest.mark.parametrize
@@ -91,7 +92,10 @@ def test_its_plan_is_not_remembered_for_two_matrices():
         result = torch_sgemm.matmul(x, other.flatten(0, 1).T)
         peaks.append(torch.cuda.max_memory_allocated() - before - result.nbytes)
         assert Reference(x, other.flatten(0, 1).T).worst(result) <= 1
-    assert peaks[0] == 0 or peaks[1] != peaks[0]
+    if device_facts().has_wgmma:
+        assert peaks[1] > 1.5 * peaks[0]
+    else:  # where the triangle may be cut into slices, which take memory too
+        assert peaks[0] == 0 or peaks[1] != peaks[0]
 
 
 @fp16x3

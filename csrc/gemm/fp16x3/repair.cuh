@@ -85,16 +85,13 @@ __device__ __forceinline__ void repair_failures(
     if (!is_tall) patch.n = at_most(patch.n, kTile / 2);
     const int64_t first_group = work.record + first_row / kGroupRows;
     const int own_group = threadIdx.x % (kPatchRows / kGroupRows);
-    const unsigned own_count =
-        own_group * kGroupRows < patch.m ? w.failure_counts[first_group + own_group] : 0;
-    const unsigned counts = __reduce_or_sync(~0u, own_count);
+    const unsigned counts = __reduce_or_sync(
+        ~0u, own_group * kGroupRows < patch.m ? w.failure_counts[first_group + own_group] : 0);
     if (counts == 0) continue;
-    // Kept in a register, so that the masks' loads need not wait for each other.
-    const unsigned failed_groups = __ballot_sync(~0u, own_count);
     const auto mask_of = [&](int row, int word) {
-      FailureMask& mask = w.masks[first_group + row / kGroupRows];
-      return failed_groups >> row / kGroupRows & 1 ? &mask.bits[row % kGroupRows][first_word + word]
-                                                   : nullptr;
+      const int64_t group = first_group + row / kGroupRows;
+      return w.failure_counts[group] ? &w.masks[group].bits[row % kGroupRows][first_word + word]
+                                     : nullptr;
     };
     if ((counts & (kHasNan | kMaySelect)) == kMaySelect) {
       store_selected<Functor>(patch, work.a.scales + first_row, work.b.scales + 32 * first_word,

@@ -66,6 +66,9 @@ __device__ __forceinline__ void run_producers(Storage<S>& shared,
     pieces.read(shared.operands.b[oldest], args.b.along_k);
     pieces.split_into(shared.operands.split_b[buffer]);
     buffer ^= 1;
+#ifndef __CUDA_ARCH_FEAT_SM90_ALL
+    Warpgroup::sync_first();  // only for racecheck; see docs/testing.md
+#endif
     for (int group = 0; group < S::kM / 64; ++group) barrier_arrive(kReady + group, kReadyThreads);
 
     census.add_step(pieces);

@@ -102,22 +102,8 @@ class PipelinedTile {
   }
 
   // The same for only some entries: chosen(row, col) has a bit for each of four columns.
-  // With `is_all`, it is known to choose every entry.
   template <class Functor, class Chosen>
-  __device__ __forceinline__ void store_chosen(const Problem& tile, bool is_all, Chosen chosen) {
-    if (!is_all) leave_out_all_but(chosen);
-    const bool vectors = is_all && takes_vector_stores(tile);
-    for_each_slab([&](int first_row) {
-      vectors ? store_slab<Functor, float4>(tile, first_row)
-              : store_slab<Functor, float, /*kLeavesOut=*/true>(tile, first_row);
-    });
-  }
-
- private:
-  static constexpr unsigned kLeftOut = 0x7F800001;  // a signalling NaN, which no FMA gives
-
-  template <class Chosen>
-  __device__ __forceinline__ void leave_out_all_but(Chosen chosen) {
+  __device__ __forceinline__ void store_chosen(const Problem& tile, Chosen chosen) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
 #pragma unroll
@@ -129,7 +115,12 @@ class PipelinedTile {
         }
       }
     }
+    for_each_slab(
+        [&](int first_row) { store_slab<Functor, float, /*kLeavesOut=*/true>(tile, first_row); });
   }
+
+ private:
+  static constexpr unsigned kLeftOut = 0x7F800001;  // a signalling NaN, which no FMA gives
 
   // What this thread needs of one k.
   struct Values {

@@ -47,12 +47,11 @@ struct MatrixPatch {
 
   // Stores the results that failed(row, col) has a bit for, from that column on.
   template <class Block, class Failed>
-  __device__ __forceinline__ void recompute(Block& block, int rows, int cols, bool all_failed,
-                                            Failed failed) const {
+  __device__ __forceinline__ void recompute(Block& block, int rows, int cols, Failed failed) const {
     Problem tile = p;
     tile.m = rows, tile.n = cols;
     block.multiply(tile);
-    block.template store_chosen<Functor>(tile, all_failed, failed);
+    block.template store_chosen<Functor>(tile, failed);
   }
 };
 
@@ -109,22 +108,22 @@ class Repair {
     const int rows = at_most(patch.rows(), kRows), cols = at_most(patch.cols(), kCols);
     const auto word_at = [&](int index) -> unsigned {
       const int row = index / kWords, word = index % kWords, left = cols - 32 * word;
-      const unsigned inside = row < rows && left > 0 ? ~0u >> (32 - at_most(left, 32)) : 0;
-      return (inside ? failures(row, word) : 0) & inside;
+      if (row >= rows || left <= 0) return 0;
+      return failures(row, word) & ~0u >> (32 - at_most(left, 32));
     };
     unsigned words[kLaneWords];  // each warp has the whole mask
     int count = 0;
 #pragma unroll
-    for (int i = 0; i < kLaneWords; ++i) words[i] = word_at(32 * i + threadIdx.x % 32);
-#pragma unroll
-    for (const unsigned word : words) count += __popc(word);
+    for (int i = 0; i < kLaneWords; ++i) {
+      count += __popc(words[i] = word_at(32 * i + threadIdx.x % 32));
+    }
     count = uniform(sum_over_warp(count));
     if (count > kWarps * patch.most_singles(kCols)) {
       if (Warpgroup::thread() < 32) {
 #pragma unroll
         for (int i = 0; i < kLaneWords; ++i) shared_.failed[32 * i + threadIdx.x % 32] = words[i];
       }
-      run_whole<kCols>(patch, rows, cols, count == rows * cols);
+      run_whole<kCols>(patch, rows, cols);
     } else if (count > 0) {
       run_singly(patch, word_at);
     }
@@ -133,16 +132,15 @@ class Repair {
  private:
   // With the narrowest block that covers the patch.
   template <int kWidth, class Patch>
-  __device__ __forceinline__ void run_whole(const Patch& patch, int rows, int cols,
-                                            bool all_failed) {
+  __device__ __forceinline__ void run_whole(const Patch& patch, int rows, int cols) {
     if constexpr (kWidth > Patch::kLeastCols) {
-      if (cols <= kWidth / 2) return run_whole<kWidth / 2>(patch, rows, cols, all_failed);
+      if (cols <= kWidth / 2) return run_whole<kWidth / 2>(patch, rows, cols);
     }
     using Shared = typename Block<kWidth>::Shared;
     static_assert(Block<kWidth>::kThreads == Warpgroup::kThreads &&
                   sizeof(Shared) <= sizeof(shared_.block));
     Block<kWidth> block(reinterpret_cast<Shared&>(shared_.block));
-    patch.recompute(block, rows, cols, all_failed, [&](int row, int col) {
+    patch.recompute(block, rows, cols, [&](int row, int col) {
       return shared_.failed[row * kWords + col / 32] >> col % 32;
     });
   }
