@@ -3,8 +3,10 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <thread>
 
 #include "torch/common/backend.h"
 #include "torch/common/enable.h"
@@ -66,6 +68,34 @@ static void bind_gpus(py::module_& module) {
   });
 }
 
+// Holds the main thread between two bytecodes, where neither it nor its backward pass is in a CUDA
+// call. This is no Python callback, which would swallow Ctrl-C, and which Dynamo would trace.
+static void bind_pause(py::module_& module) {
+  static std::atomic<bool> is_queued, is_wanted, is_paused, may_capture;
+  module.def("ask_for_pause", [](bool on_gpu) {
+    is_wanted = true, may_capture = on_gpu;
+    const auto pause = [](void*) {
+      is_queued = false;
+      try {
+        if (!is_wanted || (may_capture && is_being_captured(c10::kCUDA))) return 0;
+      } catch (const c10::Error&) {
+        return 0;
+      }
+      const py::gil_scoped_release released;
+      constexpr int kMostMilliseconds = 5000;  // in case it holds a lock that the asker needs
+      is_paused = true;
+      for (int waited = 0; is_wanted && waited < kMostMilliseconds; ++waited) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      }
+      is_paused = false;
+      return 0;
+    };
+    if (!is_paused && !is_queued) is_queued = Py_AddPendingCall(pause, nullptr) == 0;
+    return is_paused.load();
+  });
+  module.def("end_pause", [] { is_wanted = false; });
+}
+
 PYBIND11_MODULE(_C, module) {
 #ifdef SGEMM_WITHOUT_CUDA
   module.attr("HAS_CUDA") = false;
@@ -74,6 +104,7 @@ PYBIND11_MODULE(_C, module) {
 #endif
   bind_plan(module);
   bind_testing(module);
+  bind_pause(module);
 
   module.def("check_kernel", [](const std::string& kernel) { to_choice(kernel); });
   module.def("check_kernel", [](const py::object& other) {

@@ -2,6 +2,7 @@
 #include <ATen/ops/bmm.h>
 #include <torch/library.h>
 
+#include "plan/costs/choices.h"
 #include "torch/common/define.h"
 #include "torch/common/route.h"
 #include "torch/common/torch_private.h"
@@ -87,8 +88,10 @@ Tensor grouped_override(const Route<Tensor>& route, const Tensor& a, const Tenso
     product.check();
     if (user_allows_tf32()) return kTf32;
     if (product.offs.defined()) return product.judge();
-    // Where bmm needs an estimate, torch's route calls it, and report() lists that call.
-    return judge_product(backend().facts(a.device()), [] { return false; });
+    const Device& facts = backend().facts(a.device());
+    return judge_product(facts, [&] {
+      return is_clear_win(dense_problem(a.size(0), a.size(1), b.size(2), a.size(2)), facts);
+    });
   };
   return route(judge, [&]() -> Tensor {
     if (product.offs.defined()) return product.run();
