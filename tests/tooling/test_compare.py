@@ -1,6 +1,7 @@
 """compare(), and the profile that it shares with `run --profile`."""
 
 import dataclasses
+import itertools
 import math
 import random
 import time
@@ -75,6 +76,7 @@ def with_a_cycle(x):
         (lambda x: Slotted(x.numpy()), ".x"),
         (with_a_cycle, ".x"),
         (lambda x: (float(x[1]) for _ in "a"), "[0]"),
+        (lambda x: SimpleNamespace(x=x, batches=itertools.count()), ".x"),
         (lambda x: [x.to_sparse()], "[0]"),
         (lambda x: [(x * 1j).conj()], "[0]"),
         (lambda x: [(x * 10).long()], "[0]"),
@@ -85,6 +87,10 @@ def test_results_are_compared_in_any_nesting(wrap, place):
     x = torch.zeros(2)  # which each call overwrites
     found = compare(lambda: wrap(x.copy_(torch.tensor([0, 5 if is_enabled() else 4]))))
     assert found.difference == 0.25 and f"2.5e-01, norm-wise, in step(){place}" in str(found)
+
+
+def test_a_lazy_result_is_computed_under_the_switch():
+    assert compare(lambda: (4 + is_enabled() for _ in "a")).difference == 0.25
 
 
 @pytest.mark.parametrize("ours", [math.nan, [1, 1], torch.ones(2), None])
@@ -190,10 +196,12 @@ def test_the_table_and_its_advice():
             Kernel(0, 10, "sgemm::split", "mm", ""),
             Kernel(5, 20, "sgemm::multiply", "mm", ""),  # which starts early
             Kernel(20, 25, "sgemm::attention::forward"),
-            Kernel(30, 60, "wgrad", "convolution, weight's gradient", "cuDNN may use TF32"),
-            Kernel(60, 72, ADD, "aten::add"),
-            Kernel(72, 85, ADD, "aten::gelu"),
-            Kernel(85, 100, "triton_poi_fused_add"),
+            Kernel(25, 55, "wgrad", "convolution, weight's gradient", "cuDNN may use TF32"),
+            Kernel(55, 61, ADD, "aten::add"),
+            Kernel(66, 79, ADD, "aten::gelu"),
+            Kernel(200, 215, "triton_poi_fused_add"),  # which is loaded first
+            Kernel(220, 300, ADD, "verify"),
+            Kernel(400, 406, ADD, "aten::add"),
         ]
     )
     *table, first, second = lines_of(profile)
@@ -224,6 +232,13 @@ def test_other_advice(kernel, words):
     assert words in profile.advice()[0]
 
 
+def test_a_main_thread_that_cannot_be_paused_ends_the_profile(monkeypatch):
+    monkeypatch.setattr(profiler, "_LONGEST_WINDOW", 0)
+    monkeypatch.setattr(profiler, "_LONGEST_WAIT", 0.01)
+    monkeypatch.setattr(_C, "ask_for_pause", lambda on_gpu: False)
+    assert "ran no Python" in profiler.profile_of(lambda: time.sleep(0.3), on_gpu=False).note
+
+
 def test_a_long_run_is_summed_in_windows(monkeypatch):
     monkeypatch.setattr(profiler, "_MOST_EVENTS", 10)
     monkeypatch.setattr(profiler, "_POLL", 0.001)
@@ -237,6 +252,24 @@ def test_a_long_run_is_summed_in_windows(monkeypatch):
     profile = profiler.profile_of(program, on_gpu=False)
     assert max(sizes) < 2000 and set(profile.kernels) == {"aten::sin", "aten::cos"}
     assert profile.note.startswith("from samples")
+
+
+@pytest.mark.gpu
+def test_every_window_sees_both_threads_and_so_does_a_later_profiler(monkeypatch):
+    monkeypatch.setattr(profiler, "_MOST_EVENTS", 200)
+    monkeypatch.setattr(profiler, "_REST", 0)
+    x, windows, add = torch.ones(1 << 22, device="cuda", requires_grad=True), [], Profile.add
+    monkeypatch.setattr(Profile, "add", lambda *a: windows.append({k.op for k in a[1]}) or add(*a))
+
+    def program():
+        deadline = time.monotonic() + 60
+        while len(windows) < 12 and time.monotonic() < deadline:
+            x.sin().sum().backward()
+
+    profile = profiler.profile_of(program, on_gpu=True)
+    assert len(windows) >= 12, profile.note
+    assert all({"aten::sin", "aten::cos"} <= ops for ops in windows[:12]), windows
+    assert profiler.profile_of(lambda: comparing.timed(x.sin), on_gpu=True).kernels
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

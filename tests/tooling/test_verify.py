@@ -21,6 +21,7 @@ from tests.support.routes import on_each_device
 from tests.support.stand_in import attention, memory, products
 from tests.support.tensors import randn
 from torch_sgemm import disable, enable
+from torch_sgemm._tools.attention import references
 from torch_sgemm._tools.observe import real_calls, verify
 from torch_sgemm._tools.ops import OPS
 
@@ -225,6 +226,17 @@ def test_a_backward_pass_over_some_of_the_keys_is_no_breach():
     assert counts.report().endswith("as in ring attention")
 
 
+def test_a_check_sets_none_of_torchs_flags(monkeypatch):
+    monkeypatch.setattr(references, "sdpa_kernel", None)
+    torch.backends.cuda.matmul.fp32_precision = (
+        "none"  # its default, which follows the general flag
+    )
+    with torch.backends.flags(fp32_precision="ieee"), enable(verify=True) as counts:
+        outputs("causal", "cpu")
+    assert all(x.checked for x in found(counts).values())
+    assert torch.backends.cuda.matmul.fp32_precision == "none"
+
+
 AROUND = {
     "checkpoint": lambda f, x: checkpoint(f, x, use_reentrant=False).sum().backward(),
     "inference": lambda f, x: torch.inference_mode()(f)(x),
@@ -276,7 +288,7 @@ def test_checks_keep_to_their_share_of_the_time_and_reach_every_shape(monkeypatc
             return [real_calls.Figures(0, 0, 0, False)]
 
     monkeypatch.setenv("WORLD_SIZE", str(ranks))
-    monkeypatch.setattr(verify, "_ALLOWANCE", 0.2)
+    monkeypatch.setattr(verify, "_ALLOWANCE", 0.1)
     monkeypatch.setattr(verify, "RealCall", TenMilliseconds)
     monkeypatch.setattr(verify, "time", SimpleNamespace(monotonic=lambda: clock.now))
     verifier, due = verify.Verifier(), {"mm": 0, "bmm": 0}
@@ -286,7 +298,7 @@ def test_checks_keep_to_their_share_of_the_time_and_reach_every_shape(monkeypatc
         for arguments, line in itertools.product(step, due):
             if clock.now >= due[line]:
                 due[line] = verifier.check(line, "", arguments, [], "", 0) + clock.now
-    assert 0.01 < (clock.now / 500 - 1) * ranks < 0.05
+    assert 0.005 < (clock.now / 500 - 1) * ranks < 0.025
     assert len(set(checked[-100:])) == len(step)
 
 

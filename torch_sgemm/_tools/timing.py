@@ -74,6 +74,13 @@ def spread_of(samples: Sequence[float]) -> float:
     return (high - low) / median
 
 
+def wait_for_gpus() -> None:
+    """For those that are in use. It would start the others."""
+    for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        if torch.cuda.memory_reserved(index):
+            torch.cuda.synchronize(index)
+
+
 def loop_seconds(call: Callable[[], Any], calls: int) -> float:
     """One call of a loop by the clock, which counts the host's time if that is the longer."""
     torch.cuda.synchronize()

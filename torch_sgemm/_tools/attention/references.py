@@ -1,5 +1,6 @@
 """What the contract compares with: torch's backends, and the size of each entry's terms."""
 
+import contextlib
 import itertools
 import math
 import warnings
@@ -58,7 +59,11 @@ def fused_backend(inputs: Inputs) -> Outputs:
         return result[..., :value_size]
 
     gradient = None if inputs.gradient is None else _dense(inputs.gradient)
-    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION if on_gpu else SDPBackend.FLASH_ATTENTION):
+    # The flags are the whole process's, and torch chooses this backend unless it is switched off.
+    flags = torch.backends.cuda
+    is_on = flags.mem_efficient_sdp_enabled() if on_gpu else flags.flash_sdp_enabled()
+    backend = SDPBackend.EFFICIENT_ATTENTION if on_gpu else SDPBackend.FLASH_ATTENTION
+    with contextlib.nullcontext() if is_on else sdpa_kernel(backend):
         is_learned = inputs.mask_is_learned and on_gpu  # the CPU's has no gradient for a mask
         return inputs.but(gradient=gradient, mask_is_learned=is_learned).run(attention)
 

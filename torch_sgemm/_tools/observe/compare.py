@@ -17,7 +17,7 @@ from torch import Tensor
 from torch_sgemm import _switch
 from torch_sgemm._enable import enable
 
-from ..timing import UNSTEADY, spread_of
+from ..timing import UNSTEADY, spread_of, wait_for_gpus
 from .profiler import profile_of
 
 _SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2.0, 4, 100
@@ -47,7 +47,7 @@ def compare(step: Callable[[], Any]) -> Comparison:
             "compare(lambda: model(x))"
         )
     with _switch.block(None):
-        step()  # which may start CUDA, whose random state can be saved only then
+        timed(step)  # which may start CUDA, whose random state can be saved only then
     rewind = _saved_random_state()
 
     def call(is_on: bool, keep: Callable[[Any], Any] = lambda _: None) -> tuple[float, Any]:
@@ -99,16 +99,12 @@ def compare(step: Callable[[], Any]) -> Comparison:
 
 def timed(step: Callable[[], Any]) -> tuple[float, Any]:
     """By the clock, since a program's time includes the host's; and the result."""
-
-    def wait() -> None:
-        for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
-            if torch.cuda.memory_reserved(index):  # or it would start that GPU
-                torch.cuda.synchronize(index)
-
-    wait()
+    wait_for_gpus()
     start = time.perf_counter()
     result = step()
-    wait()
+    if isinstance(result, Iterator):  # whose work is still to come
+        result = list(result)
+    wait_for_gpus()
     return time.perf_counter() - start, result
 
 
@@ -142,7 +138,7 @@ def _leaves(x: Any, place: str, around: tuple[int, ...] = ()) -> Iterator[tuple[
         yield place, torch.as_tensor(x.copy())
     elif isinstance(x, Mapping):
         parts = ((f"[{key!r}]", part) for key, part in x.items())
-    elif isinstance(x, Sequence | Iterator) and not isinstance(x, str | bytes):
+    elif isinstance(x, Sequence) and not isinstance(x, str | bytes):
         parts = ((f"[{index}]", part) for index, part in enumerate(x))
     elif dataclasses.is_dataclass(x) and not isinstance(x, type):
         parts = ((f".{field.name}", getattr(x, field.name)) for field in dataclasses.fields(x))

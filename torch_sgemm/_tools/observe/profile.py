@@ -38,7 +38,7 @@ def _part_of(kernel: Kernel) -> Part:
         return Part(OURS, family.removeprefix("our "))
     if kernel.name.startswith("triton_"):
         return Part(NOT_REPLACED, "compiled kernels")
-    is_fusable = family == "element-wise" and op != "verify" and not kernel.name.startswith("Mem")
+    is_fusable = family == "element-wise" and not kernel.name.startswith("Mem")
     return Part(NOT_REPLACED, op or f"{family} kernels", is_fusable=is_fusable)
 
 
@@ -50,20 +50,36 @@ class Profile:
     kernels: dict[str, float] = field(default_factory=dict)
     note: str = ""
     device: str = "GPU"
+    _last: tuple[dict[Part, float], dict[str, float]] = field(default_factory=lambda: ({}, {}))
 
-    def add(self, kernels: Iterable[Kernel], weight: float = 1) -> None:
+    def add(self, kernels: Iterable[Kernel]) -> None:
         """Those of one stretch of time, from the first to the last. Overlaps count for the earlier
-        kernel: many of ours start early, and wait for the one before."""
-        parts, by_name = defaultdict(float, self.parts), defaultdict(float, self.kernels)
-        reached: dict[int, float] = {}
+        kernel: many of ours start early, and wait for the one before. It leaves out the checks of
+        `verify`, and the wait before a kernel's first run, in which it or its library is loaded."""
+        parts, by_name = defaultdict[Part, float](float), defaultdict[str, float](float)
+        reached: dict[int, tuple[float, bool]] = {}  # on each device, and whether by a check
         for kernel in sorted(kernels, key=lambda x: x.start):
-            before = reached.get(kernel.device, kernel.start)
-            busy = weight * max(kernel.end - max(kernel.start, before), 0)
-            parts[Part(IDLE)] += weight * max(kernel.start - before, 0)
+            before, was_check = reached.get(kernel.device, (kernel.start, False))
+            reached[kernel.device] = max(before, kernel.end), kernel.op == "verify"
+            if kernel.op == "verify":
+                continue
+            is_idle = (kernel.name in by_name or kernel.name in self.kernels) and not was_check
+            busy = max(kernel.end - max(kernel.start, before), 0)
+            parts[Part(IDLE)] += max(kernel.start - before, 0) * is_idle
             parts[_part_of(kernel)] += busy
             by_name[kernel.name] += busy
-            reached[kernel.device] = max(before, kernel.end)
-        self.parts, self.kernels = dict(parts), dict(by_name)  # another thread may be reading
+        self._last = parts, by_name
+        self.repeat_last(1)
+
+    def repeat_last(self, times: float) -> None:
+        def grown(sums: dict[Any, float], last: dict[Any, float]) -> dict[Any, float]:
+            return sums | {key: sums.get(key, 0) + times * x for key, x in last.items()}
+
+        # These are new objects, since another thread may be reading the old ones.
+        self.parts, self.kernels = (
+            grown(self.parts, self._last[0]),
+            grown(self.kernels, self._last[1]),
+        )
 
     def set_total(self, seconds: float) -> None:
         """From a run without the profiler, which slows the host."""
@@ -135,6 +151,6 @@ def _advice_for(part: Part) -> str | None:
     if part.kind == LEFT:
         known = (text for words, text in _ADVICE.items() if words in part.reason)
         return next(known, f"{{}} of the time is left to torch because {part.reason}.")
-    if part.kind == NOT_REPLACED and part.op not in ("compiled kernels", "verify"):
+    if part.kind == NOT_REPLACED and part.op != "compiled kernels":
         return f"{{}} of the time is in {part.op}, which this package does not replace."
     return None

@@ -6,8 +6,8 @@ rests. The binding's timeline (csrc/torch/common/timeline.h) tells which op laun
 
 import bisect
 import contextlib
-import ctypes
 import itertools
+import math
 import os
 import threading
 import time
@@ -20,16 +20,15 @@ from torch.autograd import DeviceType
 
 from torch_sgemm._extension import _C
 
+from ..timing import wait_for_gpus
 from .profile import Kernel, Profile
 
 _MOST_EVENTS = 40_000  # in a window
 _LONGEST_WINDOW, _POLL = 10.0, 0.05  # seconds
 _REST = 25  # times as long as the summing, which holds the program up
-_SETTLING = 1.0  # in which a window's last launches and kernels end
-_CUPTI_ACTIVITIES = (1, 2, 4, 5, 10, 17, 38, 39)  # the CUpti_ActivityKinds that torch turns on
-_LONGEST_WAIT = 5.0  # for the GPU, at the end
+_LONGEST_WAIT = 5.0  # for the main thread at the end of a window, and for the GPU at the very end
 
-# Its public profilers wait for the GPU, which would end another thread's capture of a graph.
+# Its public profilers tell compiled code to mark its kernels, which would look like ops.
 _torchs: Any = torch.autograd.profiler
 
 
@@ -38,7 +37,7 @@ class Profiler:
 
     def __init__(self, on_gpu: bool, scale: float = 1) -> None:
         self.profile = Profile(device="GPU" if on_gpu else "CPU")
-        self._on_gpu, self._scale = on_gpu, scale
+        self._on_gpu, self._most_events = on_gpu, scale * _MOST_EVENTS
         self._is_tracing, self._has_ended = threading.Event(), threading.Event()
         self._thread: threading.Thread | None = None
         # A process can have only one trace at a time, so this one ends when another begins.
@@ -56,22 +55,22 @@ class Profiler:
             with self._noting_failure():
                 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or newer torch logs each window
                 self._begin_trace()  # the first must be on the thread that imported torch
-                self._end_trace()()
+                self._end_trace()
                 self._thread = threading.Thread(target=self._run, daemon=True)
                 self._thread.start()
                 self._is_tracing.wait()
 
     def stop(self) -> None:
-        if self._thread and self._thread.is_alive():
-            deadline = time.monotonic() + _LONGEST_WAIT
-            with contextlib.suppress(RuntimeError):  # the GPU's error is the program's to report
-                while self._on_gpu and not torch.cuda.current_stream().query():
-                    if time.monotonic() > deadline:
-                        break
-                    time.sleep(_POLL)
-            self._has_ended.set()
-            self._thread.join()
+        is_running = self._thread and self._thread.is_alive()
+        deadline = time.monotonic() + _LONGEST_WAIT
+        with contextlib.suppress(RuntimeError):  # the GPU's error is the program's to report
+            while is_running and self._on_gpu and time.monotonic() < deadline:
+                if torch.cuda.current_stream().query():
+                    break
+                time.sleep(_POLL)
         self._has_ended.set()
+        if self._thread and is_running:
+            self._thread.join()
         if _torchs._prepare_profiler == self._give_way:
             _torchs._prepare_profiler = self._prepare
 
@@ -80,8 +79,21 @@ class Profiler:
         try:
             yield
         except Exception as error:
-            self.profile.note = f"torch's profiler raised {type(error).__name__}: {error}"
+            self.profile.note = f"it ended when torch raised {type(error).__name__}: {error}"
             self._is_tracing.set()
+
+    @contextlib.contextmanager
+    def _main_thread_paused(self, patience: float = math.inf) -> Iterator[bool]:
+        """Says whether it is. CUPTI loses track of a thread for good if tracing begins or ends
+        during one of its CUDA calls. Nor may we wait for the GPU while it captures a graph."""
+        deadline = time.monotonic() + patience
+        try:
+            while not (is_paused := _C.ask_for_pause(self._on_gpu)):
+                if self._has_ended.wait(0.001) or time.monotonic() > deadline:
+                    break
+            yield is_paused
+        finally:
+            _C.end_pause()
 
     def _begin_trace(self) -> None:
         if self._on_gpu:
@@ -90,43 +102,44 @@ class Profiler:
             _torchs._enable_profiler(trace.config(), trace.kineto_activities)
         _C.start_timeline()
 
-    def _end_trace(self, settling: float = 0) -> Callable[[], list[Kernel]]:
-        """Gives a function that collects it. That empties CUPTI's buffers by force, which breaks
-        them if the program is still writing there. So the recording stops a while before."""
-        if not self._on_gpu:
-            marks = _C.stop_timeline()
-            return lambda: list(_ops_on_cpu(marks))
-        for kind in _CUPTI_ACTIVITIES:
-            ctypes.CDLL(torch._C.__file__).cuptiActivityDisable(kind)
+    def _end_trace(self) -> list[Kernel]:
         marks = _C.stop_timeline()
-        self._has_ended.wait(settling)
-        return lambda: list(kernels_with_ops(_torchs._disable_profiler().events(), marks))
+        if not self._on_gpu:
+            return list(_ops_on_cpu(marks))
+        return list(kernels_with_ops(_torchs._disable_profiler().events(), marks))
 
     def _run(self) -> None:
-        length, most_events = _LONGEST_WINDOW, self._scale * _MOST_EVENTS
-        traced, rested, began = 0.0, 0.0, time.monotonic()
+        length, traced, rested, began = _LONGEST_WINDOW, 0.0, 0.0, time.monotonic()
         with self._noting_failure():
-            while not self._has_ended.is_set():
-                self._begin_trace()
-                self._is_tracing.set()
+            self._begin_trace()
+            self._is_tracing.set()
+            while True:
                 opened = time.monotonic()
-                while not self._has_ended.wait(_POLL):
-                    if time.monotonic() - opened > length or _C.timeline_size() > most_events:
+                while not self._has_ended.wait(_POLL) and time.monotonic() - opened < length:
+                    if _C.timeline_size() > self._most_events:
                         break
-                closed = time.monotonic()
-                collect, kernels = self._end_trace(_SETTLING), []
-                settled, window = time.monotonic(), closed - opened
-                with self._noting_failure():  # the next window may do better
-                    kernels = collect()
-                self.profile.add(kernels)  # now, as a worker may be killed while this rests
-                summed = time.monotonic()
-                self._has_ended.wait(min(_REST * (summed - settled), (summed - began) / 2))
-                rest = time.monotonic() - summed + settled - closed
-                self.profile.add(kernels, weight=rest / window)
+                with self._main_thread_paused(_LONGEST_WAIT) as is_paused:
+                    if is_paused:
+                        with contextlib.suppress(RuntimeError):
+                            wait_for_gpus()
+                    closed = time.monotonic()
+                    kernels = self._end_trace()
+                    self.profile.add(kernels)  # now, as a worker may be killed while this rests
+                summed, window = time.monotonic(), closed - opened
+                if not (is_paused or self._has_ended.is_set()):
+                    self.profile.note = "it ended when the main thread ran no Python for a while"
+                    return
+                self._has_ended.wait(min(_REST * (summed - closed), (summed - began) / 2))
+                rest = time.monotonic() - summed
+                self.profile.repeat_last(rest / window)
                 traced, rested = traced + window, rested + rest
                 # The replays of a CUDA graph make no marks.
-                length = min(window * most_events / max(len(kernels), 1), _LONGEST_WINDOW)
-            if rested > traced / 10 and not self.profile.note:
+                length = min(window * self._most_events / max(len(kernels), 1), _LONGEST_WINDOW)
+                with self._main_thread_paused():
+                    if self._has_ended.is_set():
+                        break
+                    self._begin_trace()
+            if rested > traced / 10:
                 self.profile.note = f"from samples of {traced / (traced + rested):.0%} of the time"
 
 

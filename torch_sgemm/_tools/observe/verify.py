@@ -18,8 +18,8 @@ from torch import Tensor
 from ..bench.display import Table
 from .real_calls import Figures, RealCall, Unchecked
 
-_SHARE_OF_TIME = 0.04
-_ALLOWANCE = 0.2  # seconds of checks that an op starts with, and the most that it can save up
+_SHARE_OF_TIME = 0.02  # the program loses up to twice that, as its queue on the GPU runs dry
+_ALLOWANCE = 0.1  # seconds of checks that an op starts with, and the most that it can save up
 _SECONDS_TO_ASK = 2e-4  # that the binding takes to come here
 _OVERDRAFT = 0.02  # that asking may run up before an op is put off again
 _ONE_IN = 32  # calls of known shapes. The very next call would mostly be the one after a wait

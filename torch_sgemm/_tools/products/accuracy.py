@@ -20,12 +20,16 @@ _CHUNK_ENTRIES = 1 << 24
 
 @contextlib.contextmanager
 def torch_precision(precision: str) -> Iterator[None]:
-    before = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = precision
+    """Where it holds already, nothing is set: the flag would stop following torch's general one."""
+    flags = torch.backends.cuda.matmul
+    before = flags.fp32_precision
+    if precision != {"none": "ieee"}.get(before, before):
+        flags.fp32_precision = precision
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.fp32_precision = before
+        if flags.fp32_precision != before:
+            flags.fp32_precision = before
 
 
 def finite_size(x: Tensor) -> Tensor:
