@@ -85,12 +85,9 @@ def calls_left(call: Callable[[], object]) -> int:
 
 
 def kernels_of(call: Callable[[], object]) -> list[str]:
-    """The profiler drops a kernel that its two clocks place outside the trace, hence the pauses."""
     with torch.profiler.profile() as profile:
-        time.sleep(0.05)
         call()
         torch.cuda.synchronize()
-        time.sleep(0.05)
     on_gpu = torch.autograd.DeviceType.CUDA
     return sorted(event.name for event in profile.events() if event.device_type == on_gpu)
 

@@ -90,9 +90,18 @@ def test_the_weights_choose_well_on_the_sweep_that_they_come_from():
 
 
 @needs_kernels
-@pytest.mark.parametrize(("name", "gain"), [("attention", 1.8), ("convolutions", 1.3)])
-def test_no_call_of_the_stored_sweep_is_taken_at_a_loss(name, gain):
-    (sweep,) = sweeps.load(sweeps.stored(), [SUBJECTS[name]])
+@pytest.mark.parametrize(
+    ("name", "weights", "gain"),
+    [
+        ("attention", "Hopper", 1.8),
+        ("convolutions", "Hopper", 1.3),
+        ("attention", "Hopper from PTX", 1.6),
+        ("convolutions", "Hopper from PTX", 1.03),
+        ("solvers", "Hopper from PTX", 2),
+    ],
+)
+def test_no_call_of_the_stored_sweep_is_taken_at_a_loss(name, weights, gain):
+    (sweep,) = (x for x in sweeps.load(sweeps.stored(), [SUBJECTS[name]]) if x.name == weights)
     speedups = [x.speedup for x in results_of(sweep.cases())]
     assert min(speedups) >= fit.LEAST_SPEEDUP and statistics.geometric_mean(speedups) > gain
 

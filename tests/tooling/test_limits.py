@@ -3,7 +3,6 @@
 import csv
 import itertools
 import math
-from functools import partial
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ import torch_sgemm
 from benchmarks import everyday, scaling, sweep, worst
 from benchmarks.attention import masked
 from tests.support.backend import StandIn
+from tests.support.routes import run_python
 from tests.tooling.small_ops import SHAPES, small_shapes, spoiled
 from torch_sgemm._tools.ops import OPS
 
@@ -71,9 +71,15 @@ def test_a_left_call_is_not_timed_against_itself(
 
 @pytest.mark.gpu
 def test_the_profiler_tells_our_kernels_from_torchs():
-    x = torch.ones(64, 64, device="cuda")
-    torchs, ours = (sweep.kernels_of(partial(mm, x, x)) for mm in (torch.mm, torch_sgemm.mm))
-    assert torchs and ours and torchs != ours
+    """In a process of its own, in which no other test has used the profiler."""
+    run_python("""
+        import torch, torch_sgemm
+        from benchmarks.sweep import kernels_of
+
+        x = torch.ones(64, 64, device="cuda")
+        torchs, ours = (kernels_of(lambda: mm(x, x)) for mm in (torch.mm, torch_sgemm.mm))
+        assert torchs and ours and torchs != ours, (torchs, ours)
+    """)
 
 
 @pytest.mark.parametrize(("ours", "status"), [(2.4, 0), (2.6, 1)])

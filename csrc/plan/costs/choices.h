@@ -46,8 +46,9 @@ inline Problem dense_problem(int64_t batch, int64_t m, int64_t n, int64_t k) {
 struct Contest {
   Op op;
   Estimate ours, torchs;
-  int margin = 0;                    // which of the op's
-  std::optional<bool> verdict = {};  // of a rule, where the estimates do not apply
+  int margin = 0;                      // which of the op's
+  std::optional<bool> verdict = {};    // of a rule, where the estimates do not apply
+  double clear_margin = kClearMargin;  // the least, where the choice was never measured
 
   bool is_won(const Device& device) const;
 };

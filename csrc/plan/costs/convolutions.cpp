@@ -131,6 +131,7 @@ Contest contest(const Problem& p, const Device& device) {
   const std::vector<PanelWork> panels = work_of_panels(p, kWorkspaceCap, device);
   Contest contest{Op::kConvolution, ours(p, panels, device), cudnn(p, device),
                   has_fast_transform(p) ? kAgainstTransformed : kAgainstDirect};
+  if (p.groups > 1) contest.clear_margin = 2;  // cuDNN may take half its estimate for groups
   if (panels.empty() || !device.meets(kNeeds) || !may_pay(Arithmetic::kFp16x3, device)) {
     contest.verdict = false;
   }
