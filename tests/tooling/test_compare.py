@@ -234,13 +234,13 @@ def test_other_advice(kernel, words):
 
 def test_a_main_thread_that_cannot_be_paused_ends_the_profile(monkeypatch):
     monkeypatch.setattr(profiler, "_LONGEST_WINDOW", 0)
-    monkeypatch.setattr(profiler, "_LONGEST_WAIT", 0.01)
+    monkeypatch.setattr(profiler, "_PATIENCE", 0.01)
     monkeypatch.setattr(_C, "ask_for_pause", lambda on_gpu: False)
     assert "ran no Python" in profiler.profile_of(lambda: time.sleep(0.3), on_gpu=False).note
 
 
 def test_a_long_run_is_summed_in_windows(monkeypatch):
-    monkeypatch.setattr(profiler, "_MOST_EVENTS", 10)
+    monkeypatch.setattr(profiler, "_MOST_EVENTS", 30)
     monkeypatch.setattr(profiler, "_POLL", 0.001)
     x, sizes = torch.ones(1), []
 
@@ -256,7 +256,7 @@ def test_a_long_run_is_summed_in_windows(monkeypatch):
 
 @pytest.mark.gpu
 def test_every_window_sees_both_threads_and_so_does_a_later_profiler(monkeypatch):
-    monkeypatch.setattr(profiler, "_MOST_EVENTS", 200)
+    monkeypatch.setattr(profiler, "_MOST_EVENTS", 1000)
     monkeypatch.setattr(profiler, "_REST", 0)
     x, windows, add = torch.ones(1 << 22, device="cuda", requires_grad=True), [], Profile.add
     monkeypatch.setattr(Profile, "add", lambda *a: windows.append({k.op for k in a[1]}) or add(*a))

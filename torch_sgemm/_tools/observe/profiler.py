@@ -7,7 +7,6 @@ rests. The binding's timeline (csrc/torch/common/timeline.h) tells which op laun
 import bisect
 import contextlib
 import itertools
-import math
 import os
 import threading
 import time
@@ -26,7 +25,8 @@ from .profile import Kernel, Profile
 _MOST_EVENTS = 40_000  # in a window
 _LONGEST_WINDOW, _POLL = 10.0, 0.05  # seconds
 _REST = 25  # times as long as the summing, which holds the program up
-_LONGEST_WAIT = 5.0  # for the main thread at the end of a window, and for the GPU at the very end
+_LONGEST_WAIT = 5.0  # for the GPU, at the very end
+_PATIENCE = 60.0  # for the main thread at the end of a window, unless other threads overfill it
 
 # Its public profilers tell compiled code to mark its kernels, which would look like ops.
 _torchs: Any = torch.autograd.profiler
@@ -83,13 +83,14 @@ class Profiler:
             self._is_tracing.set()
 
     @contextlib.contextmanager
-    def _main_thread_paused(self, patience: float = math.inf) -> Iterator[bool]:
+    def _main_thread_paused(self, is_tracing: bool) -> Iterator[bool]:
         """Says whether it is. CUPTI loses track of a thread for good if tracing begins or ends
         during one of its CUDA calls. Nor may we wait for the GPU while it captures a graph."""
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + _PATIENCE
         try:
             while not (is_paused := _C.ask_for_pause(self._on_gpu)):
-                if self._has_ended.wait(0.001) or time.monotonic() > deadline:
+                is_late = time.monotonic() > deadline or _C.timeline_size() > 5 * self._most_events
+                if self._has_ended.wait(0.001) or (is_tracing and is_late):
                     break
             yield is_paused
         finally:
@@ -118,7 +119,7 @@ class Profiler:
                 while not self._has_ended.wait(_POLL) and time.monotonic() - opened < length:
                     if _C.timeline_size() > self._most_events:
                         break
-                with self._main_thread_paused(_LONGEST_WAIT) as is_paused:
+                with self._main_thread_paused(is_tracing=True) as is_paused:
                     if is_paused:
                         with contextlib.suppress(RuntimeError):
                             wait_for_gpus()
@@ -135,7 +136,7 @@ class Profiler:
                 traced, rested = traced + window, rested + rest
                 # The replays of a CUDA graph make no marks.
                 length = min(window * self._most_events / max(len(kernels), 1), _LONGEST_WINDOW)
-                with self._main_thread_paused():
+                with self._main_thread_paused(is_tracing=False):
                     if self._has_ended.is_set():
                         break
                     self._begin_trace()
