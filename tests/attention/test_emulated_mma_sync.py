@@ -65,6 +65,13 @@ def test_tf32_parts_hold_the_largest_float_and_an_infinite_logit(attention):
     check_inputs([("extremes", inputs)], attention)
 
 
+def test_a_nan_whose_payload_tf32_would_cut_off_is_not_taken_for_inf(attention):
+    inputs = Case(20, 70, heads=1, backward=False).inputs()
+    inputs.query[..., 0] = -1
+    inputs.key.view(torch.int32)[:, :, 5, 0] = 0x7F800001
+    assert inputs.run(attention)["result"].isnan().all()
+
+
 def test_short_heads_that_do_not_fit_are_tiled(attention):
     check(attention, Case(64, 64, 84, heads=1))
     assert not attention.plain_backward.isnan().any()

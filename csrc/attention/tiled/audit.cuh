@@ -61,10 +61,9 @@ __device__ __forceinline__ unsigned audit(Totals<kSize>& totals, const Destinati
   reach = __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(reach)));
   if (reach < kNegligible) return 0;
 
-  // One large total nearly always settles it.
+  // One large total nearly always settles it, with no wait for the scrutiny to be read.
   const float rows = min(d.rows - totals.first_row() / kWarpRows * kWarpRows, kWarpRows);
-  const float least_of_row = reach * (kLeastShare * scrutiny.strictness);
-  const float least = least_of_row * (rows * rsqrtf(rows));
+  const float least = reach * kLeastShare * (rows * rsqrtf(rows));
   const float floor[2] = {__fdividef(least, weight[0]), __fdividef(least, weight[1])};
   unsigned passed[kSize / 32] = {};
   totals.for_each([&](float x, int row, int col) {
@@ -73,13 +72,17 @@ __device__ __forceinline__ unsigned audit(Totals<kSize>& totals, const Destinati
     }
   });
 
+  int passes = 0;
+  for (unsigned& bits : passed) {
+    bits = __reduce_or_sync(~0u, bits << totals.first_col());
+    passes += __popc(bits);
+  }
+  if (passes == d.cols) return 0;
+
   unsigned doubtful[kSize / 32], has_doubts = 0;
 #pragma unroll
-  for (int i = 0; i < kSize / 32; ++i) {
-    doubtful[i] =
-        scrutiny.audited.bits[i] & ~__reduce_or_sync(~0u, passed[i] << totals.first_col());
-    has_doubts |= doubtful[i];
-  }
+  for (int i = 0; i < kSize / 32; ++i)
+    has_doubts |= doubtful[i] = scrutiny.audited.bits[i] & ~passed[i];
   if (!has_doubts) return 0;
 
   const auto square_of_norm = [](float upper, float lower) {
@@ -93,7 +96,7 @@ __device__ __forceinline__ unsigned audit(Totals<kSize>& totals, const Destinati
   for (int row = 0; row < 2; ++row) {
     const float own = totals.reach[row] * (weight[row] * kHalvesScale * kHalvesScale);
     share[row] = own >= kNegligible ? __fdividef(own, reach) : 0;
-    scale[row] = __fdividef(fmaxf(weight[row], 0), least_of_row);
+    scale[row] = __fdividef(fmaxf(weight[row], 0), reach * (kLeastShare * scrutiny.strictness));
   }
   const float needed = square_of_norm(share[0], share[1]);
   unsigned eights = 0;

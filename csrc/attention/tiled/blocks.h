@@ -21,7 +21,6 @@ struct Blocks {
   // Or else shared memory has no room for the own tiles, and each step reads them through the
   // caches. They are a small part of what a warp reads.
   bool copies_own = true;
-  int chains = 2;  // of mma.sync instructions that do not wait for each other
 };
 
 // All of mma.sync's fit in 99 KiB.
@@ -33,10 +32,10 @@ constexpr Blocks blocks_of(Mainloop mainloop, Yields yields, int padded_size) {
        {{1, 4, 3}, {1, 2, 3}, {2, 3, 1},        {1, 1, 1}},
        {{1, 4, 3}, {1, 4, 2}, {2, 3, 1},        {1, 1, 1}},
        {{},        {},        {},               {1, 2, 1}}},
-      {{{1, 2, 4}, {1, 2, 3}, {2, 2, 1, false},    {1, 1, 2, false}},
-       {{1, 2, 3}, {1, 2, 2}, {2, 2, 1, false},    {1, 1, 2, false}},
-       {{1, 2, 3}, {1, 2, 2}, {2, 2, 1, false, 4}, {1, 1, 2, false}},
-       {{},        {},        {},                  {1, 1, 2, false}}}};
+      {{{1, 2, 4}, {1, 2, 3}, {2, 2, 1, false}, {1, 1, 2, false}},
+       {{1, 2, 3}, {1, 2, 2}, {2, 2, 1, false}, {1, 1, 2, false}},
+       {{1, 2, 3}, {1, 2, 2}, {2, 2, 1, false}, {1, 1, 2, false}},
+       {{},        {},        {},               {1, 1, 2, false}}}};
   // clang-format on
   return kTable[int(mainloop)][int(yields)][padded_size / 64 - padded_size / 256];
 }

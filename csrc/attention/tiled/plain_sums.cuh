@@ -43,7 +43,7 @@ struct Tf32Sums {
   struct Parts {
     float high[kCount], low[kCount];
 
-    // Unlike split_to_tf32(), it takes every float, and keeps Inf and NaN in the high part.
+    // Unlike split_to_tf32(), it takes every float, and keeps Inf and quiet NaN in the high part.
     __device__ __forceinline__ explicit Parts(const float (&x)[kCount]) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {

@@ -98,8 +98,8 @@ __device__ __forceinline__ void write_halves(const Share<kSize>& x, float unit,
   }
 }
 
-// The whole warp calls it.
-template <int kSize>
+// The whole warp calls it. It merges the first kChannels of each set.
+template <int kChannels>
 __device__ __forceinline__ Summary merged_over_warp(Summary x) {
   x.largest = __reduce_max_sync(~0u, x.largest);
   x.largest_sum = __reduce_max_sync(~0u, x.largest_sum);
@@ -108,14 +108,14 @@ __device__ __forceinline__ Summary merged_over_warp(Summary x) {
   x.largest_terms = __reduce_max_sync(~0u, x.largest_terms);
   x.fineness = __reduce_max_sync(~0u, x.fineness);
 #pragma unroll
-  for (int i = 0; i < kSize / 32; ++i) {
+  for (int i = 0; i < kChannels / 32; ++i) {
     for (Channels* of : {&x.nonzero, &x.has_small, &x.dim})
       of->bits[i] = __reduce_or_sync(~0u, of->bits[i]);
   }
   return x;
 }
 
-// Of the thread's token, but with only its own channels. The whole warp calls it.
+// Of the thread's token, but with the channels of the warp's eight. The whole warp calls it.
 template <int kSize>
 __device__ __forceinline__ Summary summary_of(const Share<kSize>& x, int name,
                                               Direction direction) {
@@ -137,9 +137,13 @@ __device__ __forceinline__ Summary summary_of(const Share<kSize>& x, int name,
     });
 #pragma unroll
     for (int i = 0; i < kSize / 32; ++i) {
-      const unsigned nonzero = summary.nonzero.bits[i] <<= 8 * x.eight(0);
-      const unsigned small = summary.has_small.bits[i] <<= 8 * x.eight(0);
-      summary.dim.bits[i] = nonzero & ~__reduce_or_sync(~0u, nonzero & ~small);
+      const auto of_warp = [&](unsigned own) {
+        return __reduce_or_sync(~0u, own << 8 * x.eight(0));
+      };
+      unsigned &nonzero = summary.nonzero.bits[i], &small = summary.has_small.bits[i];
+      const unsigned has_large = of_warp(nonzero & ~small);
+      nonzero = of_warp(nonzero), small = of_warp(small);
+      summary.dim.bits[i] = nonzero & ~has_large;
     }
   }
   if (direction == Direction::kBackward && (name == kV || name == kG)) {
@@ -173,7 +177,8 @@ __device__ __forceinline__ void split_tile(const Arguments& args) {
     summary.largest_terms = __float_as_uint(sums.of_sizes);
   } else if (args.direction == Direction::kBackward && name == kQ && row < source.tokens) {
     extra = args.p.log_sums.of(head / source.heads, head % source.heads)(row, 0);
-    summary.fineness = __float_as_uint(is_coarse(extra) ? INFINITY : 1 / fmaxf(fabsf(extra), 1));
+    summary.fineness =
+        __float_as_uint(is_coarse(extra) ? INFINITY : __fdividef(1, fmaxf(fabsf(extra), 1)));
   }
   Tokens<kSize>& to = source.to.at<kSize>(head, tile);
   write_halves(x, unit, to.entries);
@@ -182,12 +187,19 @@ __device__ __forceinline__ void split_tile(const Arguments& args) {
     to.notes.extra[x.token()] = extra;
   }
 
-  summary = merged_over_warp<kSize>(summary);
+  summary = merged_over_warp<0>(summary);
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = summary;
   __syncthreads();
   if (threadIdx.x >= 32) return;
-  summary = merged_over_warp<kSize>(of_warps[threadIdx.x % kWarps]);
-  if (threadIdx.x == 0) source.to.summaries[index] = summary;
+  static_assert(sizeof(Summary) == 32 * sizeof(unsigned));  // so each lane merges a word
+  const bool is_of_channels = threadIdx.x >= offsetof(Summary, nonzero) / sizeof(unsigned);
+  unsigned word = 0;
+#pragma unroll
+  for (const Summary& of_warp : of_warps) {
+    const unsigned next = reinterpret_cast<const unsigned*>(&of_warp)[threadIdx.x];
+    word = is_of_channels ? word | next : max(word, next);
+  }
+  reinterpret_cast<unsigned*>(&source.to.summaries[index])[threadIdx.x] = word;
 }
 
 template <int kSize>
@@ -200,7 +212,7 @@ __device__ __forceinline__ void write_plain(const Arguments& args, int name, uns
   for (int i = 0; i < x.kEights; ++i) {
     Eight<float> eight;
 #pragma unroll
-    for (int j = 0; j < 8; ++j) eight.at[j] = x.at[i][j];
+    for (int j = 0; j < 8; ++j) eight.at[j] = x.at[i][j] + 0.f;  // a quiet NaN stays one in TF32
     to.entries.plain[x.eight(i)][to.entries.plain_slot(x.token())] = eight;
   }
   // Forward may have run on the halves, with other logits, so Q gets a log-sum-exp that is coarse.
@@ -257,8 +269,10 @@ __device__ __forceinline__ void judge_heads(const Arguments& args, unsigned team
   }
 }
 
+// It is bound by memory, so resident blocks count for more than registers.
 template <int kSize>
-__global__ void __launch_bounds__(kThreads) split(const __grid_constant__ Arguments args) {
+__global__ void __launch_bounds__(kThreads, kSize == 32 ? 5 : 256 / kSize)
+    split(const __grid_constant__ Arguments args) {
   split_tile<kSize>(args);
 }
 

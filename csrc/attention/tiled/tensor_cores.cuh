@@ -182,7 +182,7 @@ class ByMmaSync {
                                                       const uint32_t (*low)[4],
                                                       const Entries<kSize>& passing, int first,
                                                       Add add) {
-    constexpr int kChains = Shape::kBlocks.chains;
+    constexpr int kChains = 2;  // of instructions that do not wait for each other
     // In rows of core matrices.
     constexpr int kAlong = kAlongTokens ? kSize : 8, kAcross = kAlongTokens ? 8 : kSize;
     const auto* row = passing.halves[0][0][0] + (threadIdx.x % 32 / 8 * kAlong + threadIdx.x % 8);
