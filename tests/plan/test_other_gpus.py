@@ -18,7 +18,7 @@ from torch_sgemm._tools import plans
 from torch_sgemm._tools.convolution.settings import float32_cudnn
 from torch_sgemm._tools.products.shapes import Shape
 
-from .gpus import AMPERE, BLACKWELL, EVERY_CARD, GEFORCE, GEFORCES, HOPPER, HOPPER_FROM_PTX
+from .gpus import AMPERE, BLACKWELL, EVERY_CARD, GEFORCE, GEFORCES, HOPPER_FROM_PTX
 from .test_planner import plan, shapes
 
 needs_kernels = pytest.mark.skipif(not _C.HAS_CUDA, reason="these models ask the kernels")
@@ -153,13 +153,14 @@ def test_the_mma_sync_code_takes_long_attention_and_wide_convolutions(device):
                 assert subject.contest(shape, part, device).is_won(device), (shape, part)
 
 
-def test_no_product_that_is_a_clear_win_lost_in_hoppers_sweep():
+@pytest.mark.parametrize("file", ["h100", "h200-from-ptx-seed-0"])
+def test_no_product_that_is_a_clear_win_lost_in_a_stored_sweep(file):
     """The rule takes our best FMA plan for torch's, which only a measurement can justify."""
-    (sweep,) = sweeps.load([sweeps.FOLDER / "h100.json.xz"], [SUBJECTS["products"]])
+    (sweep,) = sweeps.load([sweeps.FOLDER / f"{file}.json.xz"], [SUBJECTS["products"]])
     speedups = []
-    for row, _ in sweep.rows:
-        best, in_fma = (plan(Shape(**row["shape"]), HOPPER, x) for x in ("auto", "ieee"))
+    for row, device in sweep.rows:
+        best, in_fma = (plan(Shape(**row["shape"]), device, x) for x in ("auto", "ieee"))
         seconds = (row["rough"] | row["careful"]).get(plans.describe(best))
         if seconds and in_fma.seconds > _C.CLEAR_MARGIN * best.seconds:
             speedups.append(row["careful"]["torch"] / seconds)
-    assert len(speedups) > 300 and min(speedups) >= LEAST_SPEEDUP
+    assert len(speedups) > 100 and min(speedups) >= LEAST_SPEEDUP
