@@ -227,12 +227,13 @@ Contest contest(const Problem& p, bool torch_fuses, const Device& device) {
 
 bool beats_torch(const Problem& p, bool torch_fuses, const Device& device) {
   const Contest times = contest(p, torch_fuses, device);
-  // With mma.sync, hostile values take a wide forward pass up to 3.5 times as long, which must stay
-  // within 2.5 times torch's. The margin covers the other passes.
-  const bool risks_too_much = mainloop_of(device) == Mainloop::kMmaSync && !p.kept_log_sums &&
-                              times.margin == kOfWideTiles &&
-                              3.5 * times.ours.seconds(device) > 2.5 * times.torchs.seconds(device);
-  return !risks_too_much && times.is_won(device);
+  if (mainloop_of(device) == Mainloop::kMmaSync && times.margin == kOfWideTiles) {
+    // Hostile values take forward up to 3.5 times as long, and may take 2.5 times torch's time. The
+    // margin covers the other passes, but not the widest heads, whose gains are overrated by 1.4.
+    const double least_gain = padded_size(p) > 128 ? 2 : p.kept_log_sums ? 1 : 3.5 / 2.5;
+    if (times.torchs.seconds(device) < least_gain * times.ours.seconds(device)) return false;
+  }
+  return times.is_won(device);
 }
 
 bool is_faster_unfused(const Problem& p, const Device& device) {
