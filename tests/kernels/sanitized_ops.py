@@ -24,15 +24,15 @@ def run_grams(gpu):
         a = Case(260, 260, 40, family=family).values("cpu")[0][0]
         x, d = a.cuda(), torch.empty(260, 260, device="cuda")
         problem = planner.problem(x, x.T, d)
-        plan = next(p for p in planner.candidates(problem, "fp16x3") if p.variant.tile[0] == 128)
+        plan = max(planner.candidates(problem, "fp16x3"), key=lambda p: p.variant.tile[0])
         workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
         _C.execute(problem, plan, with_fewer_sms(gpu.facts, 1), 0, workspace.data_ptr())
         assert Reference(a, a.T).worst(d.cpu()) <= 1
 
 
-def run_exact_products():
+def run_exact_products(gpu):
     """Selections on either side, among rows and columns of wide integers."""
-    for kernel, k in itertools.product(("tf32x3", "fp16x3"), (45, 300)):
+    for kernel, k in itertools.product(sorted({"tf32x3", "fp16x3"} & {*gpu.kernels()}), (45, 300)):
         a, b = torch.randint(-9, 9, (150, k)).float(), torch.randint(9999, (k, 141)).float()
         a[-40:], b[:, -40:] = torch.eye(k)[-40:], torch.eye(k)[:, -40:]
         result = getattr(torch.ops.sgemm, kernel)(a.cuda(), b.cuda())
@@ -121,7 +121,7 @@ def other_ops(gpu):
     if not obstacles["solvers"]:
         ops += [("solvers", partial(run_solvers, order)) for order in (33, 300)]
     if "fp16x3" in gpu.kernels():
-        ops += [("grams", partial(run_grams, gpu)), ("exact", run_exact_products)]
+        ops += [("grams", partial(run_grams, gpu)), ("exact", partial(run_exact_products, gpu))]
     if not obstacles["attention"]:
         ops += [("attention", partial(run_attention, size)) for size in (32, 64, 128, 256)]
     if not obstacles["convolutions"]:
