@@ -15,7 +15,6 @@
 #include "kit/schedule/divisor.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/grid_dependency.cuh"
-#include "ptx/named_barrier.cuh"
 #include "runtime/launch.cuh"
 
 namespace sgemm::attention {
@@ -355,8 +354,13 @@ class Pipeline {
     commit_copies();
   }
 
-  // Unlike __syncthreads(), a warpgroup that skips a step may call it from another place.
-  static __device__ __forceinline__ void meet() { barrier_sync(1, S::kThreads); }
+  // A warpgroup that skips a step comes here from another place, and a barrier of the whole block
+  // must be one instruction.
+  static __device__ __noinline__ void meet_in_one_place() { __syncthreads(); }
+  static __device__ __forceinline__ void meet() {
+    if constexpr (S::kGroups == 1) return __syncthreads();
+    meet_in_one_place();
+  }
 
   const Pass& pass_;
   Storage& shared_;
