@@ -242,15 +242,19 @@ def test_a_main_thread_that_cannot_be_paused_ends_the_profile(monkeypatch):
 def test_a_long_run_is_summed_in_windows(monkeypatch):
     monkeypatch.setattr(profiler, "_MOST_EVENTS", 30)
     monkeypatch.setattr(profiler, "_POLL", 0.001)
-    x, sizes = torch.ones(1), []
+    monkeypatch.setattr(profiler, "_LONGEST_WINDOW", 1000)  # so only their size ends them
+    x, windows, add = torch.ones(1), [], Profile.add
+    monkeypatch.setattr(Profile, "add", lambda *a: windows.append(len(a[1])) or add(*a))
 
     def program():
+        deadline = time.monotonic() + 60
         for function in (torch.sin, torch.cos):
-            for _ in range(2000):
-                function(x), time.sleep(1e-5), sizes.append(_C.timeline_size())
+            enough = len(windows) + 3
+            while len(windows) < enough and time.monotonic() < deadline:
+                function(x)
 
     profile = profiler.profile_of(program, on_gpu=False)
-    assert max(sizes) < 2000 and set(profile.kernels) == {"aten::sin", "aten::cos"}
+    assert len(windows) >= 6 and set(profile.kernels) == {"aten::sin", "aten::cos"}
     assert profile.note.startswith("from samples")
 
 

@@ -22,7 +22,7 @@ from torch_sgemm._extension import _C
 from ..timing import wait_for_gpus
 from .profile import Kernel, Profile
 
-_MOST_EVENTS = 40_000  # in a window
+_MOST_EVENTS, _OVERFULL = 40_000, 800_000  # in a window
 _LONGEST_WINDOW, _POLL = 10.0, 0.05  # seconds
 _REST = 25  # times as long as the summing, which holds the program up
 _LONGEST_WAIT = 5.0  # for the GPU, at the very end
@@ -89,7 +89,7 @@ class Profiler:
         deadline = time.monotonic() + _PATIENCE
         try:
             while not (is_paused := _C.ask_for_pause(self._on_gpu)):
-                is_late = time.monotonic() > deadline or _C.timeline_size() > 5 * self._most_events
+                is_late = time.monotonic() > deadline or _C.timeline_size() > _OVERFULL
                 if self._has_ended.wait(0.001) or (is_tracing and is_late):
                     break
             yield is_paused
