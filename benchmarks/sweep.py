@@ -94,6 +94,7 @@ def kernels_of(call: Callable[[], object]) -> list[str]:
 
 def host_seconds(call: Callable[[], object]) -> float:
     """Until it returns, which is mostly before the GPU is done."""
+    call()  # so that throwing the switch has not just cooled the caches
     torch.cuda.synchronize()
     start = time.perf_counter()
     call()

@@ -9,9 +9,9 @@ from tests.kernels.variants import with_tile
 EMULATED_L2_BYTES = 1 << 20
 
 
-@pytest.mark.parametrize("tile", tiles_of("tf32x3"), ids=str)
+@pytest.mark.parametrize("kernel, tile", [("tf32x3", x) for x in tiles_of("tf32x3")], ids=str)
 @pytest.mark.parametrize("layout", ["dense", "dense.T"])
-def test_a_streamed_operand_with_ragged_edges(machine, tile, layout):
+def test_a_streamed_operand_with_ragged_edges(machine, kernel, tile, layout):
     l2_bytes = machine.facts.l2_bytes if machine.device == "cuda" else EMULATED_L2_BYTES
     k = 8 * tile[2] + 4
     m = (l2_bytes // (4 * k * tile[0]) + 1) * tile[0] + 4
@@ -19,4 +19,4 @@ def test_a_streamed_operand_with_ragged_edges(machine, tile, layout):
     def untransposed(plans):
         return [plan for plan in with_tile(tile)(plans) if not plan.transposed][:1]
 
-    check(machine, "tf32x3", [Case(m, 9, k, a=layout)], untransposed)
+    check(machine, kernel, [Case(m, 9, k, a=layout)], untransposed)
