@@ -126,9 +126,9 @@ def measure(card: Gpu, op: Op, shape: OpShape) -> Iterator[Row]:
         if seconds[0] < LEAST_SPEEDUP * seconds[1]:
             seconds[:2] = in_either_order(card, calls[:2])
         is_fast_enough = seconds[0] >= LEAST_SPEEDUP * seconds[1]
-        if left := calls_left(theirs):
-            # The profiler slows all later launches a little, so it is asked only in doubt.
-            is_same = is_fast_enough or kernels_of(calls[0]) == kernels_of(calls[1]) != []
+        left = calls_left(theirs)
+        if left and not is_fast_enough:  # torch was timed against itself, unless we added work
+            is_same = kernels_of(calls[0]) == kernels_of(calls[1]) != []
             is_fast_enough = is_same and is_judged_quickly(theirs, left)
         with torch_sgemm.enable():
             seconds.append(clock_seconds(theirs))

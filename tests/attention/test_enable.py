@@ -26,7 +26,7 @@ from tests.attention.routes import (
     reference,
     worth_taking,
 )
-from tests.support.backend import StandIn, skip
+from tests.support.backend import StandIn, adjusted, skip
 from tests.support.routes import assert_torchs_own_errors, enabled_if, launches_nothing, within
 from tests.support.tensors import assert_near, randn, with_gradients
 from torch_sgemm import enable
@@ -244,7 +244,8 @@ def test_every_pairing_of_our_and_torchs_forward_and_backward(
     inputs = randn(device, *((2, 8, n, size) for n in (queries, keys, keys)), grad=True)
     inputs.append(masks(queries, keys, device)[mask])
     options = {"dropout_p": dropout_p, "is_causal": mask == "causal"}
-    (expected, state), *others = (paired(*pair, *inputs, **options) for pair in PAIRINGS)
+    with adjusted(take=True):  # without wgmma, the widest heads would be left to torch
+        (expected, state), *others = (paired(*pair, *inputs, **options) for pair in PAIRINGS)
     for results, its_state in others:
         assert_near(results, expected)
         assert [x.stride() for x in results] == [x.stride() for x in expected]
@@ -277,7 +278,7 @@ def test_a_row_at_the_lowest_float_gets_the_right_gradient_or_torchs(device):
 def test_dropout_keeps_the_very_weights_that_torch_keeps(device, dropout_p, keys):
     q, k = (torch.zeros(3, 8, n, 256, device=device) for n in (2001, keys))
     v = torch.eye(keys, 256, device=device).expand_as(k)
-    with torch.random.fork_rng(), enable() as counts:
+    with torch.random.fork_rng(), adjusted(take=True), enable() as counts:
         ours = sdpa(q, k, v, dropout_p=dropout_p)
     assert outcomes(counts) == {"": 1}
     assert torch.equal(ours != 0, sdpa(q, k, v, dropout_p=dropout_p) != 0)
