@@ -144,8 +144,9 @@ def test_bias_and_asymmetry_are_caught(command, invented_gpu, monkeypatch):
 def test_own_tensors(command, invented_gpu, monkeypatch):
     weight = torch.nn.Parameter(torch.ones(5, 4))
     torch.save({"A": torch.full((2, 3, 4), math.pi), "B": weight.T}, "own.pt")
+    monkeypatch.setattr("torch_sgemm._tools.cli.check_tensors.recomputed_share", lambda a, b: 0.25)
     run = command("check --tensors own.pt")
-    assert run.status == 0
+    assert run.status == 0 and "recomputes 25.0000%" in run.out
     assert any(line.startswith("6x5x4 NT torch") for line in run.lines)
     monkeypatch.setattr(torch_sgemm, "matmul", lambda a, b, kernel: a.half().float() @ b)
     assert command("check --tensors own.pt").status == 1
