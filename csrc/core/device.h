@@ -32,6 +32,7 @@ struct Device {
   TensorSums tensor_sums = TensorSums::kUnprobed;
   double bytes_per_second = 0;
   int cluster_blocks = 1;  // the largest cluster that can launch
+  int withheld_sms = 0;    // of sm_count, those that the stream's context may not use
 
   const Architecture& architecture() const { return architecture_of(capability); }
 

@@ -10,22 +10,6 @@ constexpr int64_t kMostLeavesInPanel = 16;
 // For a narrower update, a second product costs more than computing both triangles.
 constexpr int64_t kMostLeavesInOneUpdate = 4;
 
-Input as_input(Output x) { return {x.data, x.row_stride, x.col_stride, x.batch_stride}; }
-
-// d -= a b.
-Problem subtraction(int64_t batch, int64_t m, int64_t n, int64_t k, Input a, Input b, Output d) {
-  return {batch, m, n, k, -1, 1, a, b, as_input(d), d};
-}
-
-// Rows or columns.
-struct Range {
-  int64_t first, end;
-
-  int64_t size() const { return end - first; }
-  // Only the very last leaf is ragged.
-  int64_t middle(int64_t leaf) const { return first + round_up(ceil_div(size(), 2), leaf); }
-};
-
 // With `lower_only`, x is square, and what lies above its diagonal leaves is left as it is. That
 // suits a lower x under a lower triangle, and any x whose lower half alone is wanted under an
 // upper.

@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "linalg/linalg.h"
+#include "linalg/panels.h"
 
 namespace sgemm::linalg {
 
@@ -25,6 +26,26 @@ struct Steps {
   std::function<void(Factoring)> factor;
   std::function<void(Copy)> copy;
   int64_t leaf_order = kLeafOrder;
+  std::function<void(LuPanel)> factor_lu;
+  std::function<void(RowSwaps)> swap_rows;
+  std::function<void(QrPanel)> factor_qr;
+};
+
+inline Input as_input(Output x) { return {x.data, x.row_stride, x.col_stride, x.batch_stride}; }
+
+// d -= a b.
+inline Problem subtraction(int64_t batch, int64_t m, int64_t n, int64_t k, Input a, Input b,
+                           Output d) {
+  return {batch, m, n, k, -1, 1, a, b, as_input(d), d};
+}
+
+// Rows or columns.
+struct Range {
+  int64_t first, end;
+
+  int64_t size() const { return end - first; }
+  // Only the very last leaf is ragged.
+  int64_t middle(int64_t leaf) const { return first + round_up(ceil_div(size(), 2), leaf); }
 };
 
 void solve(const System& system, const Steps& steps);

@@ -17,6 +17,8 @@ struct Grid {
   // The kernel may start while the one before it still runs, and so must call
   // wait_for_previous_kernel() before it touches memory that an unfinished kernel may write.
   bool starts_early = false;
+  // All blocks run at once, so they may wait for each other. Each must have an SM of its own.
+  bool is_cooperative = false;
 };
 
 inline Grid starting_early(Grid grid) {

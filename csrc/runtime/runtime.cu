@@ -126,18 +126,38 @@ int largest_cluster(const Device& device, void* stream) {
   return blocks;
 }
 
-// Through the runtime, so that the library loads on a machine with no driver.
+// Through the runtime, so that the library loads on a machine with no driver. Null if the driver
+// is older than `version`.
 template <class... Parameters>
-auto driver_function(const char* name) {
+auto find_in_driver(const char* name, [[maybe_unused]] int version) {
   void* function = nullptr;
 #if CUDART_VERSION >= 12050
-  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault),
-        "opening the driver");
+  if (cudaGetDriverEntryPointByVersion(name, &function, version, cudaEnableDefault)) {
 #else
-  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), "opening the driver");
+  if (cudaGetDriverEntryPoint(name, &function, cudaEnableDefault)) {
 #endif
-  if (!function) throw std::runtime_error(std::string("the CUDA driver has no ") + name);
+    cudaGetLastError();
+  }
   return reinterpret_cast<int (*)(Parameters...)>(function);
+}
+
+template <class... Parameters>
+auto driver_function(const char* name) {
+  if (const auto function = find_in_driver<Parameters...>(name, 12000)) return function;
+  throw std::runtime_error(std::string("the CUDA driver has no ") + name);
+}
+
+// Only a green context withholds any, and drivers before 12.4 have none.
+int withheld_sms(const Device& device, void* stream) {
+  struct Resource {  // the driver's CUdevResource
+    int header[24], sm_count, rest[11];
+  } resource{};
+  constexpr int kSms = 1;
+  static const auto get_context = driver_function<void*, void**>("cuStreamGetCtx");
+  static const auto get = find_in_driver<void*, Resource*, int>("cuCtxGetDevResource", 12040);
+  void* context = nullptr;
+  if (!get || get_context(stream, &context) || get(context, &resource, kSms)) return 0;
+  return std::max(device.sm_count - resource.sm_count, 0);
 }
 
 // The handle of this thread's context, and its id, since a later context may get the same handle.
@@ -189,7 +209,7 @@ const Device& device_facts(int index, void* stream) {
   static std::map<std::remove_const_t<decltype(place)>, const Device*> by_place;
   static std::map<int, Device> gpus;
   // Plans are remembered by a Device's address, so places with the same facts share one.
-  static std::map<std::tuple<int, int, TensorSums>, Device> shared;
+  static std::map<std::tuple<int, int, int, TensorSums>, Device> shared;
 
   const std::lock_guard<std::mutex> lock(mutex);
   const Device*& facts = by_place[place];
@@ -198,7 +218,9 @@ const Device& device_facts(int index, void* stream) {
     probe_once(gpus.at(index), stream);
     Device device = gpus.at(index);
     device.cluster_blocks = largest_cluster(device, stream);
-    const std::tuple differences{index, device.cluster_blocks, device.tensor_sums};
+    device.withheld_sms = withheld_sms(device, stream);
+    const std::tuple differences{index, device.cluster_blocks, device.withheld_sms,
+                                 device.tensor_sums};
     facts = &shared.try_emplace(differences, device).first->second;
   }
   return *facts;
@@ -254,8 +276,12 @@ void launch_untyped(const void* kernel, const Grid& grid, const Context& context
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
   }
-  // Older code has no wait in it, even when a newer GPU runs it.
-  if (grid.starts_early && context.device.has(kDependentLaunch)) {
+  if (grid.is_cooperative) {
+    cudaLaunchAttribute& together = attributes[config.numAttrs++];
+    together.id = cudaLaunchAttributeCooperative;
+    together.val.cooperative = 1;
+  } else if (grid.starts_early && context.device.has(kDependentLaunch)) {
+    // Older code has no wait in it, even when a newer GPU runs it.
     cudaLaunchAttribute& early = attributes[config.numAttrs++];
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;

@@ -49,6 +49,7 @@ enum {
   cudaEnableDefault,
   cudaFuncAttributeMaxDynamicSharedMemorySize,
   cudaLaunchAttributeClusterDimension,
+  cudaLaunchAttributeCooperative,
   cudaLaunchAttributeProgrammaticStreamSerialization,
 };
 
@@ -76,7 +77,7 @@ struct cudaLaunchAttribute {
   int id;
   struct {
     dim3 clusterDim;
-    int programmaticStreamSerializationAllowed;
+    int cooperative, programmaticStreamSerializationAllowed;
   } val;
 };
 
@@ -150,7 +151,10 @@ inline int context_id(void*, unsigned long long* id) {
   return 0;
 }
 
+inline int stream_context(void*, void** context) { return current_context(context); }
+
 inline cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, int, int) {
+  if (!std::strcmp(name, "cuStreamGetCtx")) *function = reinterpret_cast<void*>(stream_context);
   if (!std::strcmp(name, "cuCtxGetCurrent")) *function = reinterpret_cast<void*>(current_context);
   if (!std::strcmp(name, "cuCtxGetId")) *function = reinterpret_cast<void*>(context_id);
   return answer();
