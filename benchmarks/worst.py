@@ -51,7 +51,7 @@ def hostile_shapes(card: Gpu, op: Op, every_family: bool) -> list[Trial]:
     table = Table([op.name, "torch, us", "normal", "ours", "on", ""], left=(0, 4, 5))
     worsts = []
     for shape in map(op.parse, op.hostile_shapes):
-        trials = [measure(card, op, shape, family) for family in op.hostile_families]
+        trials = [measure(card, op, shape, family) for family in op.families_for(shape)]
         worsts.append(worst(trials))
         normal = f"{trials[0].torchs_seconds * 1e6:.0f}", f"{trials[0].ratio:.2f}"
         for trial in trials if every_family else worsts[-1:]:

@@ -10,9 +10,12 @@ from tests.support.backend import VOLTA
 from tests.tooling.small_ops import replace_by_name
 from torch_sgemm._tools.bench import gpu
 from torch_sgemm._tools.cli.check_tensors import read_operands
+from torch_sgemm._tools.linalg.decompositions import RAISED
 from torch_sgemm._tools.ops import OPS, PRODUCTS
 from torch_sgemm._tools.program import UserError
 
+WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+NARROWER = {wide: narrow for narrow, wide in WIDER.items()}
 TOO_LARGE = "over 2^31 outputs"
 
 
@@ -28,10 +31,10 @@ def with_kernels(invented_gpu, monkeypatch):
     def rounded(op):
         def call(inputs):
             with sdpa_kernel(SDPBackend.MATH):
-                outputs = op.baseline(
-                    inputs.map(lambda x: x.double() if x.dtype.is_floating_point else x)
-                )
-            return {name: x.float() for name, x in outputs.items()}
+                outputs = op.baseline(inputs.map(lambda x: x.to(WIDER.get(x.dtype, x.dtype))))
+            if RAISED in outputs:  # by LAPACK, at a zero pivot that float32 may not meet
+                return op.baseline(inputs)
+            return {name: x.to(NARROWER.get(x.dtype, x.dtype)) for name, x in outputs.items()}
 
         return call
 

@@ -38,7 +38,7 @@ def test_the_random_shapes_are_those_of_the_stored_results(name, seed, digest):
 
 
 def test_the_suites():
-    counts = {PRODUCTS: 32, GROUPED: 3, ATTENTION: 12, CONVOLUTIONS: 11, SOLVERS: 14}
+    counts = {PRODUCTS: 32, GROUPED: 3, ATTENTION: 12, CONVOLUTIONS: 11, SOLVERS: 33}
     assert {op: len(op.choose("all")) for op in counts} == counts
     assert [len(CONVOLUTIONS.choose(word)) for word in ("dense", "stem")] == [7, 1]
     (shape,) = PRODUCTS.choose("attention-scores")
@@ -73,6 +73,8 @@ def test_the_suites():
         ("solvers", "solve_triangular:2x30x5", 9000),
         ("solvers", "cholesky_solve:30x5", 9000),
         ("solvers", "cholesky_inverse:30", 18_000),
+        ("solvers", "lu_factor:30", 18_000),
+        ("solvers", "geqrf:2x60x30", 180_000),
     ],
 )
 def test_work(name, text, flops):
@@ -163,11 +165,13 @@ def test_attentions_baseline_repeats_k_and_v_of_transposed_views(monkeypatch):
 
 
 def test_each_hard_input_reaches_our_kernels(op):
-    """By the estimates of an invented Hopper, but for convolutions, which `check` forces."""
-    forced = {"take": True, "take_depthwise": True} if op is CONVOLUTIONS else {"take": None}
+    """By the estimates of an invented Hopper, but for the ops that `check` forces."""
+    is_forced = op in (CONVOLUTIONS, SOLVERS)
+    forced = {"take": True, "take_depthwise": True} if is_forced else {"take": None}
     kernels = dict.fromkeys(StandIn().kernels, skip)
     without_work = {"K = 0, into a dirty out", "empty results"}
-    for name in op.hard_inputs.keys() - without_work - {"over 2^31 outputs"}:
+    names = {name for name in op.hard_inputs if not name.startswith(("LU", "QR", "SVD"))}
+    for name in names - without_work - {"over 2^31 outputs"}:
         for inputs in op.hard_inputs[name]("cpu"):
             with StandIn(kernels=kernels, span_images=None, unfuse=None, **forced) as gpu:
                 op.by_name(inputs)

@@ -1,10 +1,25 @@
 """Lists the plans for a product and runs any one of them, for tests and tuning."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from torch_sgemm._extension import _C
 from torch_sgemm._inspect import Device, Plan, Problem, describe, device_facts  # noqa: F401
+
+_TAKING_ALL = _C.Backend(take=True, take_depthwise=True)
+
+
+@contextlib.contextmanager
+def forced() -> Iterator[None]:
+    """Our kernels take every convolution and solver, however small or depthwise."""
+    _C.replace_backend(_TAKING_ALL)
+    try:
+        yield
+    finally:
+        _C.replace_backend(None)
 
 
 def obstacles(device: Device | None = None, under_enable: bool = False) -> dict[str, str | None]:

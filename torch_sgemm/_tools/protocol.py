@@ -1,7 +1,7 @@
 """What an op fills in, to get `bench`, `check`, the sweep, the worst case and the soak.
 
 An op has a folder with four classes: its shape, its inputs, its contract and, in `op.py`, the `Op`
-that joins them. `ops.py` lists the ops, and `linalg/` is the shortest example. For its inputs, an
+that joins them. `ops.py` lists the ops, and `grouped/` is the shortest example. For its inputs, an
 op can draw on `draw.py` and `layouts.py`, and for its grammar on `sizes.py`.
 """
 
@@ -148,6 +148,10 @@ class Op(ABC, Generic[_Shape, _Inputs]):
     hostile_families: Sequence[str]  # "normal" is the first
     costliest_families: Sequence[str]  # the few of them that it times on random shapes too
     hard_inputs: Mapping[str, HardInput]  # the rows of `check`
+
+    def families_for(self, shape: _Shape) -> Sequence[str]:
+        """Its hostile families, if those depend on the shape."""
+        return self.hostile_families
 
     @abstractmethod
     def inputs(

@@ -98,4 +98,4 @@ class Bench(NamedTuple):
 def _spoil_free_memory(calls: Sequence[Callable[[], Outputs]]) -> None:
     """So that a kernel which skips an entry does not inherit a right one from the allocator."""
     for output in [output for call in calls for output in call().values()]:
-        output.fill_(math.nan)
+        output.fill_(-1 if output.dtype == torch.int32 else math.nan)

@@ -11,10 +11,11 @@ from torch.nn import functional
 
 import torch_sgemm
 
+from ..plans import forced
 from ..protocol import Device, Op, Outputs, Part, of_families
 from ..sizes import log_uniform
 from . import FAMILIES, HARD_INPUTS, Case, Contract, Inputs
-from .settings import float32_cudnn, forced
+from .settings import float32_cudnn
 from .shapes import LAYOUTS, SIZE_COLUMNS, ConvolutionShape, parse_shape
 
 SUITE = {

@@ -1,0 +1,117 @@
+"""Each part of the decompositions' contracts can fail, and NaN fails it."""
+
+import math
+
+import pytest
+import torch
+
+from torch_sgemm._tools.linalg.decompositions import DECOMPOSITIONS, RAISED, Case, Contract
+
+CASES = [
+    Case(name, rows, columns, batch=2, **flags)
+    for name, solver in DECOMPOSITIONS.items()
+    for rows, columns in ((12, 9), (9, 12))
+    for flags in solver.variants
+]
+
+
+def failures(case, change):
+    inputs = case.inputs()
+    outputs = inputs.run()
+    change(outputs)
+    return set(Contract(inputs).failures(outputs))
+
+
+@pytest.mark.parametrize("fault", [1.001, math.nan])
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_one_wrong_entry_of_any_output_fails(case, fault):
+    inputs = case.inputs()
+    contract, right = Contract(inputs), inputs.run()
+    assert 0 < contract.worst(right) < 0.5
+    assert 1e-9 < max(contract.normwise_errors(right).values()) < 3e-6
+    for name, x in right.items():
+        if x.numel() and x.dtype != torch.int32:
+            wrong = torch.where(x.abs() == x.abs().max(), x * fault, x)
+            assert contract.failures(right | {name: wrong}), name
+
+
+def test_lu_must_pivot():
+    inputs = Case("lu_factor", 2, 2).inputs().but(matrix=torch.tensor([[[1.0, 1], [2, 4]]]))
+    unpivoted = {"LU": torch.tensor([[[1.0, 1], [2, 2]]]), "pivots": torch.tensor([[1, 2]]).int()}
+    assert set(Contract(inputs).failures(inputs.run() | unpivoted)) == {"LU at most 1 in L"}
+
+
+def flip_a_sign(x):
+    x["Q"][:, :, 3].neg_(), x["R"][:, 3].neg_()
+
+
+def swap_two_values(x):
+    for y in (x["U"].mT, x["S"], x["Vh"]):
+        y[:, [0, 1]] = y[:, [1, 0]]
+
+
+def stretch(first, second):
+    """The product of the factors stays the same."""
+    return lambda x: (x[first].mul_(1 + 2**-10), x[second].div_(1 + 2**-10))
+
+
+def add_a_null_vector(x):
+    matrix = Case("lstsq", 9, 12).inputs().matrix
+    x["result"] += torch.linalg.svd(matrix.double()).Vh[:, -1, :, None] / 100
+
+
+def make_finite(x):
+    for y in x.values():
+        y.nan_to_num_(1, 1, -1)
+
+
+FAULTS = [
+    ("pivots in range", "lu_factor", "zero", lambda x: x["pivots"].sub_(1)),
+    ("LU columns", "lu_factor", "normal", lambda x: x["pivots"][:, 0].remainder_(12).add_(1)),
+    ("info at the first zero", "lu_factor", "zero_columns", lambda x: x["info"].add_(3)),
+    ("info at the first zero", "lu_factor", "normal", lambda x: x["info"].add_(1)),
+    ("info for a zero column", "solve", "zero_columns", lambda x: x["info"].zero_()),
+    ("info if not finite", "inv", "normal", lambda x: x["info"].add_(1)),
+    ("info if not finite", "inv", "zero", make_finite),
+    ("result residual", "lstsq", "condition_1e9", lambda x: x["result"].mul_(math.nan)),
+    ("R triangular", "qr", "normal", lambda x: x["R"][:, 1, 0].fill_(1e-30)),
+    ("R signs", "qr", "normal", flip_a_sign),
+    ("R signs", "qr", "identity", flip_a_sign),
+    ("Q orthogonal", "qr", "normal", stretch("Q", "R")),
+    ("Q R columns", "qr", "mixed_units", lambda x: x["R"][:, 0].add_(1e-7)),
+    ("Q R columns", "qr", "zero_columns", lambda x: x["R"][:, 0, 1].fill_(1e-30)),
+    ("S sorted", "svd", "normal", swap_two_values),
+    ("S sorted", "svdvals", "rank_1", lambda x: x["S"][:, -1].fill_(-1e-30)),
+    ("U orthogonal", "complex_svd", "normal", stretch("U", "Vh")),
+    ("Vh orthogonal", "svd", "zero", lambda x: x["Vh"].zero_()),
+    ("U S Vh residual", "complex_svd", "normal", lambda x: x["U"].mul_(1j)),
+    ("NaN kept", "qr", "one_nan", make_finite),
+    ("Q R columns", "qr", "one_nan", lambda x: x["R"][0].mul_(math.nan)),
+    ("shapes", "qr", "normal", lambda x: x.update(R=x["R"][:, :-1])),
+    (RAISED, "svd", "normal", lambda x: x.update({RAISED: x.pop("U") * math.nan})),
+]
+
+
+@pytest.mark.parametrize(("measure", "solver", "family", "change"), FAULTS)
+def test_each_rule_can_fail(measure, solver, family, change):
+    case = Case(solver, 12, 9, 2, family)
+    assert failures(case, lambda x: None) == set()
+    assert measure in failures(case, change)
+
+
+def test_a_wide_least_squares_solution_must_be_the_shortest():
+    assert failures(Case("lstsq", 9, 12), add_a_null_vector) == {"result of least norm"}
+
+
+def test_small_singular_values_must_be_right_where_only_scales_differ():
+    inputs = Case("svdvals", 12, 9, family="mixed_units").inputs()
+    inputs = inputs.but(matrix=inputs.matrix[..., inputs.matrix[0].norm(dim=0).argsort().flip(0)])
+    wrong = {"S": inputs.run()["S"] * torch.tensor([1] * 8 + [0.99])}
+    assert set(Contract(inputs).failures(wrong)) == {"S small values"}
+    assert not Contract(inputs.but(only_scales_differ=False)).failures(wrong)
+
+
+def test_torchs_error_may_not_be_lost():
+    inputs = Case("svdvals", 12, 9, family="one_nan").inputs()
+    assert list(inputs.run()) == [RAISED]
+    assert Contract(inputs).failures({"S": torch.ones(1, 9)})
