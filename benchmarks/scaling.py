@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from torch_sgemm._extension import _C
 from torch_sgemm._tools.bench.display import Table
 from torch_sgemm._tools.bench.gpu import Gpu
+from torch_sgemm._tools.linalg.decompositions import DECOMPOSITIONS
 from torch_sgemm._tools.ops import OPS
 
 from .timing import SECONDS, Judge, run_benchmark, verdict
@@ -32,13 +33,21 @@ SERIES = {
         [f"4x12x{n}x{n}x64:padding:backward" for n in (1024, 10240)],
         [f"2x32/8x1x{n}x128" for n in (8192, 81920)],
     ],
+    "solvers": [
+        *([f"{solver}:{n}" for n in (4096, 12953)] for solver in ("lu_factor", "inv", "qr")),
+        ["qr:20000x256", "qr:200000x256"],
+        ["qr:64x128x128", "qr:640x128x128"],
+        ["svd:768", "svd:2429"],
+    ],
 }
 MOST_GROWTH = 1.25  # of the time for each flop, and of the memory for each byte of traffic
 
 
 def run(card: Gpu, options: argparse.Namespace) -> bool:
     op, verdicts = OPS[options.op], []
-    table = Table(["shape", "torch, ms", "ours, ms", "TFLOP/s", "torch, MB", "ours, MB", ""])
+    table = Table(
+        ["shape", "torch, ms", "ours, ms", "TFLOP/s", "torch, MB", "ours, MB", "workspace", ""]
+    )
     for series in SERIES[op.name]:
         costs = []
         for shape in map(op.parse, series):
@@ -52,13 +61,14 @@ def run(card: Gpu, options: argparse.Namespace) -> bool:
             costs.append((ours.seconds / shape.flops, peaks[1] / shape.bytes))
             is_within = all(b <= MOST_GROWTH * a for a, b in zip(costs[0], costs[-1], strict=True))
             workspace = peaks[1] - sum(x.nbytes for x in ours.result.values())
-            is_within &= workspace <= _C.WORKSPACE_CAP
+            # Like torch's, a decomposition also holds copies of its matrix.
+            is_within &= workspace <= _C.WORKSPACE_CAP or shape.group in DECOMPOSITIONS
             verdicts.append(verdict(is_within, is_right))
             table.add(
                 str(shape),
                 *(f"{x.seconds * 1e3:.3f}" for x in (theirs, ours)),
                 f"{shape.flops / ours.seconds / 1e12:.1f}",
-                *(f"{x / 1e6:.0f}" for x in peaks),
+                *(f"{x / 1e6:.0f}" for x in (*peaks, workspace)),
                 verdicts[-1],
             )
     table.print()

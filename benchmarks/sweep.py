@@ -24,6 +24,7 @@ from torch_sgemm._tools.bench.arguments import explained
 from torch_sgemm._tools.bench.display import Table
 from torch_sgemm._tools.bench.gpu import Gpu
 from torch_sgemm._tools.ops import OPS
+from torch_sgemm._tools.program import UserError
 from torch_sgemm._tools.protocol import Op, OpShape
 from torch_sgemm._tools.sizes import parse_size
 from torch_sgemm._tools.timing import loop_seconds
@@ -66,7 +67,9 @@ class Row(NamedTuple):
 
 
 def clock_seconds(call: Callable[[], object]) -> float:
-    """For each of several calls in a row; the better of two tries."""
+    """For each of several calls in a row; the better of two tries. A long call is its own row."""
+    if (one := loop_seconds(call, 1)) > SECONDS:
+        return one
     return min(loop_seconds(call, CALLS_IN_A_ROW) for _ in range(2))
 
 
@@ -157,15 +160,21 @@ def print_summary(rows: list[Row]) -> None:
 
 
 def run(card: Gpu, options: argparse.Namespace) -> bool:
-    op, rows = OPS[options.op], []
+    op, rows, end = OPS[options.op], [], time.monotonic() + options.seconds
+    classes = {x.group for x in itertools.islice(op.random_shapes(0), 500 * bool(options.only))}
+    if unknown := set(options.only) - classes:
+        raise UserError(f"no random shape of {op.name} has the class {', '.join(sorted(unknown))}")
+    shapes = (x for x in op.random_shapes(options.seed) if x.group in (options.only or [x.group]))
     # Each row is saved at once, so a run that is cut short keeps them.
     with open(options.csv, "w", buffering=1, newline="") as file, op.settings(is_timed=True):
         writer = csv.writer(file)
         writer.writerow(Row._fields)
-        for shape in itertools.islice(op.random_shapes(options.seed), options.count):
+        for shape in itertools.islice(shapes, options.count):
             for row in measure(card, op, shape):
                 writer.writerow(row)
                 rows.append(row)
+            if time.monotonic() > end:
+                break
     print_summary(rows)
     return not any(row.verdict() for row in rows)
 
@@ -175,6 +184,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add = parser.add_argument
     add("op", choices=OPS)
     add("--count", type=explained(parse_size), default=100, help="of shapes (default: 100)")
+    add("--seconds", type=float, default=math.inf, help="stop after so long")
+    add("--only", nargs="+", default=[], metavar="CLASS", help="such as lu_factor, of the solvers")
     add("--seed", type=int, default=0)
     add("--csv", type=Path, default=os.devnull, metavar="FILE", help="save each shape's times")
     return run_benchmark(parser, run, arguments)

@@ -35,10 +35,12 @@ def run_benchmark(
 def agree(outputs: Outputs, expected: Outputs, least: float = 1) -> bool:
     """Norm-wise where the expected values are finite, and absolutely for those under `least`. NaN
     may spread less far, but may not vanish."""
+    if not expected.keys() <= outputs.keys():
+        return False
     verdicts = []
     for name, x in expected.items():
-        difference = torch.where(x.isfinite(), outputs[name] - x, 0).double().norm()
-        size = x.nan_to_num(0, 0, 0).double().norm()
+        difference = torch.where(x.isfinite(), outputs[name] - x, 0).abs().double().norm()
+        size = x.abs().nan_to_num(0, 0, 0).double().norm()
         verdicts.append(difference <= MOST_DIFFERENCE * (size + least * x.numel() ** 0.5))
         verdicts.append(outputs[name].isnan().any() | ~x.isnan().any())
     return bool(torch.stack(verdicts).all())

@@ -14,6 +14,7 @@ from torch_sgemm._tools import convolution, plans
 from torch_sgemm._tools import plans as planner
 from torch_sgemm._tools.attention import Case as AttentionCase
 from torch_sgemm._tools.attention import Contract
+from torch_sgemm._tools.linalg import decompositions
 from torch_sgemm._tools.linalg.contract import positive_definite
 from torch_sgemm._tools.products.accuracy import Reference
 
@@ -114,12 +115,35 @@ def run_solvers(order):
         torch.testing.assert_close((exact @ x.cpu().double()).float(), b, rtol=0, atol=1e-4)
 
 
+# A panel takes one block, then a cluster, and then a whole grid as its rows grow.
+DECOMPOSITIONS = [
+    *(
+        decompositions.Case(solver, *sizes)
+        for solver in ("lu_factor", "qr")
+        for sizes in [(21, 19, 5), (150, 170, 2), (1500, 37), (6000, 35)]
+    ),
+    decompositions.Case("solve", 70, 9, 2),
+    decompositions.Case("lu_solve", 70, 9, 2, adjoint=True),
+    decompositions.Case("lstsq", 150, 40),
+]
+
+
+def run_decomposition(case):
+    for family in ("normal", "zero_columns") if case.solver in ("lu_factor", "qr") else ("normal",):
+        inputs = case.but(family=family).inputs()
+        with adjusted(take=True), torch_sgemm.enable() as counts:
+            outputs = {name: x.cpu() for name, x in inputs.map(torch.Tensor.cuda).run().items()}
+        assert not any(why for _, why in counts._counts()), counts.report()
+        assert decompositions.Contract(inputs).worst(outputs) < 4, case  # of the CPU's errors
+
+
 def other_ops(gpu):
     """Pairs of a name and a function."""
     ops = [("groups", partial(run_groups, gpu))]
     obstacles = plans.obstacles(gpu.facts)
     if not obstacles["solvers"]:
         ops += [("solvers", partial(run_solvers, order)) for order in (33, 300)]
+        ops += [("decompositions", partial(run_decomposition, case)) for case in DECOMPOSITIONS]
     if "fp16x3" in gpu.kernels():
         ops += [("grams", partial(run_grams, gpu)), ("exact", partial(run_exact_products, gpu))]
     if not obstacles["attention"]:

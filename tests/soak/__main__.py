@@ -145,7 +145,7 @@ def replay(name):
 
 def main():
     arguments = parse_arguments()
-    warnings.filterwarnings("ignore", "Using padding='same'")
+    warnings.filterwarnings("ignore", "Using padding='same'|.*SVD computation")
     torch.set_num_threads(1)
     if arguments.replay:
         with gpu_under_test():

@@ -1,4 +1,4 @@
-"""The solvers, at the orders that Hopper takes. torch repeats each call, to set its limit."""
+"""The solvers, on our kernels whatever their size. torch repeats each call, to set its limit."""
 
 import contextlib
 import functools
@@ -7,16 +7,19 @@ import random
 import torch
 
 import torch_sgemm
+from tests.soak.attention_rounds import SMALL_MISS
 from tests.soak.rounds import Round, inputs_of_call
 from tests.support.backend import adjusted
 from torch_sgemm._extension import _C
 from torch_sgemm._tools.draw import Draw
 from torch_sgemm._tools.layouts import OF_MATRICES
+from torch_sgemm._tools.linalg import decompositions, matrices
 from torch_sgemm._tools.linalg.cases import Case
 from torch_sgemm._tools.linalg.contract import FAMILIES, positive_definite, share_of_bound
 from torch_sgemm._tools.linalg.solvers import SOLVERS
 
 _POOL_ORDER = 2048
+_FRESH_DRAWS = 20
 _LAYOUTS = ["row_major", "column_major", *OF_MATRICES]
 _FLAG_CHANCES = {"left": 0.6, "unitriangular": 0.25}
 
@@ -70,3 +73,58 @@ def solver_round(solver):
             return {name: share_of_bound(error, limits[name]) for name, error in errors.items()}
 
     return Solves
+
+
+def _random_decomposition(solver, seed):
+    rng = random.Random(seed)
+    count = rng.choice(
+        [32 * rng.randint(1, 8) + rng.randint(-1, 1), *rng.choices(range(2, 130), k=2)]
+    )
+    longer = round(count * 32 ** rng.random())
+    rows, columns = rng.choice([(count, count), (count, longer), *[(longer, count)] * 2])
+    kind = decompositions.DECOMPOSITIONS[solver]
+    flags = {"layout": rng.choice(_LAYOUTS), "seed": seed, **rng.choice(kind.variants)}
+    if kind.has_right_hand_sides or solver == "inv" or flags.get("mode") == "complete":
+        rows, columns = min(rows, 400), min(columns, 400)
+    family = rng.choice(["normal", rng.choice(list(matrices.FAMILIES))])
+    return decompositions.Case(solver, rows, columns, rng.choice([1, 1, 2, 5]), family, **flags)
+
+
+def decomposition_round(solver):
+    class Decompositions(Round):
+        """The contract checks each call alone, and waits for the GPU."""
+
+        op = "solvers"
+        most_calls = 4
+
+        def __init__(self, seed, device):
+            self.case, self.device = _random_decomposition(solver, seed), device
+            self.scratch_cap = random.Random(-seed).choice([*[_C.WORKSPACE_CAP] * 6, 1 << 20, 0])
+            self._draw(seed * _FRESH_DRAWS, self.most_calls)
+
+        def _draw(self, seed, calls):
+            self.calls = calls
+            self.inputs = [self.case.but(seed=seed + i).inputs(self.device) for i in range(calls)]
+
+        @contextlib.contextmanager
+        def routing(self):
+            with adjusted(take=True, scratch_cap=self.scratch_cap), torch_sgemm.enable():
+                yield
+
+        def call(self, index):
+            return self.inputs[index].run()
+
+        def shares(self, outputs):
+            shares = [
+                decompositions.Contract(inputs).shares({name: x[i] for name, x in outputs.items()})
+                for i, inputs in enumerate(self.inputs)
+            ]
+            return {x: torch.tensor([y[x] for y in shares], device=self.device) for x in shares[0]}
+
+        def missed_by_chance(self, figures, share):
+            """It is small, and on fresh draws our median error is well within the limit."""
+            self._draw(self.case.seed * _FRESH_DRAWS + self.calls, _FRESH_DRAWS - self.calls)
+            fresh = self.shares(self.run(launched_by=lambda work: work())[0])
+            return share <= SMALL_MISS and all(fresh[x].median() <= 0.7 for x in figures)
+
+    return Decompositions

@@ -15,19 +15,21 @@ from tests.soak.attention_rounds import Attention
 from tests.soak.convolution_rounds import Convolutions
 from tests.soak.product_rounds import GroupedProducts, NamedProducts, PlannedProducts
 from tests.soak.rounds import launched_by, plain_round
-from tests.soak.solver_rounds import solver_round
+from tests.soak.solver_rounds import decomposition_round, solver_round
 from torch_sgemm._tools import ops
+from torch_sgemm._tools.linalg.decompositions import DECOMPOSITIONS
 from torch_sgemm._tools.linalg.solvers import SOLVERS
 
 _SOLVER_PARTS = {"cholesky": 11, "solve_triangular": 17, "cholesky_solve": 5, "cholesky_inverse": 2}
 # Each op's rounds, and its part of every thousand cases.
 ROUNDS = {
-    "product_by_plan": (PlannedProducts, 400),
+    "product_by_plan": (PlannedProducts, 390),
     "product_by_name": (NamedProducts, 290),
     "grouped_mm": (GroupedProducts, 130),
     "attention": (Attention, 75),
     "convolution": (Convolutions, 70),
     **{name: (solver_round(name), _SOLVER_PARTS.get(name, 5)) for name in SOLVERS},
+    **{name: (decomposition_round(name), 1) for name in DECOMPOSITIONS},
 }
 _WITH_ROUNDS = {kind.op for kind, _ in ROUNDS.values()}
 ROUNDS |= {name: (plain_round(op), 1) for name, op in ops.OPS.items() if name not in _WITH_ROUNDS}

@@ -12,6 +12,7 @@ from tests.soak.rounds import inputs_of_call, launched_by, plain_round
 from tests.soak.tally import ROUNDS, shares_of, soak
 from tests.support.gpu_room import skip_unless_it_runs
 from torch_sgemm._tools.attention import Contract
+from torch_sgemm._tools.linalg.decompositions import DECOMPOSITIONS
 from torch_sgemm._tools.ops import PRODUCTS
 
 pytestmark = [
@@ -25,6 +26,7 @@ SEEDS = dict.fromkeys(ROUNDS, 4) | {
     "grouped_mm": 10,
     "attention": 139,
     "convolution": 138,
+    **dict.fromkeys(DECOMPOSITIONS, 2964),
 }
 CALLS = 3
 
@@ -59,6 +61,21 @@ def test_one_wrong_entry_fails_its_call_alone(op, machine, monkeypatch):
     check_that_one_wrong_entry_fails(op, SEEDS[op], machine, monkeypatch)
 
 
+@pytest.mark.parametrize(("wrong_calls", "by_chance"), [([], 0), ([1], 1), (range(99), 0)])
+def test_a_decompositions_small_miss_is_chance_only_if_it_is_rare(
+    monkeypatch, wrong_calls, by_chance
+):
+    kind = ROUNDS["svdvals"][0]
+
+    def off(self, index, right=kind.call):
+        return {"S": right(self, index)["S"] * (1 + (index in wrong_calls) * 60 * 2**-24)}
+
+    monkeypatch.setattr(kind, "call", off)
+    tally = soak("svdvals", SEEDS["svdvals"], CALLS, "cpu", launched_by=as_if_ours)
+    assert tally.worst_share < SMALL_MISS
+    assert (tally.counts["by_chance"], len(tally.failures)) == (by_chance, len(wrong_calls) > 1)
+
+
 def test_an_op_without_a_round_of_its_own_gets_a_plain_one(machine, monkeypatch):
     shapes = [PRODUCTS.parse("40x50x60:backward")]
     monkeypatch.setattr(PRODUCTS, "random_shapes", lambda seed: shapes)
@@ -75,9 +92,9 @@ def check_that_one_wrong_entry_fails(op, seed, machine, monkeypatch):
     tally = soak(op, seed, CALLS, **machine)
     assert tally.failures == []
     assert tally.summary().items() >= {"cases": CALLS, "passed": CALLS, "geometries": 1}.items()
-    assert tally.counts["with_gradients"] == CALLS * (len(outputs) > 1)
+    assert tally.counts["with_gradients"] == CALLS * (len(outputs) > 1 and op not in DECOMPOSITIONS)
 
-    for name in outputs:
+    for name in (name for name, x in outputs.items() if x.numel() and x.dtype != torch.int32):
 
         def wrong(self, index, name=name):
             outputs = right(self, index)
@@ -90,7 +107,8 @@ def check_that_one_wrong_entry_fails(op, seed, machine, monkeypatch):
         assert (tally.counts["cases"], tally.counts["passed"]) == (CALLS, CALLS - 1), name
         (failure,) = tally.failures
         assert failure["replay"] == f"{op}:{seed}:1"
-        assert {figure.split()[0] for figure in failure["shares"]} == {name}
+        blamed = {figure.split()[0] for figure in failure["shares"]}
+        assert blamed == {name} or op in DECOMPOSITIONS  # whose factors are judged together
 
 
 @pytest.mark.parametrize("always", [False, True])

@@ -5,6 +5,8 @@ import math
 import pytest
 import torch
 
+from benchmarks import svd_drivers
+from tests.tooling.small_ops import saved
 from torch_sgemm._tools.linalg.decompositions import DECOMPOSITIONS, RAISED, Case, Contract
 
 CASES = [
@@ -115,3 +117,18 @@ def test_torchs_error_may_not_be_lost():
     inputs = Case("svdvals", 12, 9, family="one_nan").inputs()
     assert list(inputs.run()) == [RAISED]
     assert Contract(inputs).failures({"S": torch.ones(1, 9)})
+
+
+def test_bench_times_each_of_them(command, invented_gpu):
+    shapes = [f"{name}:2x12x{12 if name == 'inv' else 9}" for name in DECOMPOSITIONS]
+    assert command(f"bench --solvers {','.join(shapes)} --json out.json").status == 0
+    assert [(x["status"], x["error"] < 3e-6) for x in saved()["rows"]] == [("ok", True)] * 20
+    assert command("bench --from out.json").lines[-1].startswith("ours all 10 3.00x")
+
+
+def test_the_table_of_svd_drivers(invented_gpu, monkeypatch, capsys):
+    """The CPU has no drivers, so their rows show torch's refusal."""
+    monkeypatch.setattr(svd_drivers, "MATRICES", [("svd:12", "rank_7")])
+    assert svd_drivers.main([]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert [row[-1] == "raises" for row in rows[4:8]] == [False, True, True, False]

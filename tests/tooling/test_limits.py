@@ -164,3 +164,26 @@ def test_masked(invented_gpu, capsys, ours, status):
     assert masked.main([]) == status
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert [row[2] for row in rows if row[:1] == ["padding,"]] == ["25%"] * 2
+
+
+def test_the_sweep_can_keep_to_some_classes_and_to_a_time(tmp_path, capsys):
+    def swept(*options):
+        assert sweep.main(["solvers", "--csv", str(tmp_path / "out.csv"), *options]) == 0
+        return [line.partition(":")[0] for line in (tmp_path / "out.csv").read_text().split()[1:]]
+
+    assert swept("--only", "cholesky_solve") == ["cholesky_solve"]
+    assert swept("--seconds", "0") == ["cholesky"]
+    assert sweep.main(["solvers", "--only", "eigh"]) == 2
+    assert "has the class eigh" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("fault", "status"), [(1, 0), (-1, 1), (math.nan, 1)])
+@pytest.mark.parametrize("text", ["lu_factor:12x9", "complex_svd:12x9", "lu_solve:9x2"])
+@pytest.mark.parametrize("benchmark", [sweep, worst])
+def test_a_decomposition_is_judged_too(monkeypatch, benchmark, text, fault, status):
+    op = OPS["solvers"]
+    monkeypatch.setattr(op, "hostile_shapes", [text])
+    monkeypatch.setattr(op, "random_shapes", lambda seed: [op.parse(text)])
+    first, *_ = op.by_name(op.inputs(op.parse(text), "cpu"))
+    monkeypatch.setattr(op, "by_name", spoiled(op.by_name, first, fault))
+    assert benchmark.main(["solvers"]) == status

@@ -1,5 +1,6 @@
 """How every figure of this project is timed: CUDA events, a cold L2, sides in turn, medians."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -8,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 UNSTEADY = 0.1  # a spread
-_FEWEST_ROUNDS = 5
+_FEWEST_ROUNDS = 5  # or, where those take long, as many as fit in _LONG_RUN but at least two
+_LONG_RUN, _LONG_CALL = 0.5, 0.02  # seconds
 _MOST_ROUNDS = 200
 _MOST_FLUSH_PASSES = 64  # a call that synchronises outwaits any flush
 
@@ -38,8 +40,11 @@ class _Stopwatch:
             for _ in range(self.passes):
                 self.scratch.zero_()
             start.record()
+            began = time.perf_counter()
             result = call()
             end.record()
+            if time.perf_counter() - began > _LONG_CALL:  # no flush would hide it
+                self.passes = _MOST_FLUSH_PASSES
             if not start.query() or self.passes >= _MOST_FLUSH_PASSES:
                 return lambda: start.elapsed_time(end) / 1e3, result
             self.passes *= 2
@@ -64,7 +69,9 @@ def time_calls(calls: Sequence[Callable[[], Any]], seconds: float = 0.2) -> list
     torch.cuda.synchronize()
     began = time.perf_counter()
     run(1)
-    rounds = min(max(int(seconds / (time.perf_counter() - began)), _FEWEST_ROUNDS), _MOST_ROUNDS)
+    one = time.perf_counter() - began
+    fewest = min(max(math.ceil(_LONG_RUN / one), 2), _FEWEST_ROUNDS)
+    rounds = min(max(int(seconds / one), fewest), _MOST_ROUNDS)
     sides = zip(run(rounds), results, strict=True)
     return [Timing(statistics.median(x), spread_of(x), result) for x, result in sides]
 

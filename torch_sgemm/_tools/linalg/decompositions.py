@@ -238,5 +238,4 @@ class Contract(OpContract):
         """The contract's own errors, since factors need not be unique."""
         if not self._is_measurable or not self._fits(outputs):
             return dict.fromkeys(outputs, math.nan)
-        errors = self._torchs_errors if outputs is self._torchs else self._errors(outputs)
-        return {name: x.max().item() for name, x in errors.items()}
+        return {name: x.max().item() for name, x in self._errors(outputs).items()}

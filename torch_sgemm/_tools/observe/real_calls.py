@@ -19,7 +19,7 @@ from .. import attention, convolution
 from ..attention.references import fused_backend, math_backend
 from ..convolution.geometry import Geometry
 from ..grouped.inputs import each_group
-from ..linalg import solvers
+from ..linalg import decompositions, solvers
 from ..products.accuracy import UNIT_ROUNDOFF, Reference
 from ..protocol import OpContract, Outputs, worst_of
 
@@ -300,17 +300,19 @@ def _convolution(call: RealCall) -> Iterator[Figures]:
 # Solvers
 
 
+def _some_matrices(call: RealCall, batch: torch.Size, **tensors: Any) -> dict[str, Any]:
+    """A part of the batch, to which they are broadcast, as (matrices, rows, columns)."""
+    letters = "abcdefghijklmnopqrstuvwxyz"[: len(batch) + 1]
+    whole = {name: y if y is None else y.expand(1, *batch, -1, -1) for name, y in tensors.items()}
+    part = call.part(letters, 96, **{name: (y, letters) for name, y in whole.items()})
+    return {name: y if y is None else y.flatten(0, -3) for name, y in part.items()}
+
+
 def _solver(call: RealCall) -> Iterator[Figures]:
     x, result = call.arguments, call.results[0]
     matrix, b = (x["A"], x["self"]) if "A" in x else (x["self"], x.get("B"))
-    letters = "abcdefghijklmnopqrstuvwxyz"[: result.dim() - 1]
-
-    def batched(y: Tensor | None) -> tuple[Tensor | None, str]:
-        return None if y is None else y.expand(1, *result.shape[:-2], -1, -1), letters
-
-    part = call.part(letters, 64, result=batched(result), matrix=batched(matrix), b=batched(b))
-    result, matrix, b = (y if y is None else y.flatten(0, -3) for y in part.values())
-    assert result is not None and matrix is not None
+    part = _some_matrices(call, result.shape[:-2], result=result, matrix=matrix, b=b)
+    result, matrix, b = part.values()
     matrix = matrix.triu() if x["upper"] else matrix.tril()  # the other triangle may hold anything
     if x.get("unitriangular"):
         matrix.diagonal(0, -2, -1).fill_(1)
@@ -326,6 +328,36 @@ def _solver(call: RealCall) -> Iterator[Figures]:
     yield _figures(solvers.Contract(inputs), {"result": result}, torchs, _CHANCE)
 
 
+def _decomposition(call: RealCall) -> Iterator[Figures]:
+    x, results, solver = call.arguments, call.results, call.line
+    matrix, b, pivots = next(iter(x.values())), x.get("B", x.get("b")), x.get("pivots")
+    if solver == "svd" and not x["compute_uv"]:
+        solver, results = "svdvals", results[1:]
+    if solver == "lstsq" and b is not None and results[0].dim() < matrix.dim():
+        b, results = b[..., None], [results[0][..., None]]
+    names = decompositions.DECOMPOSITIONS[solver].outputs.split()
+    ours = {name: y for name, y in zip(names, results, strict=False) if y.numel()}
+    if not ours or not matrix.numel():
+        return
+    batch = (matrix if b is None else results[0]).shape[:-2]
+    own_dims = {name: y.shape[len(batch) :] for name, y in ours.items()}
+    ours = {name: y.reshape(*batch, *[1, 1, *own_dims[name]][-2:]) for name, y in ours.items()}
+    swaps = None if pivots is None else pivots[..., None, :]
+    part = _some_matrices(call, batch, matrix=matrix, b=b, swaps=swaps, **ours)
+    inputs = decompositions.Inputs(
+        solver,
+        part["matrix"],
+        part["b"],
+        None if pivots is None else part["swaps"][:, 0],
+        "complete" if x.get("full_matrices") else x.get("mode", "reduced"),
+        **{name: x[name] for name in ("left", "adjoint") if name in x},
+    )
+    if decompositions.RAISED in (torchs := inputs.run()):
+        raise Unchecked("torch's own call raises an error")
+    ours = torchs | {name: part[name].reshape(-1, *dims) for name, dims in own_dims.items()}
+    yield _figures(decompositions.Contract(inputs, torchs), ours, torchs, _CHANCE)
+
+
 # By the op's name in report().
 CHECKS: dict[str, Callable[[RealCall], Iterator[Figures]]] = {
     **dict.fromkeys(
@@ -336,4 +368,5 @@ CHECKS: dict[str, Callable[[RealCall], Iterator[Figures]]] = {
     "scaled_dot_product_attention_backward": _attention,
     "convolution": _convolution,
     **dict.fromkeys(solvers.SOLVERS, _solver),
+    **dict.fromkeys(["lu_factor", "lu_solve", "qr", "geqrf", "lstsq", "svd"], _decomposition),
 }
