@@ -1,4 +1,4 @@
-"""Twenty float32 programs without and with enable(): times, errors, and where the time goes.
+"""Thirty float32 programs without and with enable(): times, errors, and where the time goes.
 
 Needs the extra `programs`. The exit status is 1 if a program failed, or missed a limit.
 """
@@ -29,6 +29,7 @@ from torch_sgemm._tools.program import UserError, run_program
 from torch_sgemm._tools.sizes import parse_size
 
 LIBRARIES = "transformers timm gpytorch linear_operator e3nn neuraloperator pytorch_optimizer"
+LIBRARIES += " scikit-learn torchdiffeq"
 
 
 def environment(options: argparse.Namespace) -> dict[str, Any]:

@@ -99,6 +99,18 @@ def lstm(batch: int, tokens: int, layers: int, width: int, words: int) -> Step:
     return partial(_train_lstm, nn.ModuleList(parts), torch.randint(words, (tokens + 1, batch)))
 
 
+def _embed(encoder: nn.Module, tokens: Tensor, is_padding: Tensor) -> Outputs:
+    with torch.no_grad():
+        return Outputs(encoder(tokens, src_key_padding_mask=is_padding)[~is_padding])
+
+
+def padded_encoder(batch: int, tokens: int, layers: int, width: int, heads: int) -> Step:
+    layer = nn.TransformerEncoderLayer(width, heads, 4 * width, batch_first=True)
+    is_padding = torch.arange(tokens) > torch.randint(tokens // 8, tokens, (batch, 1))
+    encoder = nn.TransformerEncoder(layer, layers).eval()
+    return partial(_embed, encoder, torch.randn(batch, tokens, width), is_padding)
+
+
 _TINY = dict(layers=1, width=32, heads=4, kv_heads=4, mlp=48)
 PROGRAMS = {
     "gpt2": Program(
@@ -140,5 +152,11 @@ PROGRAMS = {
         lstm,
         usual=dict(batch=64, tokens=128, layers=2, width=1024, words=10000),
         tiny=dict(batch=2, tokens=5, layers=2, width=16, words=50),
+    ),
+    "encoder": Program(
+        "Padded TransformerEncoder",
+        padded_encoder,
+        usual=dict(batch=64, tokens=512, layers=6, width=768, heads=12),
+        tiny=dict(batch=3, tokens=8, layers=1, width=16, heads=2),
     ),
 }

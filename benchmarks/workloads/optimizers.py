@@ -1,6 +1,8 @@
 """Optimisers that precondition with matrices, on random gradients."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,12 +23,9 @@ def muon(layers: int, width: int) -> Step:
     return partial(_orthogonalize, *map(torch.randn, of_a_layer * layers))
 
 
-def _run_shampoo(gradients: Tensor) -> Outputs:
-    """One period of the preconditioner: its roots are computed in the last step."""
-    from pytorch_optimizer import Shampoo
-
+def _optimize(gradients: Tensor, optimizer_of: Callable[[list[Tensor]], Any]) -> Outputs:
     weights = [torch.zeros_like(x, requires_grad=True) for x in gradients[0]]
-    optimizer = Shampoo(weights, preconditioning_compute_steps=len(gradients))
+    optimizer = optimizer_of(weights)
     for of_a_step in gradients:
         for weight, gradient in zip(weights, of_a_step, strict=True):
             weight.grad = gradient.clone()  # the optimiser changes it
@@ -35,7 +34,18 @@ def _run_shampoo(gradients: Tensor) -> Outputs:
 
 
 def shampoo(steps: int, blocks: int, width: int) -> Step:
-    return partial(_run_shampoo, torch.randn(steps, blocks, width, width))
+    """One period of the preconditioner: its roots are computed in the last step."""
+    from pytorch_optimizer import Shampoo
+
+    optimizer = partial(Shampoo, preconditioning_compute_steps=steps)
+    return partial(_optimize, torch.randn(steps, blocks, width, width), optimizer_of=optimizer)
+
+
+def soap(steps: int, width: int) -> Step:
+    """It finds its bases by eigh in the first step, and by QR in every tenth."""
+    from pytorch_optimizer import SOAP
+
+    return partial(_optimize, torch.randn(steps, 1, width, width), optimizer_of=SOAP)
 
 
 PROGRAMS = {
@@ -51,4 +61,5 @@ PROGRAMS = {
         usual=dict(steps=50, blocks=2, width=1024),
         tiny=dict(steps=4, blocks=2, width=8),
     ),
+    "soap": Program("SOAP", soap, usual=dict(steps=40, width=2048), tiny=dict(steps=11, width=8)),
 }

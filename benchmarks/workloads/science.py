@@ -101,6 +101,18 @@ def equivariant_network(atoms: int, neighbours: int, layers: int, width: int, de
     return partial(_train_messages, model, torch.randn(count, 3), edges, torch.randn(atoms, 1))
 
 
+def _train_flow(field: nn.Module, start: Tensor, target: Tensor) -> Outputs:
+    from torchdiffeq import odeint
+
+    path = odeint(lambda _, x: field(x), start, start.new_tensor([0, 1]), rtol=1e-5, atol=1e-5)
+    return regress(field, path[-1], target)
+
+
+def neural_ode(batch: int, features: int, width: int) -> Step:
+    field = nn.Sequential(nn.Linear(features, width), nn.Tanh(), nn.Linear(width, features))
+    return partial(_train_flow, field, *torch.randn(2, batch, features))
+
+
 PROGRAMS = {
     "pair-stack": Program(
         "AlphaFold's pair stack",
@@ -125,5 +137,11 @@ PROGRAMS = {
         fourier_operator,
         usual=dict(batch=32, grid=128, modes=32, width=64),
         tiny=dict(batch=2, grid=8, modes=4, width=4),
+    ),
+    "neural-ode": Program(
+        "Neural ODE",
+        neural_ode,
+        usual=dict(batch=1024, features=64, width=512),
+        tiny=dict(batch=4, features=3, width=8),
     ),
 }

@@ -32,6 +32,14 @@ def convolutional(build: Callable, batch: int, pixels: int, width: int, channels
     return partial(_train, network.to(memory_format=layout), images.to(memory_format=layout))
 
 
+def convnext(batch: int, pixels: int, width: int) -> Step:
+    import timm
+
+    widths = [width << stage for stage in range(4)]
+    network = timm.create_model("convnext_tiny", pretrained=False, dims=widths)
+    return partial(_train, network, torch.randn(batch, 3, pixels, pixels))
+
+
 # The gradients' limit is loose, since chance decides it: a few ReLUs and maxima flip.
 _LIMITS = Limits(least_gain=1.6, most_errors={"result": 2, "gradients": 10})
 PROGRAMS = {
@@ -54,5 +62,11 @@ PROGRAMS = {
         usual=dict(batch=8, pixels=256, width=64, channels_last=0),
         tiny=dict(batch=2, pixels=32, width=2, channels_last=0),
         limits=_LIMITS,
+    ),
+    "convnext": Program(
+        "ConvNeXt-T",
+        convnext,
+        usual=dict(batch=48, pixels=224, width=96),
+        tiny=dict(batch=2, pixels=32, width=4),
     ),
 }

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("plain_cpu_convolutions")
 CPU = torch.device("cpu")
 CSRC = Path(__file__).parents[2] / "csrc"
 LIBRARIES = {"transformers", "timm", "gpytorch", "linear_operator", "e3nn", "neuralop"}
-LIBRARIES |= {"pytorch_optimizer"}
+LIBRARIES |= {"pytorch_optimizer", "sklearn", "torchdiffeq"}
 
 
 class NarrowOps(TorchDispatchMode):
