@@ -82,7 +82,8 @@ def _transport(sources: Tensor, targets: Tensor, iterations: int) -> Outputs:
 
 
 def sinkhorn(points: int, features: int, iterations: int) -> Step:
-    return partial(_transport, *torch.randn(2, points, features), iterations=iterations)
+    sources, targets = torch.randn(2, points, features)
+    return partial(_transport, sources, targets, iterations=iterations)
 
 
 PROGRAMS = {
