@@ -12,7 +12,6 @@ namespace sgemm::linalg {
 
 constexpr int kLuPanel = 64, kQrPanel = 32;  // columns, at most
 
-// A thread holds as many entries as a row of the panel has.
 constexpr int kLuBlockRows = 512, kQrBlockRows = 1024;
 constexpr int kMostPanelBlocks = 128;
 

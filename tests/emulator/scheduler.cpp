@@ -10,7 +10,12 @@
 #include <ucontext.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
+#include <cstring>
+#include <deque>
+#include <utility>
+#include <vector>
 
 #include "memory.h"
 
@@ -39,9 +44,9 @@ struct Fiber {
 
 // Sets of lanes. A live lane that is in neither of the others can run.
 struct Warp {
-  unsigned live, at_barrier, at_named_barrier, at_meeting, asleep;
+  unsigned live, at_barrier, at_named_barrier, at_meeting, asleep, polling;
   unsigned runnable() const {
-    return live & ~(at_barrier | at_named_barrier | at_meeting | asleep);
+    return live & ~(at_barrier | at_named_barrier | at_meeting | asleep | polling);
   }
 };
 
@@ -50,13 +55,23 @@ struct NamedBarrier {
   unsigned arrived[kMostWarps], waiting[kMostWarps];  // lanes
 };
 
-Fiber fibers[kMostThreads];
-Warp warps[kMostWarps];
+// A block that has started. Only a cooperative grid has several.
+struct Resident {
+  Fiber fibers[kMostThreads];
+  Warp warps[kMostWarps];
+  Votes counting, counted;
+  std::vector<char> shared;  // its dynamic shared memory, while another one runs
+};
+
+std::deque<Resident> residents;
+Resident* resident;
+Fiber* fibers;
+Warp* warps;
 NamedBarrier named_barriers[kNamedBarriers];
 Registers scheduler;
 const std::function<void()>* body;
 int running = -1;
-Votes counting, counted;
+bool has_new_mail;
 
 // noipa: callers must not assume that these leave any scratch register alone.
 [[gnu::noipa]] void jump(Registers& to) { __builtin_longjmp(to, 1); }
@@ -128,25 +143,60 @@ bool run_each_warp(int warp_count, bool backward) {
   return ran;
 }
 
-void run_block(int threads, bool backward) {
-  const int warp_count = (threads + warpSize - 1) / warpSize;
-  for (int w = 0; w < warp_count; ++w) {
+int warp_count() { return (blockDim.x * blockDim.y * blockDim.z + warpSize - 1) / warpSize; }
+
+void enter(unsigned slot) {
+  if (slot == residents.size()) residents.emplace_back();
+  resident = &residents[slot], fibers = resident->fibers, warps = resident->warps;
+}
+
+void start_block(size_t shared_bytes) {
+  const dim3 size = blockDim;
+  const unsigned threads = size.x * size.y * size.z;
+  for (unsigned i = 0; i < threads; ++i) {
+    fibers[i].index = {i % size.x, i / size.x % size.y, i / size.x / size.y};
+  }
+  for (int w = 0; w < warp_count(); ++w) {
     const int lanes = threads - w * warpSize;
     warps[w] = {lanes >= warpSize ? ~0u : (1u << lanes) - 1};
   }
   for (NamedBarrier& barrier : named_barriers) barrier = {};
+  reset_shared_memory(shared_bytes);
+}
+
+// Returns whether the block has ended. If not, it waits for another.
+bool run_block() {
+  const int count = warp_count();
+  for (int w = 0; w < count; ++w) warps[w].polling = 0;
   do {
-    counting = {};
-    while (run_each_warp(warp_count, backward)) continue;
+    while (run_each_warp(count, blockIdx.x % 2 == 0)) continue;
     running = -1;
-    for (int w = 0; w < warp_count; ++w) {
+    if (std::any_of(warps, warps + count, [](const Warp& w) { return w.polling; })) return false;
+    for (int w = 0; w < count; ++w) {
       if (warps[w].asleep) fault("deadlock: the phase of an mbarrier never ends");
       if (warps[w].at_meeting) fault("deadlock: some lanes never reach a warp operation");
       if (warps[w].at_named_barrier) fault("deadlock: too few threads reach a named barrier");
       warps[w].at_barrier = 0;
     }
-    counted = counting;
-  } while (counted.all > 0);
+    resident->counted = std::exchange(resident->counting, {});
+  } while (resident->counted.all > 0);
+  return true;
+}
+
+// Each block runs as far ahead of the others as it can.
+void run_together(size_t shared_bytes) {
+  char* const shared = static_cast<char*>(dynamic_shared_memory());
+  for (bool is_first = true, have_ended = false; !have_ended; is_first = false) {
+    have_ended = true, has_new_mail = false;
+    for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) {
+      enter(blockIdx.x);
+      if (is_first) start_block(shared_bytes);
+      if (!is_first) std::memcpy(shared, resident->shared.data(), shared_bytes);
+      have_ended &= run_block();
+      resident->shared.assign(shared, shared + shared_bytes);
+    }
+    if (!have_ended && !has_new_mail) fault("deadlock: blocks wait for each other");
+  }
 }
 
 void name_the_thread() {
@@ -164,31 +214,30 @@ void fault(const char* message) {
   _exit(1);
 }
 
-void run_grid(unsigned blocks, dim3 threads, size_t shared_bytes,
+void run_grid(unsigned blocks, dim3 threads, size_t shared_bytes, bool is_cooperative,
               const std::function<void()>& kernel) {
   __sanitizer_set_death_callback(name_the_thread);
   const unsigned count = threads.x * threads.y * threads.z;
   if (count < 1 || count > kMostThreads) fault("a block must have 1 to 1,024 threads");
-  for (unsigned i = 0; i < count; ++i) {
-    fibers[i].index = {i % threads.x, i / threads.x % threads.y, i / threads.x / threads.y};
-  }
   body = &kernel;
   gridDim = blocks;
   blockDim = threads;
+  if (is_cooperative) return run_together(shared_bytes);
+  enter(0);
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-    reset_shared_memory(shared_bytes);
-    run_block(count, blockIdx.x % 2 == 0);
+    start_block(shared_bytes);
+    if (!run_block()) fault("a block waits for another, and the grid is not cooperative");
   }
 }
 
 int thread_number() { return running; }
 
 Votes meet_block(bool vote) {
-  counting.yes += vote;
-  counting.all += 1;
+  resident->counting.yes += vote;
+  resident->counting.all += 1;
   warps[running / warpSize].at_barrier |= 1u << lane_number();
   yield();
-  return counted;
+  return resident->counted;
 }
 
 void arrive_at_named_barrier(int id, int threads, bool waits) {
@@ -218,8 +267,15 @@ void sleep_until_woken() {
 }
 
 void wake_sleepers() {
-  for (Warp& warp : warps) warp.asleep = 0;
+  for (int w = 0; w < kMostWarps; ++w) warps[w].asleep = 0;
 }
+
+void wait_for_other_blocks() {
+  warps[running / warpSize].polling |= 1u << lane_number();
+  yield();
+}
+
+void wake_other_blocks() { has_new_mail = true; }
 
 void meet_warp(unsigned mask, void* record, Resolver* resolve) {
   const int lane = lane_number();

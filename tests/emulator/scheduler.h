@@ -24,7 +24,8 @@ constexpr int kMostThreads = 1024;
 // Ends the process with a message that names the running thread.
 [[noreturn]] void fault(const char* message);
 
-void run_grid(unsigned blocks, dim3 threads, size_t shared_bytes,
+// The blocks of a cooperative grid take turns, and may have only dynamic shared memory.
+void run_grid(unsigned blocks, dim3 threads, size_t shared_bytes, bool is_cooperative,
               const std::function<void()>& kernel);
 
 int thread_number();  // within the block
@@ -43,6 +44,10 @@ void arrive_at_named_barrier(int id, int threads, bool waits);
 // For a thread that waits for something in memory, and for one that has changed such a thing.
 void sleep_until_woken();
 void wake_sleepers();
+
+// The same between the blocks of a cooperative grid.
+void wait_for_other_blocks();
+void wake_other_blocks();
 
 // Waits for the lanes in `mask` that have not exited. Then one of them calls `resolve` with every
 // lane's `record`, or null for a lane that takes no part.

@@ -25,7 +25,10 @@ void launch(void (*kernel)(Parameters...), const Grid& grid, const Context& cont
   if (grid.shared_bytes > context.device.shared_per_block)
     emulator::fault("a launch asks for more shared memory than this GPU has");
   if (grid.cluster_blocks != 1) emulator::fault("clusters need compute capability 9.0");
-  emulator::run_grid(grid.blocks, grid.threads, grid.shared_bytes, [&] { kernel(arguments...); });
+  if (grid.is_cooperative && grid.blocks > context.device.sm_count)
+    emulator::fault("a cooperative grid has more blocks than there are SMs");
+  emulator::run_grid(grid.blocks, grid.threads, grid.shared_bytes, grid.is_cooperative,
+                     [&] { kernel(arguments...); });
 }
 
 template <class Storage>
