@@ -86,6 +86,19 @@ def test_a_faint_channel_or_token_is_not_hidden_by_its_head():
     assert list(contract.failures(outputs)) == ["result token", "dV token"]
 
 
+def test_where_tokens_repeat_one_sum_torch_passes_in_another_order():
+    """Relative to that sum, which may cancel, it would fail for one seed in 17."""
+    for seed in range(40):
+        inputs = Case(mask="bias", seed=seed).inputs().but(fused_is_right=False)
+        inputs.mask.fill_(torch.finfo().min)
+        names = ("query", "key", "value", "gradient")
+        backwards = inputs.but(**{name: getattr(inputs, name).flip(2) for name in names})
+        outputs, contract = references.math_backend(backwards, torch.float32), Contract(inputs)
+        assert contract.failures({name: outputs[name] for name in ("result", "dV")}) == {}
+        outputs["dV"][0, 1, :, 0] += 2e-6  # some 50 u of its terms
+        assert "dV head's channel" in contract.failures({"dV": outputs["dV"]})
+
+
 def test_a_masked_row_must_be_exactly_zero():
     inputs = next(HARD_INPUTS["masked_rows"]("cpu"))
     outputs = inputs.run(in_float64)

@@ -33,6 +33,13 @@ def _norms(x: Tensor, part: str) -> Tensor:
     return torch.linalg.vector_norm(with_four_dimensions(x), dim=_DIMENSIONS[part])
 
 
+def _distinct_sums(values: Tensor, sizes: Tensor) -> Tensor:
+    """For each head's channel. Where all weights are equal, its tokens repeat one sum."""
+    values, part = with_four_dimensions(values), "head's channel"
+    repeats = _norms(values - values[:, :, :1], part) < _CANCELLED * _norms(sizes, part)
+    return torch.where(repeats, 1, values.shape[2]).unsqueeze(2)
+
+
 def _floats(figures: dict[str, Tensor]) -> dict[str, float]:
     """Waits for the GPU only once."""
     values = torch.stack(list(figures.values())).tolist() if figures else []
@@ -55,15 +62,17 @@ class Exact:
         self.name = name
         self.values, self.is_finite, self.has_no_terms = values, values.isfinite(), sizes == 0
         values, sizes = (x.nan_to_num(0, 0, 0) for x in (values, sizes))
-        self.norms = {}
+        self.norms, sums = {}, _distinct_sums(values, sizes)
         parts = ["head", "channel", "head's channel", *["token"] * (name in ("result", "dV"))]
         for part in parts if values.numel() else []:
             norms, of_terms = _norms(values, part), _norms(sizes, part)
             if few_scores or values.numel() < _FEWEST_ENTRIES * norms.numel():
                 norms = torch.maximum(norms, of_terms)
-            elif part == "head's channel":  # one huge token leaves it a single sum
-                entries = (of_terms**2 / _norms(sizes**2, part)) ** 2
-                norms = torch.where(entries < 2, of_terms, norms)
+            elif part != "token":
+                has_few = sums.sum(_DIMENSIONS[part]) < _FEWEST_ENTRIES
+                if part == "head's channel":  # one huge token leaves it a single sum
+                    has_few |= (of_terms**2 / _norms(sizes**2, part)) ** 2 < 2
+                norms = torch.where(has_few, of_terms, norms)
             norms = torch.where(norms <= _CANCELLED * of_terms, of_terms, norms)
             self.norms[part] = norms.clamp(min=_UNDERFLOW)
 
