@@ -13,6 +13,7 @@
 #include "kit/copy/stage_ring.cuh"
 #include "kit/lanes.cuh"
 #include "kit/schedule/divisor.cuh"
+#include "kit/team.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/grid_dependency.cuh"
 #include "runtime/launch.cuh"
@@ -72,7 +73,8 @@ template <class S, Owns kOwns, int kOwnTiles, Use kUse = Use::kInTurn>
 class Pipeline {
   using Ring = StageRing<S::kSlots>;
   static constexpr int kSize = S::kSize;
-  static_assert(S::kUsesWgmma || S::kSlots == 2 || (S::kSlots == 1 && kUse != Use::kTogether));
+  static_assert(S::kUsesWgmma || (S::kSlots == 2 && S::kGroups <= 2) ||
+                (S::kSlots == 1 && S::kGroups == 1 && kUse != Use::kTogether));
 
   struct Slots {
     Tokens<kSize> slots[S::kSlots];
@@ -232,9 +234,9 @@ class Pipeline {
       taking_.advance();
       return shared_.slots[slot];
     } else {
-      if (S::kSlots == 1) meet(), refill(kWhich);
+      if (S::kSlots == 1) meet(kWhich), refill(kWhich);
       wait_for_copies<0>();
-      meet();
+      meet(kWhich);
       if (S::kSlots == 2 && (kWhich == 0 || kUse != Use::kTogether)) refill(1 - kWhich);
       return shared_.slots[kWhich % S::kSlots];
     }
@@ -265,7 +267,7 @@ class Pipeline {
       shared_.ring.release_for_thread(filling_.stage);
       refill((kWhich + S::kSlots) % 2);
     } else if constexpr (kUse == Use::kTogether && kWhich == 0) {
-      meet(), refill(0);
+      meet(2), refill(0);
     }
   }
 
@@ -354,12 +356,13 @@ class Pipeline {
     commit_copies();
   }
 
-  // A warpgroup that skips a step comes here from another place, and a barrier of the whole block
-  // must be one instruction.
-  static __device__ __noinline__ void meet_in_one_place() { __syncthreads(); }
-  static __device__ __forceinline__ void meet() {
+  // A warpgroup that skips a step comes here from another place than one that works. Each of a
+  // step's meetings has its own barriers, since one warpgroup may arrive at the next before the
+  // other has left this one.
+  __device__ __forceinline__ void meet(int meeting) const {
     if constexpr (S::kGroups == 1) return __syncthreads();
-    meet_in_one_place();
+    const int first = 1 + 2 * meeting;
+    meet_other_branch(first + group(), first + 1 - group(), S::kThreads);
   }
 
   const Pass& pass_;
