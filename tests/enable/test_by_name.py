@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import torch_sgemm
+from tests.plan.gpus import TURING
 from tests.support.backend import StandIn, invented_hopper
 from tests.support.routes import on_our_routes
 from tests.support.tensors import assert_near, randn, with_gradients
@@ -89,3 +90,17 @@ def test_a_compiled_size_that_depends_on_data_may_be_zero(device, function, shap
     for count in [3, 0]:
         inputs = *randn(device, *shapes, grad=True), torch.arange(6, device=device) < count
         assert_near(with_gradients(compiled, *inputs), with_gradients(function, *inputs))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_so_may_attentions_lengths_on_a_gpu_without_its_tiled_kernels():
+    def function(x, chosen):
+        return attend(x[:, :, chosen], *[x[:, :2, chosen]] * 2)
+
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    for count in [3, 1, 0]:
+        inputs = *randn("cpu", (2, 4, 6, 8), grad=True), torch.arange(6) < count
+        expected = with_gradients(function, *inputs)
+        with StandIn(TURING) as gpu:
+            assert_near(with_gradients(compiled, *inputs), expected)
+        assert gpu.problems or not count

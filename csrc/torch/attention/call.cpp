@@ -206,8 +206,11 @@ bool AttentionCall::runs_on_its_device() const {
   const AttentionArguments& a = arguments_;
   const c10::Device device = a.query.device();
   if (can_run(attention::kNeedsOfTiled, device)) return true;
-  if (!is_served(device) || !has_static_sizes({a.query, a.key, a.value, or_undefined(a.mask)})) {
-    return false;
+  if (!is_served(device)) return false;
+  if (!has_static_sizes({a.query, a.key, a.value, or_undefined(a.mask)})) {
+    // torch cannot trace a length that depends on data, but run() can, with products.
+    const bool has_lengths = a.query.sym_size(-2).has_hint() && a.key.sym_size(-2).has_hint();
+    return !has_lengths && can_run({}, device);
   }
   // A transform or a traced graph may ask for gradients later.
   bool has_backward = a.need_gradients();
@@ -235,7 +238,7 @@ Tensor AttentionCall::run(bool tokens_first) const {
     inputs.seed = at::randint(kSeeds, {1}, a.query.options().dtype(at::kLong));
     options.dropout_p = a.dropout_p;
   }
-  bool is_unfused = false;
+  bool is_unfused = !can_run(attention::kNeedsOfTiled, a.query.device());  // if sizes are unknown
   if (has_static_sizes(inputs)) {
     fold_batch(inputs);
     const attention::Problem p = problem_for_estimates(inputs, options, a.need_gradients());

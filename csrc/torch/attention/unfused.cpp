@@ -48,8 +48,11 @@ Tensor dropout_factors(const AttentionInputs& inputs, const AttentionOptions& op
 Tensor unfused_attention(const AttentionInputs& inputs, const AttentionOptions& options) {
   // The queries of all heads that share a head of K are the rows of one product.
   const auto times = [&](const Tensor& rows, const Tensor& shared, double alpha) {
-    const Tensor joined = rows.unflatten(-3, {shared.size(-3), -1}).flatten(-3, -2);
-    return product(joined, shared, alpha).unflatten(-2, {-1, rows.size(-2)}).flatten(-4, -3);
+    const c10::SymInt heads = shared.sym_size(-3), group = rows.sym_size(-3) / heads;
+    const Tensor joined = rows.unflatten_symint(-3, {heads, group}).flatten(-3, -2);
+    return product(joined, shared, alpha)
+        .unflatten_symint(-2, {group, rows.sym_size(-2)})
+        .flatten(-4, -3);
   };
   const Tensor logits = times(inputs.q, inputs.k.mT(), scale_of(inputs, options));
   const Tensor weights = softmax_of(logits, inputs.mask, options.is_causal);
