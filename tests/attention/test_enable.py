@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import sys
 
 import pytest
 import torch
@@ -400,7 +401,8 @@ def test_usual_shapes_are_taken_and_those_of_mostly_padding_are_not(
     device, shape, is_taken, backward
 ):
     (sizes,) = OPS["attention"].choose(shape)
-    with enable() as counts:
+    # With less shared memory, an SM would hold fewer short heads, and the gain would be another.
+    with adjusted(shared_bytes=sys.maxsize), enable() as counts:
         OPS["attention"].inputs(sizes.but(backward=backward), device).run(sdpa)
     assert ("" in outcomes(counts)) == is_taken
 

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+import torch_sgemm
 from tests.convolution.checks import GEOMETRIES, check, check_inputs, ours
+from tests.kernels.machines import KERNELS
 from torch_sgemm._tools.convolution import FAMILIES, HARD_INPUTS, Case, Contract, random_case
 from torch_sgemm._tools.products.bias import PROMISED, slope
 
@@ -86,9 +88,10 @@ def test_results_do_not_shrink(device, case):
 
 @each_wide_layer
 def test_a_relu_on_both_sides_adds_no_bias(device, case, request):
-    if case.filter == 1:
+    normal, relu = case.inputs(device), case.but(family="relu").inputs(device)
+    operands = relu.gradient.flatten(2), relu.input.flatten(2).mT
+    if case.filter == 1 and KERNELS[torch_sgemm.explain(*operands).kernel].uses_tensor_cores:
         reason = "this is a product, whose correction is too large where both operands are sparse"
         request.applymarker(pytest.mark.xfail(raises=AssertionError, strict=True, reason=reason))
-    normal, relu = case.inputs(device), case.but(family="relu").inputs(device)
     slopes = slopes_of(normal.but(input=relu.input, gradient=relu.gradient))
     assert {name: x for name, x in slopes.items() if abs(x) > MOST_BIAS} == {}

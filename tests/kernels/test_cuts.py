@@ -17,9 +17,10 @@ def cut_plans(plans):
 @pytest.mark.parametrize("kernel", ["auto", "ieee", "tf32x3"])
 def test_rows_and_columns_with_every_layout_and_addend(few_sms, kernel):
     longs = [513, 515, 516, 529, 575, 576, 577, 639, 640]
+    shorts = [100, 60]  # the second leaves a last wave of the tiles that fit in 99 KiB
     if few_sms.device == "cpu":
-        longs = [513, 580]
-    sizes = [pair for long in longs for pair in itertools.permutations([long, 100])]
+        longs, shorts = [513, 580], [100]
+    sizes = [pair for x in itertools.product(longs, shorts) for pair in itertools.permutations(x)]
     layouts = list(itertools.product(MAJORS, ["dense", "odd_stride", "aligned.T"]))
     if few_sms.device == "cpu":
         layouts = layouts[::5]
