@@ -28,9 +28,13 @@ struct Line {
   float bias;  // of a correlation's row
   union {
     float factor;  // of a correlation's column
-    float crowd;   // of the weight's sums: a row's times a column's is for chance_of_loss()
+    float crowd;   // of the weight's sums: a row's times a column's is a term's neighbours
   };
 };
+
+inline unsigned tallest_tile(unsigned rows, const Device& device) {
+  return rows > kTile / 2 && device.meets(fp16x3::needs_of(kTile)) ? kTile : kTile / 2;
+}
 
 // What both products have.
 struct Tiles : TileScheduler<16> {
@@ -254,9 +258,8 @@ struct Correlation {
   // Tiles of half the rows are slower, but there are twice as many.
   unsigned choose_tile_rows(const Device& device) const {
     const unsigned rows = target.channels.count;
-    if (!device.meets(fp16x3::needs_of(kTile))) return kTile / 2;
     const int64_t count = int64_t{groups} * ceil_div(rows, kTile) * (segments.length / kPoints);
-    return rows <= kTile / 2 || 2 * count <= device.sm_count ? kTile / 2 : kTile;
+    return 2 * count <= device.sm_count ? kTile / 2 : tallest_tile(rows, device);
   }
 
   // From a point's own place in its segment to the slot that it reads under that shift.
@@ -287,7 +290,7 @@ struct ChannelCensus {
   PerGroup<Tally> tallies;
   float per_entry;
   Adder adder;
-  float root_of_crowd = sqrtf(adder.neighbours * adder.crowding);
+  float root_of_crowd = sqrtf(adder.neighbours);
   float unspared = 1;  // the share of the loss that segments of zeros leave
 
   ChannelCensus(int64_t groups, int64_t channels, float entries, const Device& device, Arena& arena)
@@ -379,9 +382,10 @@ struct WeightSums {
   }
   static __device__ __forceinline__ float factor(const Line&) { return 1; }
   // Both operands are often sparse, between two ReLUs.
-  static __device__ __forceinline__ float share(const Line& row, const Line& col) {
+  __device__ __forceinline__ float share(const Line& row, const Line& col) const {
     const float loss = share_to_add(row.scale.shrinkage, col.scale.shrinkage);
-    return share_for_rounded(loss * chance_of_loss(row.crowd * col.crowd)) * kUnitRoundoff;
+    return share_for_rounded(loss * chance_of_loss(row.crowd * col.crowd, of_rows.adder)) *
+           kUnitRoundoff;
   }
 
   __device__ __forceinline__ float* results(const TileCorner& at) const {
@@ -425,7 +429,7 @@ struct WeightSums {
         shifts(geometry.shifts()),
         of_output(cut_into_segments(0)),
         of_input(cut_into_segments(geometry.reach())),
-        tile_rows(rows() > kTile / 2 && device.meets(fp16x3::needs_of(kTile)) ? kTile : kTile / 2),
+        tile_rows(tallest_tile(rows(), device)),
         padded_rows(round_up(rows(), tile_rows)),
         padded_channels(round_up(input.channels.count, kRun)),
         cols(shifts.count * padded_channels.value()),

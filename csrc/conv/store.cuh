@@ -50,22 +50,22 @@ struct StagedSums {
     is_careful = __any_sync(~0u, is_careful);
     const unsigned failures =
         product.stores_along_rows()
-            ? store_any<Product, true>(results, product.bounds(), share, is_careful)
+            ? store_any<Product, true>(product, results, product.bounds(), share, is_careful)
         : product.has_plain_rows() && !is_careful
-            ? store_plain_rows<Product>(results, product.bounds(), rows, share)
-            : store_any<Product, false>(results, product.bounds(), share, is_careful);
+            ? store_plain_rows(product, results, product.bounds(), rows, share)
+            : store_any<Product, false>(product, results, product.bounds(), share, is_careful);
     if (failures) atomicAdd(&product.tiles.failures[tile], failures);
   }
 
  private:
   // What to store for one sum. With care, those that float32 would have exactly go to the repair.
   template <class Product>
-  static __device__ __forceinline__ float finish(float scaled, const Line& row, const Line& col,
-                                                 bool exists, bool is_careful, unsigned& failures) {
+  static __device__ __forceinline__ float finish(const Product& product, float scaled,
+                                                 const Line& row, const Line& col, bool exists,
+                                                 bool is_careful, unsigned& failures) {
     if (is_careful) scaled *= Product::factor(col);
     bool passed = is_certified(scaled, row.scale, col.scale);
-    const float sum =
-        unscaled(fmaf(scaled, Product::share(row, col), scaled), row.scale, col.scale);
+    const float sum = unscaled(fmaf(scaled, product.share(row, col), scaled), row.scale, col.scale);
     if (is_careful) passed &= !may_be_inexact(scaled, row.scale, col.scale);
     failures += exists & !passed;
     return passed ? sum + row.bias : __uint_as_float(kFailed);
@@ -74,8 +74,8 @@ struct StagedSums {
   // Lanes take neighbours in memory: rows if kAlongRows, and else columns. Returns this thread's
   // count of failures.
   template <class Product, bool kAlongRows>
-  __device__ __forceinline__ unsigned store_any(float* results, Bounds bounds, Share share,
-                                                bool is_careful) {
+  __device__ __forceinline__ unsigned store_any(const Product& product, float* results,
+                                                Bounds bounds, Share share, bool is_careful) {
     constexpr int kHeld = 2;
     const Line* inner = kAlongRows ? lines.rows : lines.cols;
     const Line* outer = kAlongRows ? lines.cols : lines.rows;
@@ -92,7 +92,7 @@ struct StagedSums {
           const int own = first + 32 * j;
           const float scaled = kAlongRows ? at(own, i) : at(i, own);
           const bool exists = bounds.hold(row.place, col.place);
-          const float result = finish<Product>(scaled, row, col, exists, is_careful, failures);
+          const float result = finish(product, scaled, row, col, exists, is_careful, failures);
           if (exists) results[row.place.offset + col.place.offset] = result;
         }
       }
@@ -102,8 +102,8 @@ struct StagedSums {
 
   // The same along columns, in half the instructions, if the rows have no coordinates.
   template <class Product>
-  __device__ __forceinline__ unsigned store_plain_rows(float* results, Bounds bounds, int rows,
-                                                       Share share) {
+  __device__ __forceinline__ unsigned store_plain_rows(const Product& product, float* results,
+                                                       Bounds bounds, int rows, Share share) {
     constexpr int kHeld = kTile / 32;
     const unsigned lane = threadIdx.x % 32;
     Line cols[kHeld];
@@ -122,7 +122,7 @@ struct StagedSums {
       float values[kHeld];
 #pragma unroll
       for (int j = 0; j < kHeld; ++j) {
-        values[j] = finish<Product>(at(i, lane + 32 * j), row, cols[j], exists[j], false, failures);
+        values[j] = finish(product, at(i, lane + 32 * j), row, cols[j], exists[j], false, failures);
       }
 #pragma unroll
       for (int j = 0; j < kHeld; ++j) {

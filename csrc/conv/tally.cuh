@@ -38,7 +38,7 @@ struct alignas(16) Tally {
   __device__ __forceinline__ float loss(const Adder& adder, float density, float sign) const {
     density = __saturatef(density);
     const float others = adder.neighbours * density * fullness_of(count_fraction_bits(bits));
-    const float chance = chance_of_loss(others, adder.crowding);
+    const float chance = chance_of_loss(others, adder);
     return chance * loss_of(1, adder.followers, density * fabsf(sign), adder);
   }
 

@@ -25,14 +25,10 @@ __device__ __forceinline__ void copy_async(float* to, const float* from, int val
 #endif
 }
 
-// The same for 16 bytes of any kind, all of which exist.
+// The same for 16 bytes of any kind, all of which exist. Only from sm_80 on.
 __device__ __forceinline__ void copy_16_bytes_async(void* to, const void* from) {
-#if __CUDA_ARCH__ >= 800
   const unsigned address = __cvta_generic_to_shared(to);
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address), "l"(from));
-#else
-  *static_cast<uint4*>(to) = *static_cast<const uint4*>(from);
-#endif
 }
 
 // Closes the group of this thread's copies since the last call.

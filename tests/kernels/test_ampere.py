@@ -20,7 +20,7 @@ from tests.kernels import test_symmetry as symmetry
 from tests.kernels.cases import IN_PLACE, Case, check, each_kind, fewest_and_most_slices, in_turn
 from tests.kernels.test_activation import check_activated
 from torch_sgemm._tools import convolution
-from torch_sgemm._tools.products.bias import PROMISED
+from torch_sgemm._tools.products.bias import PROMISED, Family, bias, normal, sparse
 from torch_sgemm._tools.products.families import FAMILIES
 
 each = pytest.mark.parametrize
@@ -145,6 +145,15 @@ def test_several_tiles_of_a_convolution(emulated, gpu, family):
 
 
 @each("case", convolutions.LONG_SUMS, ids=str)
-def test_convolutions_do_not_shrink(ada, case):
+@each("gpu", ["ada", "blackwell from 7.5"])
+def test_convolutions_do_not_shrink(emulated, gpu, case):
     for family in ("normal", "relu"):
-        convolutions.test_results_do_not_shrink(EmulatedConvolution(ada), case, family)
+        convolutions.test_results_do_not_shrink(EmulatedConvolution(emulated(gpu)), case, family)
+
+
+@each("gpu", ["ada", "blackwell from 7.5"])
+@each("density", [0.1, 0.25])
+def test_bias_between_sparse_and_dense(emulated, gpu, density):
+    a, b = Family(sparse(density), normal).operands(256, 256, 256, "cpu")
+    result = next(biases.products(emulated(gpu), "fp16x3", a, b))
+    assert abs(bias(result, a, b)) <= PROMISED["normal"].limit

@@ -29,10 +29,9 @@ struct Losses {
   // A term loses in its own step of the tensor cores, and in those that follow it in its run.
   static float of_sum(int terms, int wgmma_run, const Device& device) {
     const int run = mainloop_of(device) == Mainloop::kWgmma ? wgmma_run : kMmaRun;
-    const bool is_ampere = device.tensor_sums == TensorSums::kAmpere;
-    const int steps = ceil_div(at_most(terms, run), is_ampere ? 8 : 16);
-    constexpr float kLossOfAmpere = 0.46f;  // fewer terms need fewer of a sum's bits
-    return (is_ampere ? kLossOfAmpere : kLossPerTruncation) * kUnitRoundoff * (1 + steps) / 2;
+    const Adder adder = fp16x3::adder_of(device);
+    const int steps = ceil_div(at_most(terms, run), int(adder.step_k()));
+    return (adder.own_loss + adder.later_loss * (steps - 1) / 2) * kUnitRoundoff;
   }
 
   static float along_channels(int size, int wgmma_run, const Device& device) {

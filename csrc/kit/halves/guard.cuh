@@ -14,13 +14,6 @@ namespace sgemm::fp16x3 {
 constexpr float kFloorPerTiny = 8;  // derived in docs/accuracy.md
 constexpr Summation kSummation{4, 8, false};
 
-inline Adder adder_of(const Device& device) {
-  if (device.tensor_sums == TensorSums::kAmpere) return {1, 8, 0.6f, 0.372f, 1.47f, 1 / 5.7f};
-  // Code for sm_75 has only instructions of 8 k, on a later GPU too.
-  if (device.code_capability < 80) return {1, 8, 0.66f, 0.54f, 0.32f, 1 / 6.35f};
-  return {2, 4, kLossPerTruncation, kLossPerTruncation, 0.9f, 1 / 7.7f};
-}
-
 // Eight neighbours along K. Four threads make up a step of a row.
 struct alignas(16) Octet {
   float x[8];

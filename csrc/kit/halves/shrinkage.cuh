@@ -70,10 +70,11 @@ struct DenseRow {
   }
 };
 
-// The chance that a step truncates, if a term shares it with so many of 22 bits.
-__device__ __forceinline__ float chance_of_loss(float others, float crowding = 1) {
-  const float rest = __saturatef(fmaf(others, -crowding, 1));
-  return fmaf(-rest * rest, rest, 1);
+// The chance that a step truncates as a full one does, if a term shares it with so many of 22 bits.
+__device__ __forceinline__ float chance_of_loss(float others, const Adder& adder) {
+  const float rest = __saturatef(fmaf(others, -adder.crowding, 1));
+  const float chance = fmaf(-rest * rest, rest, 1);
+  return fmaf(adder.tail, fmaf(-adder.neighbours, chance, others), chance);
 }
 
 __device__ __forceinline__ int count_fraction_bits(unsigned bits) {
@@ -117,11 +118,10 @@ __device__ __forceinline__ Truncations truncations_of(const Census& census, Summ
 
   const float fullness = fullness_of(fraction_bits);
   const float chance =
-      chance_of_loss((fminf(span, adder.step_k()) - 1) * density * fullness, adder.crowding);
+      chance_of_loss((fminf(span, adder.step_k()) - 1) * density * fullness, adder);
   const float own = !sums.starts_inexact ? chance
-                    : fraction_bits > 0
-                        ? 1
-                        : chance_of_loss((fminf(span, 32) - 1) * density, adder.crowding);
+                    : fraction_bits > 0  ? 1
+                                         : chance_of_loss((fminf(span, 32) - 1) * density, adder);
   return {own, fminf(followers, adder.followers) * chance, counted};
 }
 

@@ -194,14 +194,23 @@ class Mainloop {
   uint32_t b_[kParts][4][4];  // for 8 columns each, high and then low
 };
 
+// Code with wgmma needs neither tile, and code without cp.async only the short one.
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+constexpr int kMostCompiledRows = 0;
+#elif defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr int kMostCompiledRows = kTile / 2;
+#else
+constexpr int kMostCompiledRows = kTile;
+#endif
+
 // job.run(shared memory) takes the block through its tiles.
 template <class Job>
 __global__ void __launch_bounds__(kThreads, 1) tile_kernel(const __grid_constant__ Job job) {
-#ifndef __CUDA_ARCH_FEAT_SM90_ALL
-  let_next_kernel_start();
-  wait_for_previous_kernel();
-  job.run(dynamic_shared<typename Job::Storage>());
-#endif
+  if constexpr (Job::kTileRows <= kMostCompiledRows) {
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+    job.run(dynamic_shared<typename Job::Storage>());
+  }
 }
 
 template <class Job>

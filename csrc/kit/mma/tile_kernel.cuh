@@ -20,6 +20,10 @@
 #include "ptx/registers.cuh"
 #include "runtime/launch.cuh"
 
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#pragma nv_diag_suppress declared_but_not_referenced  // the kernel is empty, so no job is used
+#endif
+
 namespace sgemm::fp16x3 {
 
 constexpr int kConsumers = kTile / 16, kEpilogueWarps = 3;  // for a tile of kTile rows
