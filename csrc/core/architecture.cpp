@@ -44,8 +44,7 @@ Features features_of_code(const Device& device) {
 }  // namespace
 
 bool Device::has(Features wanted) const {
-  const bool knows_sums = tensor_sums == TensorSums::kAmpere || tensor_sums == TensorSums::kHopper;
-  const Features denied = knows_sums ? 0 : kFloat16Mma | kTf32Mma | kWgmma;
+  const Features denied = tensor_sums != TensorSums::kUnknown ? 0 : kFloat16Mma | kTf32Mma | kWgmma;
   return code_capability > 0 && !(wanted & (~features_of_code(*this) | denied));
 }
 
@@ -62,10 +61,7 @@ std::string Device::why_lacks(Features wanted) const {
     return std::string("it needs ") + first->as_needed + ", and this is " + gpu;
   }
   if (code_capability > 0 && !(wanted & ~features_of_code(*this))) {
-    return tensor_sums == TensorSums::kUnprobed
-               ? "the GPU is not probed while a CUDA graph is captured, so make one call before "
-                 "that"
-               : "the tensor cores of " + gpu + " add in a way that its error bound does not cover";
+    return "the tensor cores of " + gpu + " add in a way that its error bound does not cover";
   }
   return "this build has no code for it on " + gpu +
          "; rebuild, in the source folder, with: TORCH_CUDA_ARCH_LIST=" + version +

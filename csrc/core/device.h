@@ -9,7 +9,6 @@ namespace sgemm {
 
 // How an instruction of the tensor cores adds its products; docs/accuracy.md has both models.
 enum class TensorSums {
-  kUnprobed,
   kUnknown,
   kAmpere,  // also Turing's and Ada's: 8 float16 products in a step, with 24 fraction bits
   kHopper,  // also Blackwell's: 16 of them, with 25
@@ -29,7 +28,7 @@ struct Device {
   double fma_flops = 0;      // float32 peak on CUDA cores, FLOP/s
   double tensor_ratio = 0;   // TF32 peak, or half the float16 peak, over fma_flops
   double float64_ratio = 0;  // the float64 peak on CUDA cores, over fma_flops
-  TensorSums tensor_sums = TensorSums::kUnprobed;
+  TensorSums tensor_sums = TensorSums::kUnknown;
   double bytes_per_second = 0;
   int cluster_blocks = 1;  // the largest cluster that can launch
   int withheld_sms = 0;    // of sm_count, those that the stream's context may not use
@@ -37,7 +36,7 @@ struct Device {
   const Architecture& architecture() const { return architecture_of(capability); }
 
   // These ask about the code that it loads, which may use less than the GPU could. Tensor cores
-  // count only once it is known how they add.
+  // count only if it is known how they add.
   bool has(Features wanted) const;
   bool meets(const Needs& needs) const {
     return has(needs.features) && needs.shared_bytes <= shared_per_block;

@@ -60,9 +60,7 @@ bool is_better(const Plan& a, const Plan& b) {
 }
 
 // "invariant" needs one arithmetic and one order of K whatever M is, so it gets one kernel.
-// Which one is not known before the GPU is probed.
 const Kernel* invariant_kernel(const Device& device) {
-  if (device.tensor_sums == TensorSums::kUnprobed) return nullptr;
   const Kernel* fastest = nullptr;
   for (const Kernel& kernel : kernel_table()) {
     if (!kernel.keeps_order || !may_pay(kernel.arithmetic, device) || !is_usable(kernel, device))
@@ -277,9 +275,6 @@ Plan plan(const Request& request, const Device& device) {
   const Choice choice = request.choice;
   const Kernel& kernel = choice.kernel ? *choice.kernel : kernel_table().front();
   std::string reason = why_unusable(kernel, device);
-  if (reason.empty() && device.tensor_sums == TensorSums::kUnprobed) {
-    reason = device.why_lacks(kFloat16Mma);
-  }
   if (reason.empty()) reason = "it needs more shared memory or workspace than there is";
   throw std::runtime_error(
       (choice.kernel ? "kernel '" + std::string(kernel.name) + "'" : "a product") +

@@ -20,8 +20,8 @@ struct TensorReading {
   float clocks;  // from one of a warp's instructions to its next, at best
 };
 
-// Waits for one small kernel, in a stream of its own. The device must be the current one, and its
-// code must have mma.sync.
+// Waits for one small kernel, in a stream of its own, and so outside any graph that is being
+// captured. The device must be the current one, and its code must have mma.sync.
 TensorReading probe_tensor_cores(const Device& device);
 
 inline TensorSums tensor_sums_of(const SumsReading& x, const Device& device) {

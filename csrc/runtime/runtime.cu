@@ -67,25 +67,13 @@ Device query_device(int index) {
   return device;
 }
 
-// The default stream gives an error while a stream that it would wait for is captured.
-bool is_captured(void* stream) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  const cudaError_t error = cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status);
-  if (error) cudaGetLastError();
-  return error || status != cudaStreamCaptureStatusNone;
-}
-
-// Work for a captured stream never waits for the GPU, so it leaves the device unprobed.
-void probe_once(Device& device, void* stream) {
-  if (device.tensor_sums != TensorSums::kUnprobed) return;
-  if (!(architecture_of(device.code_capability).features & kFloat16Mma)) {
-    device.tensor_sums = TensorSums::kUnknown;
-  } else if (!is_captured(stream)) {
-    TensorReading reading;
-    report_launches([&] { reading = probe_tensor_cores(device); });  // it is no part of a call
-    device.tensor_ratio = tensor_ratio_of(reading.clocks, device.architecture());
-    device.tensor_sums = tensor_sums_of(reading.sums, device);
-  }
+Device probed(Device device) {
+  if (!(architecture_of(device.code_capability).features & kFloat16Mma)) return device;
+  TensorReading reading;
+  report_launches([&] { reading = probe_tensor_cores(device); });  // it is no part of a call
+  device.tensor_ratio = tensor_ratio_of(reading.clocks, device.architecture());
+  device.tensor_sums = tensor_sums_of(reading.sums, device);
+  return device;
 }
 
 // Over 48 KB a kernel must opt in, once on each device.
@@ -209,18 +197,16 @@ const Device& device_facts(int index, void* stream) {
   static std::map<std::remove_const_t<decltype(place)>, const Device*> by_place;
   static std::map<int, Device> gpus;
   // Plans are remembered by a Device's address, so places with the same facts share one.
-  static std::map<std::tuple<int, int, int, TensorSums>, Device> shared;
+  static std::map<std::tuple<int, int, int>, Device> shared;
 
   const std::lock_guard<std::mutex> lock(mutex);
   const Device*& facts = by_place[place];
-  if (!facts || facts->tensor_sums == TensorSums::kUnprobed) {
-    if (!gpus.count(index)) gpus.emplace(index, query_device(index));
-    probe_once(gpus.at(index), stream);
+  if (!facts) {
+    if (!gpus.count(index)) gpus.emplace(index, probed(query_device(index)));
     Device device = gpus.at(index);
     device.cluster_blocks = largest_cluster(device, stream);
     device.withheld_sms = withheld_sms(device, stream);
-    const std::tuple differences{index, device.cluster_blocks, device.withheld_sms,
-                                 device.tensor_sums};
+    const std::tuple differences{index, device.cluster_blocks, device.withheld_sms};
     facts = &shared.try_emplace(differences, device).first->second;
   }
   return *facts;

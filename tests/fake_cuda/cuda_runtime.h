@@ -23,8 +23,7 @@ struct Script {
   int shared_limit;     // the last one that was set
   int missing_clocks;   // a bit for each cudaDeviceAttr that reads 0
   int capability;
-  int capture;  // of the stream: its status, or if negative, the error that asking gives
-  int probes;   // so far
+  int probes;                                      // so far
   int fraction_bits, step, truncates, mma_clocks;  // what the probe reads
 };
 extern "C" Script script;
@@ -44,7 +43,6 @@ enum cudaDeviceAttr {
   cudaDevAttrMemoryClockRate,
   cudaDevAttrSingleToDoublePrecisionPerfRatio
 };
-enum cudaStreamCaptureStatus : int { cudaStreamCaptureStatusNone };
 enum {
   cudaEnableDefault,
   cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -104,12 +102,6 @@ inline cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(...) { return a
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
   const int usual = which == cudaDevAttrSingleToDoublePrecisionPerfRatio ? 64 : 2'000'000;
   *value = script.missing_clocks >> which & 1 ? 0 : usual;
-  return answer();
-}
-
-inline cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  if (script.capture < 0) return answer(-script.capture);
-  *status = static_cast<cudaStreamCaptureStatus>(script.capture);
   return answer();
 }
 

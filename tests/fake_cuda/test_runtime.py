@@ -18,7 +18,7 @@ NO_CODE_ERRORS = {
     "JIT disabled": 223,
 }
 NO_CONTEXT, PRIMARY, GREEN = range(3)
-UNPROBED, UNKNOWN, AMPERE, HOPPER = range(4)
+UNKNOWN, AMPERE, HOPPER = range(3)
 
 
 class Script(ctypes.Structure):
@@ -26,7 +26,7 @@ class Script(ctypes.Structure):
         (name, ctypes.c_int)
         for name in (
             *("loading_error", "attribute_error", "last_error", "context", "largest_cluster"),
-            *("shared_limit", "missing_clocks", "capability", "capture", "probes"),
+            *("shared_limit", "missing_clocks", "capability", "probes"),
             *("fraction_bits", "step", "truncates", "mma_clocks"),
         )
     )
@@ -197,10 +197,7 @@ def test_a_gpu_without_mma_sync_is_not_probed(runtime):
     assert (runtime.tensor_cores(), runtime.script.probes) == ((0, UNKNOWN), 0)
 
 
-@pytest.mark.parametrize("capture", [1, -906], ids=["this stream", "one that it would wait for"])
-def test_the_probe_runs_once_and_never_for_a_captured_stream(runtime, capture):
-    runtime.set(capture=capture)
-    assert (runtime.tensor_cores()[1], runtime.script.probes) == (UNPROBED, 0)
-    for now in ({"capture": 0}, {"capture": capture}, {"context": GREEN}):
-        runtime.set(**now)
+def test_the_probe_runs_once_for_all_contexts(runtime):
+    for context in (PRIMARY, PRIMARY, GREEN):
+        runtime.set(context=context)
         assert (runtime.tensor_cores()[1], runtime.script.probes) == (HOPPER, 1)

@@ -123,22 +123,11 @@ def test_a_geforce_card_leaves_even_large_calls_to_torch(op):
     assert "1 left to torch" in report and TAKEN not in report
 
 
-@needs_kernels
-@pytest.mark.parametrize("op", CALLS)
-def test_a_gpu_that_is_not_probed_leaves_every_call_to_torch(op):
-    call, _, small = CALLS[op]
-    report = report_of(invented_hopper(tensor_sums="unprobed"), lambda: call(small))
-    assert "graph was captured" in report and TAKEN not in report
-
-
-@pytest.mark.parametrize(
-    ("sums", "reason"), [("unknown", "add in a way"), ("unprobed", "make one call before")]
-)
-def test_tensor_cores_stay_off_until_their_sums_are_known(sums, reason):
-    device = invented_hopper(tensor_sums=sums)
+def test_tensor_cores_stay_off_if_their_sums_are_unknown():
+    device = invented_hopper(tensor_sums="unknown")
     assert plan(HUGE, device).kernel.name == "large"
-    for kernel in ["fp16x3", "tf32x3", *["invariant"] * (sums == "unprobed")]:
-        with pytest.raises(RuntimeError, match=reason):
+    for kernel in ["fp16x3", "tf32x3"]:
+        with pytest.raises(RuntimeError, match="add in a way"):
             plan(HUGE, device, kernel)
     assert all(plans.obstacles(device, under_enable=True).values())
 

@@ -59,23 +59,18 @@ def test_it_disturbs_no_capture_stream_or_allocator():
 
 
 @pytest.mark.gpu
-def test_a_capture_before_the_probe_gets_no_tensor_cores():
-    run_python("""
-        import pytest, torch, torch_sgemm
+@pytest.mark.parametrize("kernel", ["auto", "invariant", "fp16x3"])
+def test_the_first_call_may_be_captured(kernel):
+    run_python(f"""
+        import torch, torch_sgemm
 
-        x, graph = torch.ones(2, 2048, 2048, device="cuda"), torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream()
-        with torch.cuda.stream(stream):
-            x[0] @ x[1]  # cuBLAS cannot start in a capture
-        with torch_sgemm.enable() as counts, torch.cuda.graph(graph, stream=stream):
-            results = x[0] @ x[1], torch_sgemm.mm(*x)
-            assert torch_sgemm.explain(*x).kernel == "large"
-            with pytest.raises(RuntimeError, match="make one call before"):
-                torch_sgemm.mm(*x, kernel="invariant")
+        x, graph = torch.randn(2, 2048, 2048, device="cuda"), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            captured = torch_sgemm.mm(*x, kernel="{kernel}")
+        x.normal_()
         graph.replay()
-        assert all(result.eq(2048).all() for result in results)
-        assert counts.taken == 0 and "graph was captured" in counts.report()
-        assert torch_sgemm.mm(*x, kernel="fp16x3").eq(2048).all()
+        assert torch.equal(captured, torch_sgemm.mm(*x, kernel="{kernel}"))
+        assert (captured - x[0].double() @ x[1].double()).abs().max() < 2e-3
     """)
 
 

@@ -76,7 +76,7 @@ def adjusted(**changes):
 def gpu_under_test(shared_kib=None):
     """The GPU, on which enable() takes every product as on Hopper. With `shared_kib`, it has only
     that much shared memory for a block, and a launch that asks for more fails."""
-    facts = device_facts()  # which probes it, before a test can capture a graph
+    facts = device_facts()
     if shared_kib and facts.has_wgmma:
         raise SystemExit("--shared-kib needs a build for an older GPU, such as 8.0+PTX")
     changes = {"shared_bytes": shared_kib << 10} if shared_kib else {}

@@ -123,7 +123,7 @@ Context Backend::context(c10::Device device) const {
 
 const Device& Backend::facts(c10::Device device) const {
   thread_local const Device* last = nullptr;
-  if (!last || last->index != device.index() || last->tensor_sums == TensorSums::kUnprobed) {
+  if (!last || last->index != device.index()) {
     // A fake tensor's GPU need not exist.
     if (std::max<int>(device.index(), 0) >= c10::cuda::device_count()) return without_code;
     const c10::cuda::CUDAGuard guard(device);

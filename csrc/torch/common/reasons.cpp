@@ -50,7 +50,6 @@ Reason judge_code(c10::Device device) {
 
 Reason judge_gpu(const Device& facts, const Needs& needs) {
   if (facts.code_capability == 0) return kNoCode;
-  if (facts.tensor_sums == TensorSums::kUnprobed) return kUnprobed;
   if (facts.meets(needs)) return kTaken;
   const bool has_mma = architecture_of(facts.code_capability).features & kFloat16Mma;
   return has_mma && facts.tensor_sums == TensorSums::kUnknown ? kUnknownSums : kOtherGpu;

@@ -20,8 +20,6 @@ constexpr Reason kNeedsAuto = "only kernel='auto' takes this op";
 constexpr Reason kNotFloat32 = "the dtype is not float32";
 constexpr Reason kOtherGpu = "the kernels need a newer GPU, or a build for one";
 constexpr Reason kSlowTensorCores = "the GPU has no tensor cores that beat float32 FMA";
-constexpr Reason kUnprobed =
-    "a CUDA graph was captured before the first call that could probe the GPU";
 constexpr Reason kEmptyOrHuge = "a size is 0, or 2^31 or more";
 constexpr Reason kSmall = "torch is faster at these sizes";
 constexpr Reason kNoWorkspace = "there is no memory for the workspace";
@@ -36,7 +34,7 @@ bool user_allows_tf32();
 Reason judge_tf32();
 Reason judge_code(c10::Device device);
 
-// kTaken if the GPU is probed, and meets these needs.
+// kTaken if the GPU has code, and meets these needs.
 Reason judge_gpu(const Device& facts, const Needs& needs = {});
 
 // For a call that lost its contest. `reason` is the op's own, which holds where that was measured.

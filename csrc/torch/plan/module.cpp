@@ -35,7 +35,7 @@ ViewTuple view_of(const Problem& problem) {
 }
 
 // In the order of TensorSums.
-constexpr std::array<std::string_view, 4> kNamesOfSums{"unprobed", "unknown", "Ampere", "Hopper"};
+constexpr std::array<std::string_view, 3> kNamesOfSums{"unknown", "Ampere", "Hopper"};
 
 // Without a name for its sums, it adds as GPUs of that capability are known to.
 Device invented(std::string name, int index, int capability, int code_capability, bool has_wgmma,
