@@ -3,10 +3,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <atomic>
 #include <cstdio>
 #include <cstdlib>
-#include <thread>
 
 #include "torch/common/backend.h"
 #include "torch/common/enable.h"
@@ -14,6 +12,7 @@
 #include "torch/common/sample.h"
 #include "torch/common/timeline.h"
 #include "torch/common/torch_private.h"
+#include "torch/pause.h"
 #include "torch/plan/module.h"
 #include "torch/products/frozen.h"
 #include "torch/products/launch.h"
@@ -43,57 +42,6 @@ void without_gil(c10::function_ref<void()> wait) {
   std::optional<py::gil_scoped_release> released;
   if (PyGILState_Check()) released.emplace();
   wait();
-}
-
-static void bind_gpus(py::module_& module) {
-  // That GPU must be the current one.
-  module.def(
-      "device_facts",
-      [](c10::DeviceIndex index) { return &backend().context({c10::kCUDA, index}).device; },
-      py::return_value_policy::reference);
-  // For each op of the tooling: None if our kernels run it there, and otherwise why not.
-  module.def("obstacles", [](const Device& facts, bool under_enable) {
-    const auto unless = [](Reason reason, bool pays) {
-      return reason ? reason : pays ? kTaken : kSlowTensorCores;
-    };
-    const bool is_fast = has_fast_tensor_cores(facts), may_be_slow = !under_enable;
-    return std::map<std::string, Reason>{
-        {"products", may_be_slow || takes_every_product(facts)
-                         ? judge_gpu(facts)
-                         : unless(judge_gpu(facts, {kFloat16Mma}), is_fast)},
-        {"grouped", unless(judge_gpu(facts, {kTf32Mma}), runs_groups(facts))},
-        {"attention", judge_gpu(facts, attention::kNeedsOfTiled)},
-        {"convolutions", unless(judge_gpu(facts, conv::kNeeds), is_fast || may_be_slow)},
-        {"solvers", unless(judge_gpu(facts, linalg::kNeeds), is_fast)}};
-  });
-}
-
-// Holds the main thread between two bytecodes, where neither it nor its backward pass is in a CUDA
-// call. This is no Python callback, which would swallow Ctrl-C, and which Dynamo would trace.
-static void bind_pause(py::module_& module) {
-  static std::atomic<bool> is_queued, is_wanted, is_paused, may_capture;
-  module.def("ask_for_pause", [](bool on_gpu) {
-    is_wanted = true, may_capture = on_gpu;
-    const auto pause = [](void*) {
-      is_queued = false;
-      try {
-        if (!is_wanted || (may_capture && is_being_captured(c10::kCUDA))) return 0;
-      } catch (const c10::Error&) {
-        return 0;
-      }
-      const py::gil_scoped_release released;
-      constexpr int kMostMilliseconds = 5000;  // in case it holds a lock that the asker needs
-      is_paused = true;
-      for (int waited = 0; is_wanted && waited < kMostMilliseconds; ++waited) {
-        std::this_thread::sleep_for(std::chrono::milliseconds(1));
-      }
-      is_paused = false;
-      return 0;
-    };
-    if (!is_paused && !is_queued) is_queued = Py_AddPendingCall(pause, nullptr) == 0;
-    return is_paused.load();
-  });
-  module.def("end_pause", [] { is_wanted = false; });
 }
 
 PYBIND11_MODULE(_C, module) {
@@ -141,7 +89,13 @@ PYBIND11_MODULE(_C, module) {
     return can_run(linalg::kNeeds, c10::Device(device));
   });
   module.def("may_take_solver", &may_take_solver);
-  bind_gpus(module);
+
+  // That GPU must be the current one.
+  module.def(
+      "device_facts",
+      [](c10::DeviceIndex index) { return &backend().context({c10::kCUDA, index}).device; },
+      py::return_value_policy::reference);
+  module.def("obstacles", &obstacles);
 }
 
 }  // namespace sgemm

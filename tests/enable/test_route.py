@@ -159,6 +159,6 @@ def test_torchs_private_names_stand_in_one_file_for_each_language():
         r"\bautograd::|dynamo::|at::native|c10::impl|at::(_ops::)?_(?!ops)|(\.|->)(_|unsafe)\w+\("
     )
     in_python = r"\btorch(?!\.ops\.sgemm)(\.\w+)*\._[A-Za-z]"
-    for pattern, paths in [(in_cpp, "csrc/torch/*/*"), (in_python, "torch_sgemm/*.py")]:
+    for pattern, paths in [(in_cpp, "csrc/torch/*/*"), (in_python, "torch_sgemm/**/*.py")]:
         users = {path.stem for path in root.glob(paths) if re.search(pattern, path.read_text())}
         assert {stem.lstrip("_") for stem in users} == {"torch_private"}

@@ -4,7 +4,9 @@ import dataclasses
 import itertools
 import math
 import random
+import re
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,7 +22,7 @@ from torch_sgemm import compare, enable, is_enabled
 from torch_sgemm._extension import _C
 from torch_sgemm._tools.observe import compare as comparing
 from torch_sgemm._tools.observe import profiler
-from torch_sgemm._tools.observe.profile import Kernel, Profile
+from torch_sgemm._tools.observe.profile import _ADVICE, Kernel, Profile
 
 pytestmark = pytest.mark.usefixtures("switch")
 ADD = "void at::native::vectorized_elementwise_kernel<4>"
@@ -187,6 +189,12 @@ def test_a_kernel_belongs_to_the_op_that_its_thread_was_in_at_its_launch():
     events.append(event(DeviceType.CUDA, "unfinished", 0, 0, 0))
     ops = [kernel.op for kernel in profiler.kernels_with_ops(events, marks)]
     assert ops == ["mm", "mm", "aten::sin", "", "", ""]
+
+
+def test_each_piece_of_advice_is_for_a_reason_that_the_binding_gives():
+    sources = Path(__file__).parents[2].glob("csrc/torch/*/*")
+    reasons = re.findall(r'Reason k\w+ =\s+"(.*)"', "".join(map(Path.read_text, sources)))
+    assert [words for words in _ADVICE if not any(words in x for x in reasons)] == []
 
 
 def test_the_table_and_its_advice():

@@ -213,6 +213,12 @@ Contest contest(const Problem& p, bool torch_fuses, const Device& device) {
   const auto against_torch = [&](const Estimate& ours, Margin margin) {
     Contest contest{Op::kAttention, ours, torch_fuses ? fused(t) : unfused(t, true), margin};
     if (!device.meets(needs_of(p, device))) contest.verdict = false;
+    if (mainloop_of(device) == Mainloop::kMmaSync && margin == kOfWideTiles) {
+      // Hostile values take forward up to 3.5 times as long, and may take 2.5 times torch's time.
+      // The margin covers the other passes, but not the widest heads, whose gains are overrated
+      // by 1.4.
+      contest.least_margin = t.padded > 128 ? 2 : t.both ? 1 : 3.5 / 2.5;
+    }
     return contest;
   };
   switch (variant_for(p, device)) {
@@ -226,14 +232,7 @@ Contest contest(const Problem& p, bool torch_fuses, const Device& device) {
 }
 
 bool beats_torch(const Problem& p, bool torch_fuses, const Device& device) {
-  const Contest times = contest(p, torch_fuses, device);
-  if (mainloop_of(device) == Mainloop::kMmaSync && times.margin == kOfWideTiles) {
-    // Hostile values take forward up to 3.5 times as long, and may take 2.5 times torch's time. The
-    // margin covers the other passes, but not the widest heads, whose gains are overrated by 1.4.
-    const double least_gain = padded_size(p) > 128 ? 2 : p.kept_log_sums ? 1 : 3.5 / 2.5;
-    if (times.torchs.seconds(device) < least_gain * times.ours.seconds(device)) return false;
-  }
-  return times.is_won(device);
+  return contest(p, torch_fuses, device).is_won(device);
 }
 
 bool is_faster_unfused(const Problem& p, const Device& device) {

@@ -21,7 +21,7 @@ const Model& thresholds_of(Op op) {
 
 bool Contest::is_won(const Device& device) const {
   if (verdict) return *verdict;
-  const double least = is_measured(op, device) ? 0 : clear_margin;
+  const double least = std::max(is_measured(op, device) ? 0 : clear_margin, least_margin);
   return torchs.seconds(device) >
          std::max(thresholds_of(op).weights(device)[margin], least) * ours.seconds(device);
 }

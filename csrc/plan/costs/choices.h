@@ -49,6 +49,7 @@ struct Contest {
   int margin = 0;                      // which of the op's
   std::optional<bool> verdict = {};    // of a rule, where the estimates do not apply
   double clear_margin = kClearMargin;  // the least, where the choice was never measured
+  double least_margin = 0;             // on any GPU, so that the worst case stays within its limit
 
   bool is_won(const Device& device) const;
 };

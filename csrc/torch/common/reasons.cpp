@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdlib>
 
+#include "plan/grouped.h"
 #include "torch/common/backend.h"
 #include "torch/common/enable.h"
 #include "torch/common/torch_private.h"
@@ -12,6 +13,7 @@ namespace {
 
 constexpr Reason kUnknownSums = "the GPU's tensor cores add in a way that our bounds do not cover";
 constexpr Reason kNoClearWin = "on this GPU only clear wins are taken, and none is predicted";
+constexpr Reason kNoTiles = "all but decoding and short heads need another GPU, or a build for one";
 
 }  // namespace
 
@@ -65,6 +67,20 @@ Reason judge_product(const Device& facts, c10::function_ref<bool()> is_clear_win
   }
   if (const Reason reason = judge_gpu(facts, {kFloat16Mma})) return reason;
   return has_fast_tensor_cores(facts) ? kNoClearWin : kSlowTensorCores;
+}
+
+std::map<std::string, Reason> obstacles(const Device& facts, bool under_enable) {
+  const auto unless = [](Reason reason, bool holds, Reason other = kSlowTensorCores) {
+    return reason ? reason : holds ? kTaken : other;
+  };
+  const bool is_fast = has_fast_tensor_cores(facts), may_be_slow = !under_enable;
+  return {{"products", may_be_slow || takes_every_product(facts)
+                           ? judge_gpu(facts)
+                           : unless(judge_gpu(facts, {kFloat16Mma}), is_fast)},
+          {"grouped", unless(judge_gpu(facts, {kTf32Mma}), runs_groups(facts))},
+          {"attention", unless(judge_gpu(facts), facts.meets(attention::kNeedsOfTiled), kNoTiles)},
+          {"convolutions", unless(judge_gpu(facts, conv::kNeeds), is_fast || may_be_slow)},
+          {"solvers", unless(judge_gpu(facts, linalg::kNeeds), is_fast)}};
 }
 
 }  // namespace sgemm

@@ -5,6 +5,8 @@
 #include <c10/core/Device.h>
 #include <c10/util/FunctionRef.h>
 
+#include <map>
+
 #include "plan/costs/choices.h"
 
 namespace sgemm {
@@ -42,5 +44,8 @@ Reason why_lost(Op op, const Device& facts, Reason reason = kSmall);
 
 // Of real products. It asks for the estimate only on a GPU that does not take them all.
 Reason judge_product(const Device& facts, c10::function_ref<bool()> is_clear_win);
+
+// For each op of the tooling, kTaken if our kernels run it there.
+std::map<std::string, Reason> obstacles(const Device& facts, bool under_enable);
 
 }  // namespace sgemm

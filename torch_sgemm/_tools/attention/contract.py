@@ -112,16 +112,19 @@ class Exact:
 
 
 class Contract(OpContract):
-    """What the contract allows for these inputs. Figures have names such as "dK channel"."""
+    """What the contract allows for these inputs. Figures have names such as "dK channel".
 
-    def __init__(self, inputs: Inputs) -> None:
+    `torchs` are the outputs of its math and fused backends, for a caller that needs them too.
+    """
+
+    def __init__(self, inputs: Inputs, torchs: list[Outputs] | None = None) -> None:
         sizes = term_sizes(inputs)
         self._exact = {
             name: Exact(name, values, sizes[name], has_few_scores(inputs))
             for name, values in math_backend(inputs, torch.float64).items()
         }
         self._is_masked = is_masked(inputs)
-        torchs = [math_backend(inputs, torch.float32), fused_backend(inputs)]
+        torchs = torchs or [math_backend(inputs, torch.float32), fused_backend(inputs)]
         self._limits = {name: exact.limits(torchs) for name, exact in self._exact.items()}
 
     def shares(self, outputs: Outputs) -> dict[str, float]:

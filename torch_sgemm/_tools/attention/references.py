@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from torch_sgemm._torch_private import attention_math
+
 from ..products.accuracy import torch_precision
 from ..protocol import Outputs
 from .inputs import Inputs, repeat_heads, with_four_dimensions
@@ -79,7 +81,7 @@ def _math(
     key, value = (repeat_heads(x, query.shape[1]) for x in (key, value))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Dropout mask should only be used for testing")
-        return torch._scaled_dot_product_attention_math(
+        return attention_math(
             query, key, value, mask, part.dropout_p, dropout_mask=part.kept, scale=part.scale
         )
 

@@ -81,9 +81,7 @@ def _print_prospects(facts: plans.Device) -> None:
             facts
         )
         has_unfitted |= not is_fitted
-        if op == "attention" and obstacles[op] and facts.code_capability:
-            table.add(op, "only decoding and short heads, where they are predicted to win")
-        elif why := obstacles[op]:
+        if why := obstacles[op]:
             table.add(op, f"left to torch, because {why}")
         elif is_product and _C.takes_every_product(facts):
             table.add(op, "taken")

@@ -18,6 +18,7 @@ import torch
 from torch.autograd import DeviceType
 
 from torch_sgemm._extension import _C
+from torch_sgemm._torch_private import GpuTracer
 
 from ..timing import wait_for_gpus
 from .profile import Kernel, Profile
@@ -28,9 +29,6 @@ _REST = 25  # times as long as the summing, which holds the program up
 _LONGEST_WAIT = 5.0  # for the GPU, at the very end
 _PATIENCE = 60.0  # for the main thread at the end of a window, unless other threads overfill it
 
-# Its public profilers tell compiled code to mark its kernels, which would look like ops.
-_torchs: Any = torch.autograd.profiler
-
 
 class Profiler:
     """Without a GPU, it times the ops themselves. `scale` lets a window hold more events."""
@@ -40,16 +38,14 @@ class Profiler:
         self._on_gpu, self._most_events = on_gpu, scale * _MOST_EVENTS
         self._is_tracing, self._has_ended = threading.Event(), threading.Event()
         self._thread: threading.Thread | None = None
-        # A process can have only one trace at a time, so this one ends when another begins.
-        self._prepare, _torchs._prepare_profiler = _torchs._prepare_profiler, self._give_way
+        self._tracer = GpuTracer(self._give_way)
 
-    def _give_way(self, *arguments: Any, **keywords: Any) -> None:
+    def _give_way(self) -> None:
         self.stop()
         self.profile.note = "it ended when the program began a profile of its own"
-        self._prepare(*arguments, **keywords)
 
     def start(self) -> None:
-        if _torchs._is_profiler_enabled:
+        if self._tracer.is_another_running():
             self.profile.note = "another profiler is running"
         elif not self._has_ended.is_set():
             with self._noting_failure():
@@ -71,8 +67,7 @@ class Profiler:
         self._has_ended.set()
         if self._thread and is_running:
             self._thread.join()
-        if _torchs._prepare_profiler == self._give_way:
-            _torchs._prepare_profiler = self._prepare
+        self._tracer.close()
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:
@@ -98,16 +93,14 @@ class Profiler:
 
     def _begin_trace(self) -> None:
         if self._on_gpu:
-            trace = _torchs.profile(use_cpu=False, use_device="cuda", use_kineto=True)
-            self._prepare(trace.config(), trace.kineto_activities)
-            _torchs._enable_profiler(trace.config(), trace.kineto_activities)
+            self._tracer.begin()
         _C.start_timeline()
 
     def _end_trace(self) -> list[Kernel]:
         marks = _C.stop_timeline()
         if not self._on_gpu:
             return list(_ops_on_cpu(marks))
-        return list(kernels_with_ops(_torchs._disable_profiler().events(), marks))
+        return list(kernels_with_ops(self._tracer.end(), marks))
 
     def _run(self) -> None:
         length, traced, rested, began = _LONGEST_WINDOW, 0.0, 0.0, time.monotonic()

@@ -15,9 +15,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from torch_sgemm._torch_private import fill_as_attentions_dropout
+
 from .. import attention, convolution
 from ..attention.references import fused_backend, math_backend
 from ..convolution.geometry import Geometry
+from ..convolution.settings import cudnn_benchmark
 from ..grouped.inputs import each_group
 from ..linalg import decompositions, solvers
 from ..products.accuracy import UNIT_ROUNDOFF, Reference
@@ -203,7 +206,7 @@ def _kept(seed: int, offset: int, first_head: int, scores: Tensor, dropout_p: fl
     """torch's own mask for these heads. It is one stream of numbers, whatever its shape."""
     numbers = scores.new_empty((math.ceil(scores.numel() / 2**16), 1, 2**8, 2**8))
     offset += first_head * scores[0, 0].numel()
-    torch.ops.aten._fill_mem_eff_dropout_mask_(numbers, dropout_p, seed, offset)
+    fill_as_attentions_dropout(numbers, dropout_p, seed, offset)
     return numbers.flatten()[: scores.numel()].view(scores.shape) > dropout_p
 
 
@@ -248,11 +251,10 @@ def _attention(call: RealCall) -> Iterator[Figures]:
         inputs = inputs.but(
             kept=_kept(int(seed), int(offset), first_head, part["scores"], dropout_p)
         )
-    contract = attention.Contract(inputs)
+    plain, fused = math_backend(inputs, torch.float32), fused_backend(inputs)
+    contract = attention.Contract(inputs, [plain, fused])
     ours = {name: y for name, y in part.items() if name == "result" or name[0] == "d"}
-    torchs = fused_backend(inputs)
-    if not ours.keys() <= torchs.keys():
-        torchs = math_backend(inputs, torch.float32)
+    torchs = fused if ours.keys() <= fused.keys() else plain
     if is_backward:
         sides = ours.pop("result"), torchs["result"]
         error, torch_error = (contract.normwise_errors({"result": y})["result"] for y in sides)
@@ -289,11 +291,8 @@ def _convolution(call: RealCall) -> Iterator[Figures]:
     geometry = Geometry(batch, channels, outputs, tuple(size), tuple(weight.shape[2:]), **options)
     inputs = convolution.Inputs(geometry, **part)
     # This thread has its own plans of cuDNN's, and a search for one would fill the GPU.
-    searches, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
-    try:
+    with cudnn_benchmark(False):
         torchs = inputs.run(functional)
-    finally:
-        torch.backends.cudnn.benchmark = searches
     yield _figures(convolution.Contract(inputs), {name: ours}, torchs)
 
 
