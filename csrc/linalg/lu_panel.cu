@@ -21,6 +21,7 @@ struct alignas(16) Offer {
   int row;  // where it really is
 };
 constexpr int kOfferFloats = sizeof(Offer) / sizeof(float);
+static_assert(kOfferFloats <= Exchange::kMostFloats);
 
 struct Storage {
   Claim of_warp[kLuBlockRows / kSide];
@@ -40,6 +41,7 @@ __device__ __forceinline__ const Offer& best_of(const Offer* offers, int count) 
   if (count == 1) return offers[0];
   Claim own = {};
   int index = 0;
+#pragma unroll 1
   for (int i = lane_index(); i < count; i += kSide) {
     if (const Claim claim = offers[i].claim; beats(claim, own)) own = claim, index = i;
   }
@@ -72,9 +74,9 @@ __global__ void __launch_bounds__(kLuBlockRows) factor_lu_panel(LuPanel p, Team 
 
   wait_for_previous_kernel();
   let_next_kernel_start();
-  float entries[kLuPanel];
-#pragma unroll
-  for (int j = 0; j < kLuPanel; ++j) entries[j] = is_candidate && j < cols ? panel(row, j) : 0;
+  float entries[kLuPanel] = {};
+  along_row<kLuPanel>(panel.from(0, row, 0), is_candidate ? cols : 0,
+                      [&](int j, float entry) { entries[j] = entry; });
 
   for (int k = 0; k < cols; ++k) {
     const int left = cols - k;
@@ -112,7 +114,10 @@ __global__ void __launch_bounds__(kLuBlockRows) factor_lu_panel(LuPanel p, Team 
 
     if (is_candidate) panel(row, k) = multiplier;
     if (chosen.row / kSide == row / kSide) {
-      for (int j = lane; j < left; j += kSide) panel(chosen.row, k + j) = chosen.entries[j];
+#pragma unroll
+      for (int j = 0; j < kLuPanel; j += kSide) {
+        if (j + lane < left) panel(chosen.row, k + j + lane) = chosen.entries[j + lane];
+      }
       if (lane == 0) pivots[k] = p.first + from + 1;
     }
     if (pivot == 0 && first_zero == 0) first_zero = p.first + k + 1;

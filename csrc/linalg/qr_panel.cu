@@ -91,26 +91,16 @@ __device__ __forceinline__ Reflector reflector_of(float alpha, float squares) {
   return {beta, (beta - alpha) / beta, 1 / (alpha - beta)};
 }
 
-// Calls visit(j, entry) for a row's first entries. Stepping leaves the compiler no addresses to
-// keep.
-template <class Visit>
-__device__ __forceinline__ void along_row(Output row, int count, Visit visit) {
-#pragma unroll
-  for (int j = 0; j < kSide; ++j, row.data += row.col_stride) {
-    if (j < count) visit(j, *row.data);
-  }
-}
-
 // What lies above the panel is final.
 __device__ __forceinline__ void move_to_r(const QrPanel& p, const Team& team) {
   const int threads = team.blocks * blockDim.x;
   for (int row = team.rank() * blockDim.x + threadIdx.x; row < p.first; row += threads) {
     const Output from = p.matrix.from(team.matrix(), row, p.first);
     Run values;
-    along_row(from, p.cols, [&](int j, float& entry) { values[j] = entry; });
-    along_row(p.r.from(team.matrix(), row, p.first), p.cols,
-              [&](int j, float& entry) { entry = values[j]; });
-    along_row(from, p.cols, [&](int, float& entry) { entry = 0; });
+    along_row<kSide>(from, p.cols, [&](int j, float& entry) { values[j] = entry; });
+    along_row<kSide>(p.r.from(team.matrix(), row, p.first), p.cols,
+                     [&](int j, float& entry) { entry = values[j]; });
+    along_row<kSide>(from, p.cols, [&](int, float& entry) { entry = 0; });
   }
 }
 
@@ -155,8 +145,8 @@ __global__ void __launch_bounds__(kMostWarps* kSide) factor_qr_panel(QrPanel p, 
   float* const x = storage.x + warp * kRuns * kSide;
   // In memory, the lanes lie down the rows.
   const auto in_memory = [&](int row, auto visit) {
-    along_row(p.matrix.from(matrix, p.first + row, p.first), p.first + row < p.rows ? cols : 0,
-              visit);
+    along_row<kSide>(p.matrix.from(matrix, p.first + row, p.first),
+                     p.first + row < p.rows ? cols : 0, visit);
   };
 
   wait_for_previous_kernel();

@@ -15,6 +15,9 @@
 #ifndef T_ALONE
 #define T_ALONE 512
 #endif
+#ifndef T_CLUSTER
+#define T_CLUSTER 8
+#endif
 #ifndef T_ROWS
 #define T_ROWS 256
 #endif
@@ -23,6 +26,8 @@
 #endif
 
 namespace sgemm::linalg {
+
+constexpr int kMostClusterBlocks = T_CLUSTER;
 
 struct Team {
   int blocks, threads;
@@ -37,10 +42,11 @@ struct Team {
     // Smaller blocks are quicker with a column, but then there are more to hear from.
     constexpr int kMostRowsAlone = T_ALONE, kBestRows = T_ROWS, kMostBlocksByChoice = T_BLOCKS;
     const int needed = ceil_div(rows, most_rows);
-    const bool is_cooperative = needed > device.cluster_blocks;
+    const int in_cluster = std::min(device.cluster_blocks, kMostClusterBlocks);
+    const bool is_cooperative = needed > in_cluster;
     const int wanted = rows <= kMostRowsAlone ? 1 : ceil_div(rows, kBestRows);
-    const int allowed = is_cooperative ? std::min(kMostBlocksByChoice, most_panel_blocks(device))
-                                       : device.cluster_blocks;
+    const int allowed =
+        is_cooperative ? std::min(kMostBlocksByChoice, most_panel_blocks(device)) : in_cluster;
     const int blocks = std::max(needed, std::min(wanted, allowed));
     return {blocks, static_cast<int>(round_up(ceil_div(rows, blocks), kSide)),
             blocks * floats_of_block + more_floats, is_cooperative};
@@ -62,6 +68,8 @@ struct Team {
 // ahead, so two buffers are enough.
 class Exchange {
  public:
+  static constexpr int kMostFloats = 96;  // in a part
+
   struct alignas(16) Barriers {
     Barrier of_parity[2];
   };
@@ -84,17 +92,22 @@ class Exchange {
   __device__ __forceinline__ void send() const {
     __syncwarp();
     if (team_.is_cooperative) {
-      for (int i = first_ + lane_index(); i < first_ + count_; i += kSide) {
-        post(letters()[i], {array()[i], round_ + 1});
+      const float* const from = own_part() + lane_index();
+      Letter* const to = letters() + first_ + lane_index();
+#pragma unroll
+      for (int i = 0; i < kMostFloats; i += kSide) {
+        if (i + lane_index() < count_) post(to[i], {from[i], round_ + 1});
       }
     }
 #if __CUDA_ARCH__ >= 900
     if (!is_cluster()) return;
     Barrier& barrier = barriers_.of_parity[round_ % 2];
     if (4 * lane_index() < count_) {
-      const float4& four = four_at(own_part()[4 * lane_index()]);
-      for (int rank = 0; rank < team_.blocks; ++rank) {
-        if (rank != team_.rank()) post_in_cluster(four, barrier, rank);
+      const float4 &place = four_at(own_part()[4 * lane_index()]), four = place;
+#pragma unroll
+      for (int rank = 0; rank < kMostClusterBlocks; ++rank) {
+        if (rank < team_.blocks && rank != team_.rank())
+          post_in_cluster(place, four, barrier, rank);
       }
     }
     if (lane_index() == 0) barrier.arrive_and_expect((team_.floats - count_) * sizeof(float));
@@ -127,17 +140,19 @@ class Exchange {
   __device__ __forceinline__ void read_letters() const {
     constexpr int kAtOnce = 5;
     const int others = team_.floats - count_;
+#pragma unroll 1
     for (int next = threadIdx.x; next < others; next += kAtOnce * blockDim.x) {
       const auto place = [&](int i) {
         const int index = next + i * blockDim.x;
         return index >= others ? -1 : index < first_ ? index : index + count_;
       };
+      const Letter* const mail = letters();
       Letter read[kAtOnce];
       while (true) {
         bool are_here = true;
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
-          read[i] = place(i) < 0 ? Letter{0, round_ + 1} : peek(letters()[place(i)]);
+          read[i] = place(i) < 0 ? Letter{0, round_ + 1} : peek(mail[place(i)]);
         }
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) are_here &= read[i].stamp == round_ + 1;
@@ -156,6 +171,16 @@ class Exchange {
   const int first_, count_;
   unsigned round_ = 0;
 };
+
+// Calls visit(j, entry) for a row's first entries. Stepping leaves the compiler no addresses to
+// keep.
+template <int kMost, class Visit>
+__device__ __forceinline__ void along_row(Output row, int count, Visit visit) {
+#pragma unroll
+  for (int j = 0; j < kMost; ++j, row.data += row.col_stride) {
+    if (j < count) visit(j, *row.data);
+  }
+}
 
 // Storage ends with the Exchange's Barriers.
 template <class Storage, class Panel>

@@ -27,14 +27,15 @@ __device__ __forceinline__ Letter peek(const Letter& at) {
 // Between two looks. The emulator lets other blocks run here.
 __device__ __forceinline__ void wait_for_mail() {}
 
-// Copies 16 bytes of shared memory to the same place in another block of the cluster, and counts
-// them on that block's barrier. sm_90.
-__device__ __forceinline__ void post_in_cluster(const float4& four, Barrier& barrier, int rank) {
+// Writes to this place in the shared memory of another block of the cluster, and counts the bytes
+// on that block's barrier. sm_90.
+__device__ __forceinline__ void post_in_cluster(const float4& place, float4 four, Barrier& barrier,
+                                                int rank) {
   asm volatile(
       "{.reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2;"
       "mapa.shared::cluster.u32 done, %1, %2;"
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-      " [to], {%3, %4, %5, %6}, [done];}" ::"r"(shared_address(&four)),
+      " [to], {%3, %4, %5, %6}, [done];}" ::"r"(shared_address(&place)),
       "r"(shared_address(&barrier)), "r"(rank), "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w));
 }
 
