@@ -150,6 +150,10 @@ class StandIn:
         return 7, self.drawn - count
 
     def workspace_bytes(self, launch):
+        if launch.kind in linalg.BLOCK_ROWS:
+            blocks = math.ceil((launch.rows - launch.first) / linalg.BLOCK_ROWS[launch.kind])
+            assert blocks <= self.device.sm_count
+            return 256 * (blocks - 1)
         if launch.kind == "convolution":
             return self.least_bytes if self.least_bytes <= launch.cap else None
         return launch.batch * launch.heads * self.head_bytes * (1 + (launch.step != "forward"))

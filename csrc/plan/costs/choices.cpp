@@ -79,4 +79,20 @@ bool linalg::is_clear_win(const Sizes& s, const Device& device) {
   return s.order >= kLeastOrder && sgemm::is_clear_win(update, device);
 }
 
+bool linalg::beats_torch(Decomposition decomposition, const Matrices& m) {
+  const int64_t order = std::min(m.rows, m.cols);
+  if (decomposition == Decomposition::kLu) return order >= 512;
+  // cuBLAS has batched kernels for these. Its least squares also raise if a rank is not full.
+  const bool torch_batches = m.rows <= 256 && m.batch >= std::max<int64_t>(2, m.rows / 16);
+  if (torch_batches && decomposition != Decomposition::kQr) return false;
+  return order >= 64 || m.batch >= 4;
+}
+
+bool linalg::is_clear_win(Decomposition decomposition, const Matrices& m, const Device& device) {
+  const int64_t order = std::min(m.rows, m.cols);
+  // torch forms each Q by itself, and we all at once, with a block for each panel.
+  if (decomposition == Decomposition::kQr && m.batch >= 16 && m.rows <= 1024) return true;
+  return is_clear_win(Sizes{m.batch, order, order, m.batch}, device);
+}
+
 }  // namespace sgemm

@@ -97,6 +97,15 @@ bool beats_torch(const Sizes& sizes, const Device& device = {});
 // Whether it is so large that products take most of its time, and those are clear wins.
 bool is_clear_win(const Sizes& sizes, const Device& device);
 
+enum class Decomposition { kLu, kQr, kReflectors, kLeastSquares };
+
+struct Matrices {
+  int64_t batch, rows, cols;
+};
+
+bool beats_torch(Decomposition decomposition, const Matrices& matrices);
+bool is_clear_win(Decomposition decomposition, const Matrices& matrices, const Device& device);
+
 }  // namespace linalg
 
 // The rest ask the kernels, and so are not in a build without CUDA.

@@ -96,6 +96,9 @@ struct RunOnGpu {
   void operator()(const linalg::System& x) { linalg::launch_substitution(x, context); }
   void operator()(const linalg::Factoring& x) { linalg::launch_cholesky(x, context); }
   void operator()(const linalg::Copy& x) { linalg::launch_copy(x, context); }
+  void operator()(const linalg::LuPanel& x) { linalg::launch_lu_panel(x, context); }
+  void operator()(const linalg::RowSwaps& x) { linalg::launch_row_swaps(x, context); }
+  void operator()(const linalg::QrPanel& x) { linalg::launch_qr_panel(x, context); }
 };
 
 }  // namespace
@@ -108,6 +111,12 @@ void Backend::launch(const Launch& launch, const Context& context, Operands) con
 std::optional<size_t> Backend::workspace_bytes(const Launch& launch, const Device& facts) const {
   if (const auto* x = std::get_if<ConvolutionLaunch>(&launch)) {
     return conv::workspace_bytes(x->problem, x->workspace_cap, facts);
+  }
+  if (const auto* x = std::get_if<linalg::LuPanel>(&launch)) {
+    return linalg::workspace_bytes(*x, facts);
+  }
+  if (const auto* x = std::get_if<linalg::QrPanel>(&launch)) {
+    return linalg::workspace_bytes(*x, facts);
   }
   const auto& x = std::get<AttentionLaunch>(launch);
   using attention::Direction;

@@ -49,8 +49,8 @@ struct AddLaunch {
   int64_t count;
 };
 
-using Launch =
-    std::variant<ProductLaunch, GroupedLaunch, AttentionLaunch, ConvolutionLaunch, TransposeLaunch,
-                 AddLaunch, linalg::System, linalg::Factoring, linalg::Copy>;
+using Launch = std::variant<ProductLaunch, GroupedLaunch, AttentionLaunch, ConvolutionLaunch,
+                            TransposeLaunch, AddLaunch, linalg::System, linalg::Factoring,
+                            linalg::Copy, linalg::LuPanel, linalg::RowSwaps, linalg::QrPanel>;
 
 }  // namespace sgemm

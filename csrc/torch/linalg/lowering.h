@@ -30,10 +30,23 @@ inline Steps steps_on(Operands tensors) {
   const auto multiply = [tensors, &facts](Problem p, Sums sums) {
     launch_problem(p, sums == Sums::kShort ? with_short_sums(p, facts) : Choice{}, tensors);
   };
-  return {multiply, launch, launch, launch, std::min(backend().leaf_order(), largest_leaf(facts))};
+  const auto launch_panel = [tensors](const auto& panel) {
+    Stream stream(tensors);
+    stream.reserve(*stream.workspace_bytes(panel), Need::kAnyway);
+    stream.launch(panel);
+  };
+  const int64_t leaf_order = std::min(backend().leaf_order(), largest_leaf(facts));
+  return {multiply, launch, launch, launch, leaf_order, launch_panel, launch, launch_panel};
 }
 
 inline int64_t count_matrices(const Tensor& x) { return x.numel() / (x.size(-2) * x.size(-1)); }
+
+// One stride must step through all its matrices, which may broadcast to the batch of `like`.
+inline Output view_of(const Tensor& x, const Tensor& like) {
+  return {const_cast<float*>(x.const_data_ptr<float>()), x.stride(-2), x.stride(-1),
+          *batch_stride_of(x, like.sizes())};
+}
+inline Output view_of(const Tensor& x) { return view_of(x, x); }
 
 // Calls visit(batch, input, output) for runs of matrices, each of which spans at least the longest
 // batch dimension. The two tensors have the same batch sizes.
@@ -60,10 +73,13 @@ inline void copy_part(const Tensor& from, const Tensor& to, Part part) {
 }
 
 // torch's solvers give matrices that lie by columns. `out` is undefined, or has no entries yet.
-inline Tensor new_result(const Tensor& like, const Tensor& out = {}) {
-  c10::DimVector sizes(like.sizes());
+inline Tensor by_columns(c10::DimVector sizes, const Tensor& like, const Tensor& out = {}) {
   std::swap(sizes.end()[-1], sizes.end()[-2]);
   return (out.defined() ? out.resize_(sizes) : at::empty(sizes, like.options())).transpose_(-2, -1);
+}
+
+inline Tensor new_result(const Tensor& like, const Tensor& out = {}) {
+  return by_columns(c10::DimVector(like.sizes()), like, out);
 }
 
 // Calls work(x), which first fills x from `start` and then reads `other`, and returns x or its copy

@@ -1,94 +1,15 @@
 // Our solvers in front of aten's, for enable() and for calls by name.
-#include <ATen/ExpandUtils.h>
-
-#include "plan/costs/choices.h"
-#include "torch/common/enable.h"
-#include "torch/common/route.h"
 #include "torch/common/torch_private.h"
-#include "torch/linalg/lowering.h"
+#include "torch/linalg/calls.h"
 
 namespace sgemm {
 namespace {
-
-// A call of any of the solvers. One that has no right-hand sides has `a` for `b`.
-struct SolverCall {
-  const Tensor &a, &b;
-  Tensor out = {}, info = {};
-  bool left = true;
-};
-
-// Empty if torch would refuse the operands.
-c10::DimVector result_sizes(const SolverCall& call) {
-  const at::IntArrayRef a = call.a.sizes(), b = call.b.sizes();
-  if (a.size() < 2 || b.size() < 2 || a.back() != a.end()[-2] ||
-      a.back() != b.end()[call.left ? -2 : -1]) {
-    return {};
-  }
-  const at::IntArrayRef a_batch = a.slice(0, a.size() - 2), b_batch = b.slice(0, b.size() - 2);
-  if (!at::are_expandable(a_batch, b_batch)) return {};
-  c10::DimVector sizes = at::infer_size_dimvector(a_batch, b_batch);
-  sizes.append(b.end() - 2, b.end());
-  return sizes;
-}
-
-bool is_valid_output(const Tensor& out, at::IntArrayRef sizes, at::ScalarType dtype) {
-  return !out.defined() || (out.scalar_type() == dtype &&
-                            (out.numel() == 0 || (out.sizes() == sizes && !overlaps_itself(out))));
-}
 
 // With the batch sizes of the result.
 Tensor broadcast(const Tensor& x, const SolverCall& call) {
   c10::DimVector sizes = result_sizes(call);
   sizes.end()[-2] = x.size(-2), sizes.end()[-1] = x.size(-1);
   return x.expand(sizes);
-}
-
-// The fewest matrices that for_each_run() may visit at once. `sizes` are the result's.
-int64_t shortest_run(const SolverCall& call, at::IntArrayRef sizes) {
-  const at::IntArrayRef batch_sizes = sizes.slice(0, sizes.size() - 2);
-  for (const Tensor* x : {&call.a, &call.b, &call.out}) {
-    if (x->defined() && x->numel() > 0 && !batch_stride_of(*x, sizes)) {
-      return *std::max_element(batch_sizes.begin(), batch_sizes.end());
-    }
-  }
-  return c10::multiply_integers(batch_sizes);
-}
-
-// With more right-hand sides, cuBLAS's batched solver overflows a grid, and is silently wrong.
-bool torch_is_wrong(const linalg::Sizes& s) { return s.batch > 1 && s.columns > 8 * 65535; }
-
-// kTaken, or why the call is left to torch, which refuses an invalid one in its own words.
-Reason judge(const SolverCall& call, const Attempt& attempt) {
-  const Tensor& a = call.a;
-  if (a.scalar_type() != at::kFloat || call.b.scalar_type() != at::kFloat) {
-    return kNotFloat32;
-  }
-  for (const Tensor* x : {&a, &call.b, &call.out, &call.info}) {
-    if (x->defined() && x->device() != a.device()) return kUnusual;
-  }
-  const c10::DimVector sizes = result_sizes(call);
-  if (sizes.empty()) return kUnusual;
-  const at::IntArrayRef batch_sizes(sizes.data(), sizes.size() - 2);
-  if (!is_valid_output(call.out, sizes, at::kFloat) ||
-      !is_valid_output(call.info, batch_sizes, at::kInt)) {
-    return kUnusual;
-  }
-  const Device& facts = backend().facts(a.device());
-  if (const Reason reason = judge_gpu(facts, linalg::kNeeds)) return reason;
-  if (!attempt.is_by_name) {
-    if (const Reason reason = judge_tf32()) return reason;
-  }
-  const int64_t batch = c10::multiply_integers(batch_sizes);
-  const int64_t columns = call.b.size(call.left ? -1 : -2);
-  const auto [least, most] = std::minmax({batch, a.size(-1), columns});
-  if (least == 0 || most > INT32_MAX) return kEmptyOrHuge;
-  const linalg::Sizes whole{batch, a.size(-1), columns, shortest_run(call, sizes)};
-  if (torch_is_wrong(whole)) return kTaken;
-  if (!has_fast_tensor_cores(facts)) return kSlowTensorCores;
-  const bool is_won =
-      linalg::beats_torch(whole, facts) &&
-      (attempt.is_by_name || is_measured(Op::kSolver, facts) || is_clear_win(whole, facts));
-  return backend().decide(Decision::kTake, is_won) ? kTaken : why_lost(Op::kSolver, facts);
 }
 
 template <class Result, class Run>
@@ -168,11 +89,6 @@ constexpr Line solver_line(const char* name) { return {name, kNeedsAuto, kNoWork
 
 }  // namespace
 
-bool may_take_solver(int64_t order, int64_t columns) {
-  const linalg::Sizes batch{2, order, columns, 2};
-  return torch_is_wrong(batch) || backend().decide(Decision::kTake, linalg::beats_torch(batch));
-}
-
 void override_solvers() {
   static const Line factors = solver_line("cholesky"), triangles = solver_line("solve_triangular"),
                     factored = solver_line("cholesky_solve"),
@@ -184,6 +100,8 @@ void override_solvers() {
   override_op("_cholesky_solve_helper", factored, solve_factored);
   override_op("cholesky_inverse", inverses, invert);
   override_op("cholesky_inverse.out", inverses, invert_out);
+  override_lu();
+  override_qr();
 }
 
 }  // namespace sgemm

@@ -38,6 +38,8 @@ inline auto view(const conv::Strided& x) {
                     x.strides[1], x.strides[2]);
 }
 
+inline auto view(const linalg::Pivots& x) { return std::pair(address_of(x.data), x.batch_stride); }
+
 inline object of(const ProductLaunch& x) {
   return record("product", "problem"_a = Problem(x.problem), "kernel"_a = x.plan.kernel->name);
 }
@@ -111,6 +113,24 @@ inline object of(const linalg::Copy& x) {
   return record("copy", "batch"_a = x.batch, "rows"_a = x.rows, "cols"_a = x.cols,
                 "source"_a = view(x.from), "target"_a = view(x.to),
                 "part"_a = static_cast<int>(x.part), "info"_a = address_of(x.info));
+}
+
+inline object of(const linalg::LuPanel& x) {
+  return record("lu_panel", "batch"_a = x.batch, "rows"_a = x.rows, "first"_a = x.first,
+                "cols"_a = x.cols, "matrix"_a = view(x.matrix), "pivots"_a = view(x.pivots),
+                "info"_a = address_of(x.info));
+}
+
+inline object of(const linalg::RowSwaps& x) {
+  return record("row_swaps", "batch"_a = x.batch, "rows"_a = x.rows, "columns"_a = x.columns,
+                "x"_a = view(x.x), "pivots"_a = view(x.pivots), "first"_a = x.first,
+                "end"_a = x.end, "is_backward"_a = x.is_backward);
+}
+
+inline object of(const linalg::QrPanel& x) {
+  return record("qr_panel", "batch"_a = x.batch, "rows"_a = x.rows, "first"_a = x.first,
+                "cols"_a = x.cols, "matrix"_a = view(x.matrix), "r"_a = view(x.r),
+                "taus"_a = view(x.taus), "triangle"_a = view(x.triangle));
 }
 
 }  // namespace records
