@@ -95,4 +95,11 @@ bool linalg::is_clear_win(Decomposition decomposition, const Matrices& m, const 
   return is_clear_win(Sizes{m.batch, order, order, m.batch}, device);
 }
 
+// Tuned with benchmarks/sweep.py, and not fitted.
+bool svd::beats_torch(const Sizes& s, const Device& device) {
+  constexpr int64_t kLeastOrder = 64, kLeastClearOrder = 512;
+  return suits(device) &&
+         s.order >= (is_measured(Op::kSolver, device) ? kLeastOrder : kLeastClearOrder);
+}
+
 }  // namespace sgemm

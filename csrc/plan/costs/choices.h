@@ -108,6 +108,20 @@ bool is_clear_win(Decomposition decomposition, const Matrices& matrices, const D
 
 }  // namespace linalg
 
+namespace svd {
+
+struct Sizes {
+  int64_t batch;
+  int64_t order, length;  // a matrix's shorter side, and its longer one
+};
+
+// Most of its arithmetic is in float64.
+inline bool suits(const Device& device) { return device.float64_ratio >= 0.25; }
+
+bool beats_torch(const Sizes& sizes, const Device& device);
+
+}  // namespace svd
+
 // The rest ask the kernels, and so are not in a build without CUDA.
 namespace attention {
 

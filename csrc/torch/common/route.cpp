@@ -124,6 +124,7 @@ void override_aten(std::optional<Choice> choice) {
     override_attention();
     override_convolutions();
     override_solvers_once();
+    override_svd();
   });
   const auto kernel = choice->kernel ? choice->kernel - kernel_table().data() : 0;
   setting = Setting{true, static_cast<uint8_t>(choice->policy), static_cast<uint16_t>(kernel)};

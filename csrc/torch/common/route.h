@@ -25,12 +25,13 @@ struct Line {
   bool is_solver = false;  // see solve_by_name()
 };
 
-// Each registers the overrides of one folder. The first override_aten() calls them all.
+// Each registers the overrides of one kind of op. The first override_aten() calls them all.
 void override_products();
 void override_grouped();
 void override_attention();
 void override_convolutions();
 void override_solvers();
+void override_svd();
 
 // A call that reaches our overrides while they are on.
 struct Attempt {

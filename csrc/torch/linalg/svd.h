@@ -1,0 +1,123 @@
+// The SVD of float32 or complex64 matrices, from the eigenvectors of A^H A in float64.
+//
+// Squaring halves the digits of the small singular values. But half of float64's 53 bits is more
+// than float32's 24, so each is still right to about one float32 rounding of the largest. U is the
+// Q of A V, whose R is diagonal to that same accuracy, whatever the rank of A.
+#pragma once
+
+#include <ATen/TensorOperators.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/eye.h>
+#include <ATen/ops/linalg_cholesky_ex.h>
+#include <ATen/ops/linalg_eigh.h>
+#include <ATen/ops/linalg_eigvalsh.h>
+#include <ATen/ops/linalg_qr.h>
+#include <ATen/ops/linalg_solve_triangular.h>
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/real.h>
+#include <ATen/ops/stack.h>
+
+#include "torch/common/reasons.h"
+#include "torch/common/tensors.h"
+#include "torch/common/torch_private.h"
+
+namespace sgemm::svd {
+
+constexpr Reason kNotFinite = "a matrix has Inf or NaN, or is near an end of float32's range";
+constexpr Reason kOrthogonal =
+    "a matrix has orthogonal columns or rows already, so torch is fast and exact";
+constexpr Reason kGraded =
+    "the columns or rows differ so much in scale that torch's small singular values are better";
+constexpr Reason kNotConverged = "the eigenvalues of the Gram matrix did not converge";
+
+constexpr double kRoundoff = 0x1p-24;
+
+// A = U diag(S) V^H. Without vectors, U and V are undefined.
+struct Factors {
+  Tensor u, s, v;
+};
+
+inline Tensor norm_of_each(const Tensor& matrices) {
+  return at::linalg_vector_norm(matrices, 2, at::IntArrayRef{-2, -1});
+}
+
+inline bool is_any(const Tensor& conditions) { return conditions.any().item<bool>(); }
+
+// Of tall matrices with n columns, in float64.
+struct Gram {
+  Tensor matrix;
+  Tensor lengths;  // [..., 2, n], descending: those of the columns, and of the n longest rows
+
+  explicit Gram(const Tensor& a) {
+    const Tensor x = a.to(c10::promoteTypes(a.scalar_type(), at::kDouble));
+    matrix = x.mH().matmul(x);
+    const auto longest = [&](const Tensor& all) { return std::get<0>(all.topk(a.size(-1))); };
+    lengths = at::stack({longest(at::real(matrix.diagonal(0, -2, -1)).sqrt()),
+                         longest(at::linalg_vector_norm(x, 2, -1))},
+                        -2);
+  }
+
+  // kTaken, or why torch's Jacobi method is better on these values. It waits for the GPU.
+  Reason judge() const {
+    constexpr double kRange = 0x1p100;  // so that A V can be scaled in float32
+    constexpr double kWidestSpread = 0x1p10, kLeastCosine = 0x1p-18;
+    const Tensor whole = norm_of_each(matrix).cpu(), all = lengths.cpu();
+    const Tensor longest = all.slice(-1, 0, 1);
+    if (is_any(longest.lt(kRange).logical_not_())) return kNotFinite;
+    const Tensor off_diagonal = whole.square() - all.select(-2, 0).pow(4).sum(-1);
+    if (is_any(off_diagonal.le((kLeastCosine * whole).square()))) return kOrthogonal;
+    if (is_any(longest.lt(1 / kRange))) return kNotFinite;
+    return is_any(all.gt(0).logical_and_(all.lt(longest / kWidestSpread))) ? kGraded : kTaken;
+  }
+
+  // Descending. Rounding makes some eigenvalues negative, and a zero in their place would make
+  // cond() infinite. Only zero columns and rows give exact zeros.
+  Tensor singular_values(const Tensor& eigenvalues) const {
+    Tensor s = std::get<0>(eigenvalues.abs().sqrt_().to(at::kFloat).sort(-1, /*descending=*/true));
+    return s.masked_fill_(lengths.amin(-2).eq(0), 0);
+  }
+};
+
+// The Q whose R has no negative diagonal entry. The columns of `w` are orthonormal, but for those
+// of singular values near the rounding of A, which may be anything.
+inline Tensor orthonormalised(const Tensor& w, bool is_full) {
+  const int64_t n = w.size(-1);
+  if (!is_full || w.size(-2) == n) {
+    const Tensor gram = w.mH().matmul(w);
+    const bool is_well_conditioned = !is_any(norm_of_each(gram - at::eye(n, w.options())).gt(0.5));
+    if (is_well_conditioned) {  // so that one pass of CholeskyQR is stable
+      const Tensor r = std::get<0>(at::linalg_cholesky_ex(gram, /*upper=*/true));
+      return at::linalg_solve_triangular(r, w, /*upper=*/true, /*left=*/false);
+    }
+  }
+  const auto [q, r] = at::linalg_qr(w, is_full ? "complete" : "reduced");
+  const Tensor is_negative = at::real(r.diagonal(0, -2, -1)).lt(0);  // Householder's is real
+  q.slice(-1, 0, n).mul_(1 - 2 * is_negative.unsqueeze(-2));
+  return q;
+}
+
+// `a` is valid and not empty. Gives kTaken, or why there are no factors.
+inline Reason decompose(const Tensor& a, bool is_full, bool has_vectors, Factors& factors) {
+  const at::AutoDispatchBelowADInplaceOrView no_views;
+  const torch_private::NoAutocast no_autocast;
+  const torch_private::NoTf32InCublas no_tf32;
+  const bool is_wide = a.size(-2) < a.size(-1);
+  const Tensor tall = is_wide ? a.mH() : a;
+  auto& [u, s, v] = factors;
+  try {
+    const Gram gram(tall);
+    if (const Reason reason = gram.judge()) return reason;
+    if (!has_vectors) return s = gram.singular_values(at::linalg_eigvalsh(gram.matrix)), kTaken;
+    const auto [eigenvalues, eigenvectors] = at::linalg_eigh(gram.matrix);
+    s = gram.singular_values(eigenvalues);
+    v = eigenvectors.to(a.scalar_type()).flip(-1);
+  } catch (const c10::LinAlgError&) {
+    return kNotConverged;
+  }
+  const Tensor scaled = v / s.maximum(kRoundoff * s.slice(-1, 0, 1)).unsqueeze(-2);
+  u = orthonormalised(scaled.mT().matmul(tall.mT()).mT(), is_full);  // by columns, as U must lie
+  if (is_wide) std::swap(u, v);
+  return kTaken;
+}
+
+}  // namespace sgemm::svd

@@ -1,0 +1,129 @@
+// Our SVD in front of aten's, which serves svd, svdvals, pinv, matrix_rank and the matrix norms.
+#include <ATen/ops/empty.h>
+
+#include "plan/costs/choices.h"
+#include "torch/common/overlap.h"
+#include "torch/common/route.h"
+#include "torch/linalg/svd.h"
+
+namespace sgemm::svd {
+namespace {
+
+constexpr Reason kOtherDtype = "the dtype is not float32 or complex64";
+constexpr Reason kDriver = "a driver is named";
+constexpr Reason kCaptured = "a CUDA graph is being captured";
+constexpr Reason kSlowFloat64 = "the GPU's float64 is slow";
+
+using Driver = std::optional<std::string_view>;
+using Results = std::tuple<Tensor, Tensor, Tensor>;
+using Outputs = std::tuple<Tensor&, Tensor&, Tensor&>;
+
+struct Call {
+  const Tensor& a;
+  bool is_full, has_vectors;
+  Driver driver;
+  c10::ArrayRef<Tensor> outs = {};  // none, or U, S and V^H
+
+  int64_t order() const { return std::min(a.size(-2), a.size(-1)); }
+  int64_t length() const { return std::max(a.size(-2), a.size(-1)); }
+  int64_t batch() const { return a.numel() / (order() * length()); }
+
+  // Of U, S or V^H.
+  c10::DimVector sizes_of(int result) const {
+    if (result != 1 && !has_vectors) return {0};
+    c10::DimVector sizes(a.sizes());
+    if (result == 1) sizes.pop_back();
+    const int64_t inner = result == 2 ? -2 : -1, outer = result == 2 ? -1 : -2;
+    sizes.end()[inner] = is_full && result != 1 ? a.size(outer) : order();
+    return sizes;
+  }
+
+  // The results and all that is needed beside them, at the most.
+  size_t bytes() const {
+    const int64_t full = is_full && has_vectors ? length() * length() : 0;
+    return (3 * a.numel() + batch() * (full + 12 * order() * order())) * a.element_size();
+  }
+};
+
+// kTaken, or why the call is left to torch, which refuses an invalid one in its own words.
+Reason judge(const Call& call) {
+  const Tensor& a = call.a;
+  if (a.scalar_type() != at::kFloat && a.scalar_type() != at::kComplexFloat) return kOtherDtype;
+  if (a.dim() < 2 || torch_private::has_names(a)) return kUnusual;
+  for (size_t i = 0; i < call.outs.size(); ++i) {
+    const Tensor& out = call.outs[i];
+    const bool fits = out.numel() == 0 || out.sizes() == at::IntArrayRef(call.sizes_of(i));
+    if (!fits || overlaps_itself(out) || out.device() != a.device() ||
+        out.scalar_type() != (i == 1 ? at::kFloat : a.scalar_type())) {
+      return kUnusual;
+    }
+  }
+  if (call.driver) return kDriver;
+  if (a.numel() == 0 || call.length() > INT32_MAX) return kEmptyOrHuge;
+  if (is_being_captured(a.device())) return kCaptured;
+  const Device& facts = backend().facts(a.device());
+  if (const Reason reason = judge_gpu(facts)) return reason;
+  const bool is_won = beats_torch({call.batch(), call.order(), call.length()}, facts);
+  if (!backend().decide(Decision::kTake, is_won)) {
+    return suits(facts) ? why_lost(Op::kSolver, facts) : kSlowFloat64;
+  }
+  return may_have_room(call.bytes(), a.device()) ? kTaken : kNoWorkspace;
+}
+
+Tensor by_columns(const Tensor& x) { return x.mT().contiguous().mT(); }
+
+// cuSOLVER gives V by columns, of which torch makes a view. MAGMA and LAPACK give V^H by columns.
+Results as_in_torch(const Factors& factors, const Tensor& a) {
+  const at::AutoDispatchBelowADInplaceOrView no_views;
+  const auto& [u, s, v] = factors;
+  if (!u.defined()) return {at::empty({0}, a.options()), s, at::empty({0}, a.options())};
+  const bool is_view =
+      a.is_cuda() && at::globalContext().linalgPreferredBackend() != at::LinalgBackend::Magma;
+  return {by_columns(u), s, is_view ? by_columns(v).mH() : by_columns(v.mH()).resolve_conj()};
+}
+
+// None if the call is left to torch.
+template <class Result>
+std::optional<Results> try_ours(const Route<Result>& route, const Call& call) {
+  std::optional<Results> results;
+  const auto run = [&] {
+    Factors factors;
+    const Reason reason = decompose(call.a, call.is_full, call.has_vectors, factors);
+    if (reason == kTaken) results = as_in_torch(factors, call.a);
+    return reason;
+  };
+  route.takes(route.line, [&] { return judge(call); }, run);
+  return results;
+}
+
+Results to_new(const Route<Results>& route, const Tensor& a, bool is_full, bool has_vectors,
+               Driver driver) {
+  const std::optional<Results> results = try_ours(route, {a, is_full, has_vectors, driver});
+  return results ? *results : route.pass_on();
+}
+
+// An empty one gets the strides of the result.
+Tensor& written(Tensor& out, const Tensor& result) {
+  if (out.sizes() != result.sizes()) {
+    out.resize_(result.sizes()).as_strided_(result.sizes(), result.strides());
+  }
+  return out.copy_(result);
+}
+
+Outputs to_out(const Route<Outputs>& route, const Tensor& a, bool is_full, bool has_vectors,
+               Driver driver, Tensor& u, Tensor& s, Tensor& vh) {
+  const std::optional<Results> results =
+      try_ours(route, {a, is_full, has_vectors, driver, {u, s, vh}});
+  if (!results) return route.pass_on();
+  const auto& [our_u, our_s, our_vh] = *results;
+  return {written(u, our_u), written(s, our_s), written(vh, our_vh)};
+}
+
+}  // namespace
+}  // namespace sgemm::svd
+
+void sgemm::override_svd() {
+  static const Line line{"svd"};
+  override_op("_linalg_svd", line, svd::to_new);
+  override_op("_linalg_svd.U", line, svd::to_out);
+}
