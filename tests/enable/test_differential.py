@@ -29,6 +29,7 @@ sdpa = F.scaled_dot_product_attention
 linalg = torch.linalg
 ATTENTION = "scaled_dot_product_attention"
 BACKWARD = f"{ATTENTION}_backward"
+DECOMPOSITIONS = "lu_|qr|lstsq"
 HEADS = (2, 4, 1024, 64)  # on the CPU, fewer tokens
 
 
@@ -44,6 +45,11 @@ def definite(x):
 
 def triangle(x):
     return x.tril() / x.shape[-1] + torch.eye(x.shape[-1], device=x.device)
+
+
+def shuffled(x):
+    """Well conditioned, and with pivots that are far from tied."""
+    return (x / x.shape[-2] + torch.eye(*x.shape[-2:], device=x.device)).roll(7, -2)
 
 
 def spoilt(x, value=torch.nan):
@@ -139,6 +145,24 @@ PROGRAMS = {
     ),
     "cholesky_inverse": program(
         "cholesky_inverse", lambda a: torch.cholesky_inverse(triangle(a)), (40, 40)
+    ),
+    "lu_factor": program("lu_factor", lambda a: linalg.lu_factor(shuffled(a)).LU, (2, 40, 30)),
+    "general solve": program(
+        ["lu_factor", "lu_solve"],
+        lambda a, b: linalg.solve(shuffled(a), b, left=False),
+        (40, 40),
+        (2, 5, 40),
+    ),
+    "inv": program(["lu_factor", "lu_solve"], lambda a: linalg.inv(shuffled(a)), (2, 40, 40)),
+    "bad inv": program("lu_factor", lambda a: linalg.inv(a.triu(1)), (40, 40)),
+    "slogdet": program(
+        ["lu_factor", "lu_solve"], lambda a: torch.mul(*linalg.slogdet(shuffled(a))), (2, 40, 40)
+    ),
+    "qr": program("qr", lambda a: linalg.qr(a).Q, (2, 70, 20)),
+    "wide qr": program("qr", lambda a: linalg.qr(definite(a)[:30]).R, (40, 40)),
+    "geqrf": program("geqrf", lambda a: torch.geqrf(a.detach())[0] + a, (70, 40)),  # no derivative
+    "lstsq": program(
+        "lstsq", lambda a, b: linalg.lstsq(a, b, driver="gels").solution, (90, 20), (90, 3)
     ),
     "attention": program([ATTENTION, BACKWARD], lambda *x: sdpa(*map(transposed, x)), *[HEADS] * 3),
     "dropout": program(
@@ -243,7 +267,7 @@ LINES = {
     "attention": ATTENTION,
     "convolutions": "convolution",
     "grouped": "grouped_mm",
-    "solvers": "cholesky|solve",
+    "solvers": f"cholesky|solve|{DECOMPOSITIONS}",
 }
 
 
@@ -258,8 +282,13 @@ def ops_to_take(name, way, inputs):
     return {ATTENTION if name == "grouped queries" and way in ("eager", "reentrant") else "bmm"}
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", PROGRAMS)
+def ways_of(name):
+    """The decompositions share one route, so two of them stand for all in the slow ways."""
+    is_decomposition = re.search(DECOMPOSITIONS, " ".join(PROGRAMS[name].ops))
+    return ["eager"] if is_decomposition and name not in ("general solve", "qr") else WAYS
+
+
+@pytest.mark.parametrize(("name", "way"), [(x, way) for x in PROGRAMS for way in ways_of(x)])
 def test_only_the_last_bits_differ(device, name, way):
     # torch 2.11's compiler drops the check of `info`.
     shows_failure = name == "failed factor" or (name == "not definite" and "compiled" in way)

@@ -1,5 +1,7 @@
 """Holds every op, and its gradients, to torch's in float64 on PyTorch's own OpInfo samples."""
 
+import functools
+
 import pytest
 import torch
 from torch.autograd.profiler import profile
@@ -12,24 +14,24 @@ from tests.support.tensors import assert_near
 from torch_sgemm._tools import plans
 
 
-def outputs(function, sample, dtype=torch.float32):
-    """The result, and the gradient of each tensor."""
+def outputs(function, sample, dtype=torch.float32, has_gradients=True):
+    """The results, and the gradient of each tensor but pivots."""
     leaves = []
 
     def leaf(x):
-        if isinstance(x, torch.Tensor):
+        if isinstance(x, torch.Tensor) and x.dtype != torch.int32:
             leaves.append(x := x.detach().to(dtype).requires_grad_())
         return x
 
     sample = sample.transform(leaf)
     result = function(sample.input, *sample.args, **sample.kwargs)
-    if isinstance(result, tuple):
-        result, info = result
-        assert not info.any()
-    weights = torch.arange(result.numel(), device=result.device).view(result.shape) % 5 - 2
-    gradients = torch.autograd.grad(result, leaves, weights.to(dtype), materialize_grads=True)
-    assert {x.dtype for x in (result, *gradients)} == {dtype}
-    return [result.detach(), *gradients]
+    results = result if isinstance(result, tuple) else [result]
+    loss = [x for x in results if x.requires_grad and has_gradients]
+    weights = [torch.arange(x.numel()).view(x.shape).to(x.device) % 5 - 2 for x in loss]
+    weights = [x.to(dtype) for x in weights]
+    gradients = loss and torch.autograd.grad(loss, leaves, weights, materialize_grads=True)
+    assert {x.dtype for x in (*loss, *gradients)} == ({dtype} if has_gradients else set())
+    return [*(x.detach() for x in results), *gradients]
 
 
 def samples_of(op, device, dtype=torch.float32, **options):
@@ -55,14 +57,18 @@ def check_product(op, by_name, device):
 
 
 def check_solver(op, by_name, device):
+    run = functools.partial(outputs, has_gradients=op.supports_autograd)
+
     def check(function, sample, exacts, torchs):
-        for ours, exact, theirs in zip(outputs(function, sample), exacts, torchs, strict=True):
+        for ours, exact, theirs in zip(run(function, sample), exacts, torchs, strict=True):
+            exact = exact.double()  # `info` and pivots too
             # Random triangles are ill-conditioned, so torch's own error sets the limit.
             limit = 4 * (theirs - exact).norm() + 1e-5 * exact.norm()
             assert ours.shape == exact.shape and (ours - exact).norm() <= limit, sample.summary()
 
-    samples = samples_of(op, device, requires_grad=True)
-    cases = [(x, outputs(op.op, x, torch.float64), outputs(op.op, x)) for x in samples]
+    samples = samples_of(op, device, requires_grad=op.supports_autograd)
+    samples = [x for x in samples if x.kwargs.get("driver", "gels") == "gels"]
+    cases = [(x, run(op.op, x, torch.float64), run(op.op, x)) for x in samples]
     if by_name:
         on_our_kernels(device, lambda: [check(by_name, *case) for case in cases], leaf_order=2)
     with torch_sgemm.enable():
@@ -108,7 +114,9 @@ CHECKS = {
     "solvers": (
         check_solver,
         "linalg.cholesky linalg.cholesky_ex linalg.solve_triangular cholesky_solve "
-        "cholesky_inverse",
+        "cholesky_inverse linalg.lu_factor linalg.lu_factor_ex linalg.lu linalg.lu_solve "
+        "linalg.solve linalg.solve_ex linalg.inv linalg.inv_ex linalg.det linalg.slogdet logdet "
+        "linalg.tensorinv linalg.tensorsolve linalg.qr geqrf linalg.lstsq",
     ),
     "convolutions": (
         check_convolution,

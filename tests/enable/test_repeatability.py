@@ -1,4 +1,4 @@
-"""Attention and convolutions give the same bits on any stream or thread, and in a graph."""
+"""Attention, convolutions, LU and QR give the same bits on any stream or thread, and in a graph."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +8,11 @@ import torch
 
 import torch_sgemm
 from tests.convolution.checks import GEOMETRIES, by_name, ours
+from tests.support.backend import adjusted
 from tests.support.gpu_room import skip_unless_it_runs
 from tests.support.output_checks import differing
 from torch_sgemm._tools import attention, convolution
+from torch_sgemm._tools.linalg import decompositions
 
 pytestmark = pytest.mark.gpu
 
@@ -37,12 +39,26 @@ CONVOLUTIONS = {
 }
 
 
-CASES = ATTENTION | CONVOLUTIONS
+DECOMPOSITIONS = {
+    "tall LU": decompositions.Case("lu_factor", 3000, 200),
+    "inverses": decompositions.Case("inv", 600, 600, batch=3),
+    "tall QR": decompositions.Case("qr", 9000, 300),
+    "QR in chunks": decompositions.Case("qr", 300_000, 40),
+    "batch of QR": decompositions.Case("qr", 40, 70, batch=300),
+    "reflectors": decompositions.Case("geqrf", 1500, 100, batch=2),
+    "least squares": decompositions.Case("lstsq", 2500, 100),
+}
+
+
+CASES = ATTENTION | CONVOLUTIONS | DECOMPOSITIONS
 
 
 @pytest.fixture(params=CASES)
 def name(request):
-    skip_unless_it_runs("attention" if request.param in ATTENTION else "convolutions")
+    if request.param in DECOMPOSITIONS:
+        skip_unless_it_runs("solvers")
+    else:
+        skip_unless_it_runs("attention" if request.param in ATTENTION else "convolutions")
     return request.param
 
 
@@ -54,7 +70,12 @@ def inputs(name):
 def run(inputs):
     if hasattr(inputs, "query"):
         return inputs.run(torch_sgemm.scaled_dot_product_attention)
-    return by_name(inputs)
+    if not hasattr(inputs, "solver"):
+        return by_name(inputs)
+    with adjusted(take=True), torch_sgemm.enable() as counts:
+        outputs = inputs.run()
+    assert "because" not in counts.report()
+    return outputs
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS, indirect=True)
@@ -87,8 +108,8 @@ def test_what_free_memory_held_does_not_matter(inputs):
     assert differing(run(inputs), expected) == []
 
 
-def test_work_is_queued_on_the_current_stream_without_waiting(name, inputs):
-    operand = "value" if name in ATTENTION else "weight"
+def test_work_is_queued_on_the_current_stream_without_waiting(inputs):
+    operand = next(x for x in ("value", "weight", "matrix") if hasattr(inputs, x))
     expected = run(inputs)
     late = torch.zeros_like(getattr(inputs, operand))
     torch.cuda.synchronize()
@@ -105,14 +126,16 @@ def test_work_is_queued_on_the_current_stream_without_waiting(name, inputs):
 
 def test_a_graph_replays_on_data_that_needs_other_repairs(name, inputs):
     if name in ATTENTION:
-        op, families = attention, ["units_in_v", "normal", "units_in_one_head"]
+        op, families = attention, "units_in_v normal units_in_one_head tiny_gradient"
+    elif name in CONVOLUTIONS:
+        op, families = convolution, "many_dwarfed normal one_nan_pixel few_dwarfed tiny_gradient"
     else:
-        op, families = convolution, ["many_dwarfed", "normal", "one_nan_pixel", "few_dwarfed"]
+        op, families = decompositions, "mixed_units one_nan normal"
     run(inputs)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         replayed = run(inputs)
-    for seed, family in enumerate([*families, "tiny_gradient"], 1):
+    for seed, family in enumerate(families.split(), 1):
         new = CASES[name].but(family=family, seed=seed).inputs("cuda")
         for operand, x in vars(new).items():
             if isinstance(x, torch.Tensor):

@@ -40,6 +40,8 @@ NEED_WORKSPACE = {
     "grouped_mm": (in_groups, [(8, 4), (2, 4, 4)]),
     "convolution": (F.conv1d, [(2, 3, 9), (4, 3, 3)]),
     "scaled_dot_product_attention": (fused_op, [(2, 2, 5, 8)] * 3),
+    "lu_factor": (lambda a: torch.linalg.lu_factor(a).LU, [(600, 3)]),
+    "qr": (torch.linalg.qr, [(1100, 3)]),
 }
 
 

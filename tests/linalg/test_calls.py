@@ -6,31 +6,13 @@ import itertools
 import pytest
 import torch
 
-from tests.linalg.routes import on_our_kernels
-from tests.support.routes import CUDA
+from tests.linalg.routes import LAYOUTS, ours, with_tiny_leaves
 from tests.support.tensors import assert_near, precise, with_gradients
-from torch_sgemm import enable, linalg
+from torch_sgemm import linalg
 from torch_sgemm._tools.linalg.contract import positive_definite
 
 ORDERS = [*range(1, 12), 75]  # in leaves of 2, the last has a panel of the greatest width
 FLAGS = (False, True)
-
-
-def with_tiny_leaves(test):
-    @pytest.mark.parametrize("device", ["cpu", CUDA])
-    @functools.wraps(test)
-    def run(device, **arguments):
-        on_our_kernels(device, lambda: test(device=device, **arguments), leaf_order=2)
-
-    return run
-
-
-def ours(function, *arguments, **options):
-    """Fails if this very call is torch's."""
-    with enable() as counts:
-        result = function(*arguments, **options)
-    assert ": 1 taken, 0 left" in counts.report()
-    return result
 
 
 def matrix(device, order, *batch):
@@ -78,15 +60,6 @@ def test_factored_systems_and_inverses_of_every_small_order(device):
         assert_like_torchs(torch.cholesky_solve, b, a, upper=upper)
         inverse = assert_like_torchs(torch.cholesky_inverse, a, upper=upper)
         assert torch.equal(inverse, inverse.mT)
-
-
-LAYOUTS = {
-    "by_rows": lambda x: x.contiguous(),
-    "by_columns": lambda x: x.mT.contiguous().mT,
-    "gaps": lambda x: torch.stack([x, x * torch.nan], -1)[..., 0],
-    "batch_innermost": lambda x: x.movedim(0, -1).contiguous().movedim(-1, 0),
-    "negated": lambda x: (-x)._neg_view(),
-}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

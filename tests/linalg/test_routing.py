@@ -5,9 +5,11 @@ import functools
 import pytest
 import torch
 
+from tests.linalg.routes import gels
 from tests.plan.gpus import GEFORCE
-from tests.support.backend import BEFORE_HOPPER, StandIn, invented_hopper
+from tests.support.backend import BEFORE_HOPPER, StandIn, invented_hopper, skip
 from tests.support.routes import assert_torchs_own_errors
+from tests.support.stand_in.linalg import KERNELS
 from tests.support.tensors import assert_near, precise, with_gradients
 from torch_sgemm import enable, linalg
 from torch_sgemm._tools.products.accuracy import torch_precision
@@ -30,10 +32,12 @@ def test_each_op_has_its_line():
         lower = factor_eye()
         torch.linalg.solve_triangular(lower, lower, upper=False)
         torch.cholesky_solve(lower, lower), torch.cholesky_inverse(lower)
+        torch.linalg.inv(lower), torch.linalg.qr(lower), torch.geqrf(lower), gels(lower, lower)
 
     lines = report_of(work).splitlines()
-    ops = "cholesky", "cholesky_inverse", "cholesky_solve", "solve_triangular"
-    assert lines == [f"{op}: 1 taken, 0 left to torch" for op in ops]
+    ops = "cholesky cholesky_inverse cholesky_solve geqrf lstsq lu_factor lu_solve qr"
+    ops += " solve_triangular"
+    assert lines == [f"{op}: 1 taken, 0 left to torch" for op in ops.split()]
 
 
 @pytest.mark.filterwarnings("ignore:torch_sgemm.enable")
@@ -67,6 +71,49 @@ def test_sizes_decide(batch, of_b, is_taken):
     assert ("1 taken" if is_taken else "torch is faster") in report
 
 
+def test_reasons_of_the_decompositions():
+    lu, qr, x = torch.linalg.lu_factor_ex, torch.linalg.qr, torch.randn(1025, 257)
+    for reason, work in [
+        ("not float32", lambda: lu(x[:3].double())),
+        ("not float32", lambda: gels(x[:3].double(), x[:3].double())),
+        ("a size is 0", lambda: qr(x[:0])),
+        ("a size is 0", lambda: gels(x[:3], x[:3, :0])),
+        ("is not 'gels'", lambda: torch.linalg.lstsq(x[:3], x[:3], driver="gelsd")),
+        ("another batch", lambda: gels(x[None, :3], x[:3].expand(2, 3, -1))),
+        ("more rows", lambda: lu(x[:513, :2])),
+        ("more rows", lambda: qr(x)),
+        ("more rows", lambda: qr(x[:, :2], "complete")),
+        ("more rows", lambda: torch.geqrf(x[:, :2])),
+        ("more rows", lambda: gels(x[:, :2], x[:, :255])),
+    ]:
+        assert reason in report_of(work, device=invented_hopper(sm_count=1))
+    assert "only kernel='auto'" in report_of(lambda: qr(x[:3]), "ieee")
+    assert "no memory" in report_of(lambda: qr(x[:3]), scratch_cap=64)
+    with enable() as counts, StandIn(), pytest.raises(RuntimeError, match="on the CPU"):
+        lu(x, pivot=False)
+    assert "because pivot is False" in counts.report()
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "on_hopper", "on_others"),
+    [
+        (torch.linalg.lu_factor_ex, (511, 600), False, False),
+        (torch.linalg.lu_factor_ex, (4096, 4096), True, True),
+        (torch.linalg.qr, (8, 8), False, False),
+        (torch.linalg.qr, (1024, 1024), True, False),
+        (torch.linalg.qr, (64, 8, 8), True, True),
+        (torch.geqrf, (1024, 1024), True, False),
+        (lambda a: gels(a, a), (64, 8, 8), False, False),
+    ],
+)
+def test_sizes_decide_a_decomposition(function, shape, on_hopper, on_others):
+    options = {"take": None, "kernels": dict.fromkeys([*KERNELS, "product"], skip)}
+    work = functools.partial(function, torch.rand(shape))
+    assert ("1 taken" if on_hopper else "torch is faster") in report_of(work, **options)
+    report = report_of(work, device=BEFORE_HOPPER, **options)
+    assert ("1 taken" if on_others else "only clear wins") in report
+
+
 def test_only_calls_by_name_are_ours_when_it_is_off_and_none_is_counted():
     with StandIn() as gpu:
         factor_eye()
@@ -93,6 +140,24 @@ def test_backward_by_name_is_ours():
         lambda x: torch.linalg.solve_triangular(x.expand(2, 3, 3), x.expand(3, 3, 3), upper=True),
         lambda x: torch.linalg.solve_triangular(x, x, upper=True, out=x[0].expand(3, 3)),
         lambda x: torch.cholesky_inverse(x[:2]),
+        lambda x: torch.linalg.lu_factor(x[0]),
+        lambda x: torch.linalg.lu_factor(x, out=(x.clone(), x.new_empty(0))),
+        lambda x: torch.linalg.lu_factor_ex(x * 0, check_errors=True),
+        lambda x: torch.linalg.lu_solve(x, x[0].long() + 1, x),
+        lambda x: torch.linalg.lu_solve(x, x[0, :2].int() + 1, x),
+        lambda x: torch.linalg.lu_solve(x, x[0].int() + 1, x[0]),
+        lambda x: torch.linalg.lu_solve(x, x[0].int() + 1, x[:, :2], left=False),
+        lambda x: torch.linalg.solve(torch.stack([x, x.triu(1)]), x),
+        lambda x: torch.linalg.inv(x * x[0]),
+        lambda x: torch.linalg.qr(x[0]),
+        lambda x: torch.linalg.qr(x, "raw"),
+        lambda x: torch.linalg.qr(x, out=(x.double(), x.clone())),
+        lambda x: torch.geqrf(x[0]),
+        lambda x: gels(x, x[:2]),
+        lambda x: gels(x, x[:1]),
+        lambda x: gels(x, x[None]),
+        lambda x: gels(x, x.double()),
+        lambda x: gels(x, x, out=[x.int()] * 4),
     ],
 )
 def test_torch_refuses_bad_calls_in_its_own_words(call):
