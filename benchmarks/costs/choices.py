@@ -12,6 +12,7 @@ from torch.backends.cuda import SDPAParams, can_use_efficient_attention
 import torch_sgemm
 from torch_sgemm._extension import _C
 from torch_sgemm._tools.bench.gpu import Gpu
+from torch_sgemm._tools.linalg.decompositions import DECOMPOSITIONS
 from torch_sgemm._tools.ops import OPS
 from torch_sgemm._tools.plans import Device
 from torch_sgemm._tools.protocol import Op, Part
@@ -152,17 +153,35 @@ class ComplexProducts(Choice):
 class Solvers(Choice):
     """They have thresholds and no estimates."""
 
-    name, counted_as = "solvers", "cholesky|solve_triangular"
+    name, counted_as = "solvers", "cholesky|solve_triangular|lu_|qr|geqrf|lstsq|svd"
     op = OPS[name]
 
+    @staticmethod
+    def _kind(solver: str) -> str:
+        """lu_solve is two triangular solves."""
+        is_decomposed = solver in DECOMPOSITIONS and solver != "lu_solve"
+        return DECOMPOSITIONS[solver].kind if is_decomposed else ""
+
+    @staticmethod
+    def _matrix(shape: Any) -> tuple[int, int]:
+        is_square = "solve" in shape.group
+        return shape.order, shape.order if is_square else shape.columns
+
     def contest(self, shape: Any, part: str, device: Device) -> Contest:
-        return _C.solver_contest(shape.batch, shape.order, shape.columns, device)
+        if not (kind := self._kind(shape.group)):
+            return _C.solver_contest(shape.batch, shape.order, shape.columns, device)
+        if kind == "SVD":
+            return _C.svd_contest(shape.batch, *sorted(self._matrix(shape)), device)
+        number = {"qr": 1, "geqrf": 2, "lstsq": 3}.get(shape.group, 0)  # of linalg::Decomposition
+        return _C.decomposition_contest(number, shape.batch, *self._matrix(shape), device)
 
     def rules(self, cases: list[Case]) -> Weights:
-        """The least order rises past every call that was taken at a loss."""
-        least_order, *others = self.thresholds.weights(cases[0].device)
+        """Each least order rises past every call that was taken at a loss."""
+        keys = [(term.row, term.name) for term in self.thresholds.terms]
+        weights = dict(zip(keys, self.thresholds.weights(cases[0].device), strict=False))
         for case in cases:
             if case.torch_seconds < LEAST_SPEEDUP * (case.seconds[case.chosen] or 0):
-                least_order = max(least_order, self.op.parse(case.shape).order + 1)
-        keys = [(term.row, term.name) for term in self.thresholds.terms]
-        return dict(zip(keys, [least_order, *others], strict=False))
+                shape = self.op.parse(case.shape)
+                key = self.name, f"least order of {self._kind(shape.group)}".removesuffix(" of ")
+                weights[key] = max(weights[key], min(self._matrix(shape)) + 1)
+        return weights

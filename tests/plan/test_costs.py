@@ -228,11 +228,20 @@ def test_one_command_measures_fits_rebuilds_and_benches(card, weights_file, tmp_
     assert {"build_ext", "install"} & {*rebuild} and bench[-2:] == ["bench", "--suite"]
 
 
-def test_the_solvers_least_order_rises_past_a_loss():
-    subject = SUBJECTS["solvers"]
-    times = {"cholesky:100": [2, 1], "cholesky:300": [2, 1], "cholesky:900": [1, 2]}
-    rows = [({"shape": shape, "part": "", "seconds": x}, AMPERE) for shape, x in times.items()]
-    assert subject.rules(sweeps.Sweep(subject, rows).cases())["solvers", "least order"] == 301
+@pytest.mark.parametrize(
+    ("solver", "term"),
+    [
+        *(("cholesky", "least order"), ("lu_solve", "least order"), ("inv", "least order of LU")),
+        *(("lstsq", "least order of QR"), ("complex_svd", "least order of SVD")),
+    ],
+)
+def test_a_solvers_least_order_rises_past_a_loss(solver, term):
+    subject, times = SUBJECTS["solvers"], {10: [2, 1], 5000: [2, 1], 9000: [1, 2]}
+    rows = [
+        ({"shape": f"{solver}:{n}", "part": "", "seconds": x}, HOPPER) for n, x in times.items()
+    ]
+    rules = subject.rules(sweeps.Sweep(subject, rows).cases())
+    assert [name for (_, name), x in rules.items() if x == 5001] == [term]
 
 
 def test_every_product_is_taken_only_where_few_lose():

@@ -5,9 +5,12 @@ import math
 import pytest
 import torch
 
+import torch_sgemm
 from benchmarks import svd_drivers
+from tests.support.backend import StandIn
 from tests.tooling.small_ops import saved
 from torch_sgemm._tools.linalg.decompositions import DECOMPOSITIONS, RAISED, Case, Contract
+from torch_sgemm._tools.ops import OPS
 
 CASES = [
     Case(name, rows, columns, batch=2, **flags)
@@ -132,3 +135,18 @@ def test_the_table_of_svd_drivers(invented_gpu, monkeypatch, capsys):
     assert svd_drivers.main([]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert [row[-1] == "raises" for row in rows[4:8]] == [False, True, True, False]
+
+
+# Values whose SVD is torch's.
+LEFT = {"empty", "zero", "identity", "one_zero_matrix", "mixed_units", "one_nan", "one_inf"}
+
+
+@pytest.mark.parametrize("name", [x for x in OPS["solvers"].hard_inputs if x[0].isupper()])
+def test_each_hard_input_is_taken_and_within_the_contract_on_the_stand_in(name):
+    kind, _, family = name.partition(": ")
+    for inputs in OPS["solvers"].hard_inputs[name]("cpu"):
+        with StandIn(), torch_sgemm.enable() as counts:
+            outputs = inputs.run()
+        assert Contract(inputs).failures(outputs) == {}, (inputs.solver, inputs.matrix.shape)
+        may_be_left = inputs.matrix.shape[1] < 2 or family in (LEFT if kind == "SVD" else {"empty"})
+        assert may_be_left or not any(why for _, why in counts._counts()), counts.report()

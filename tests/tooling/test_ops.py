@@ -170,6 +170,7 @@ def test_each_hard_input_reaches_our_kernels(op):
     forced = {"take": True, "take_depthwise": True} if is_forced else {"take": None}
     kernels = dict.fromkeys(StandIn().kernels, skip)
     without_work = {"K = 0, into a dirty out", "empty results"}
+    # test_decompositions.py has these, since the SVD cannot skip its kernels.
     names = {name for name in op.hard_inputs if not name.startswith(("LU", "QR", "SVD"))}
     for name in names - without_work - {"over 2^31 outputs"}:
         for inputs in op.hard_inputs[name]("cpu"):

@@ -106,6 +106,17 @@ CALLS = {
     ),
     "cholesky_solve": (lambda a, b: torch.cholesky_solve(b, definite(a)), (12, 12), (12, 5)),
     "inverse": (in_place(lambda a: torch.cholesky_inverse(definite(a))), (12, 12)),
+    "lu": (lambda a: linalg.lu_factor(a).LU, (2, 3, 12, 9)),
+    "solve": (lambda a, b: linalg.solve(a + definite(a), b), (12, 12), (4, 12, 5)),
+    "inv": (lambda a: linalg.inv(a + definite(a)), (2, 12, 12)),
+    "qr": (lambda a: linalg.qr(a).Q, (2, 3, 12, 9)),
+    "only R": (in_place(lambda a: linalg.qr(a, "r").R), (9, 12)),
+    "complete qr": (in_place(lambda a: linalg.qr(a, "complete").Q), (12, 9)),
+    "geqrf": (in_place(lambda a: torch.geqrf(a).a), (2, 12, 9)),
+    "lstsq": (in_place(lambda *x: linalg.lstsq(*x, driver="gels")[0]), (2, 12, 5), (2, 12, 3)),
+    "fitted vector": (in_place(lambda *x: linalg.lstsq(*x, driver="gels")[0]), (12, 5), (12,)),
+    "svd": (in_place(lambda a: linalg.svd(a + 1j).U), (2, 9, 7)),
+    "svdvals": (in_place(linalg.svdvals), (7, 9)),
 }
 
 

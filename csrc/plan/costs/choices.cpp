@@ -15,7 +15,12 @@ const Model& thresholds_of(Op op) {
         {"margin of narrow tiles", 1.25},
         {"margin of wide tiles", 1.25}}},
       {"convolutions", {{"margin against direct", 1.25}, {"margin against transformed", 1.25}}},
-      {"solvers", {{"least order", 128}, {"columns that fill the GPU", 4096}}}};
+      {"solvers",
+       {{"least order", 128},
+        {"columns that fill the GPU", 4096},
+        {"least order of LU", 512},
+        {"least order of QR", 64},
+        {"least order of SVD", 64}}}};
   return by_op[static_cast<int>(op)];
 }
 
@@ -79,13 +84,15 @@ bool linalg::is_clear_win(const Sizes& s, const Device& device) {
   return s.order >= kLeastOrder && sgemm::is_clear_win(update, device);
 }
 
-bool linalg::beats_torch(Decomposition decomposition, const Matrices& m) {
+bool linalg::beats_torch(Decomposition decomposition, const Matrices& m, const Device& device) {
+  const Amounts& thresholds = thresholds_of(Op::kSolver).weights(device);
+  const double least_of_lu = thresholds[2], least_of_qr = thresholds[3];
   const int64_t order = std::min(m.rows, m.cols);
-  if (decomposition == Decomposition::kLu) return order >= 512;
+  if (decomposition == Decomposition::kLu) return order >= least_of_lu;
   // cuBLAS has batched kernels for these. Its least squares also raise if a rank is not full.
   const bool torch_batches = m.rows <= 256 && m.batch >= std::max<int64_t>(2, m.rows / 16);
   if (torch_batches && decomposition != Decomposition::kQr) return false;
-  return order >= 64 || m.batch >= 4;
+  return order >= least_of_qr || m.batch >= 4;
 }
 
 bool linalg::is_clear_win(Decomposition decomposition, const Matrices& m, const Device& device) {
@@ -95,11 +102,10 @@ bool linalg::is_clear_win(Decomposition decomposition, const Matrices& m, const 
   return is_clear_win(Sizes{m.batch, order, order, m.batch}, device);
 }
 
-// Tuned with benchmarks/sweep.py, and not fitted.
 bool svd::beats_torch(const Sizes& s, const Device& device) {
-  constexpr int64_t kLeastOrder = 64, kLeastClearOrder = 512;
-  return suits(device) &&
-         s.order >= (is_measured(Op::kSolver, device) ? kLeastOrder : kLeastClearOrder);
+  constexpr int64_t kLeastClearOrder = 512;
+  return suits(device) && s.order >= thresholds_of(Op::kSolver).weights(device)[4] &&
+         (is_measured(Op::kSolver, device) || s.order >= kLeastClearOrder);
 }
 
 }  // namespace sgemm

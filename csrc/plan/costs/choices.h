@@ -103,7 +103,7 @@ struct Matrices {
   int64_t batch, rows, cols;
 };
 
-bool beats_torch(Decomposition decomposition, const Matrices& matrices);
+bool beats_torch(Decomposition decomposition, const Matrices& matrices, const Device& device);
 bool is_clear_win(Decomposition decomposition, const Matrices& matrices, const Device& device);
 
 }  // namespace linalg

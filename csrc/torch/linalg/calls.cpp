@@ -76,7 +76,7 @@ Reason judge(linalg::Decomposition decomposition, const Tensor& a,
                            a.size(-1)};
   const Reason reason = judge_without_contest({m.batch, m.rows, m.cols}, facts, false);
   if (reason) return reason;
-  const bool is_won = linalg::beats_torch(decomposition, m) &&
+  const bool is_won = linalg::beats_torch(decomposition, m, facts) &&
                       (is_measured(Op::kSolver, facts) || is_clear_win(decomposition, m, facts));
   if (!backend().decide(Decision::kTake, is_won)) return why_lost(Op::kSolver, facts);
   return fits(Stream({&a}).context().device) ? kTaken : kTooTall;

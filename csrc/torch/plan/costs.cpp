@@ -51,6 +51,17 @@ void bind_costs(pybind11::module_& module) {
   module.def("solver_contest", [](int64_t batch, int64_t order, int64_t columns, const Device& x) {
     return Contest{Op::kSolver, {}, {}, 0, linalg::beats_torch({batch, order, columns, batch}, x)};
   });
+  module.def("decomposition_contest", [](int kind, int64_t batch, int64_t rows, int64_t cols,
+                                         const Device& x) {
+    return Contest{Op::kSolver,
+                   {},
+                   {},
+                   0,
+                   linalg::beats_torch(linalg::Decomposition(kind), {batch, rows, cols}, x)};
+  });
+  module.def("svd_contest", [](int64_t batch, int64_t order, int64_t length, const Device& x) {
+    return Contest{Op::kSolver, {}, {}, 0, svd::beats_torch({batch, order, length}, x)};
+  });
 #ifndef SGEMM_WITHOUT_CUDA
   module.def("attention_contest", [](int batch, int heads, int kv_heads, int queries, int keys,
                                      int size, bool is_causal, bool has_mask, bool has_backward,

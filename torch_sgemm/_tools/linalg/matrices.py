@@ -24,7 +24,9 @@ def _with_singular_values(a: Tensor, draw: Draw, values: Callable[[Tensor], Tens
 
 
 def _of_rank(a: Tensor, draw: Draw, rank: int) -> Tensor:
-    return a[..., :rank] @ draw.normal(*a.shape[:-2], min(rank, a.shape[-1]), a.shape[-1])
+    """No row or column is much smaller than the others, which would be another difficulty."""
+    left, right = a[..., :rank], draw.normal(*a.shape[:-2], min(rank, a.shape[-1]), a.shape[-1])
+    return (left + left.sgn()) @ (right + right.sgn())
 
 
 def _with_one(a: Tensor, value: float) -> Tensor:
