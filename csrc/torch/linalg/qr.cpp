@@ -186,8 +186,7 @@ FourOuts lstsq(const Route<FourOuts>& route, const Tensor& a, const Tensor& b,
   };
   const auto work = [&] {
     const Tensor all_b = (is_vector ? b.unsqueeze(-1) : b).expand(b_sizes);
-    const Tensor room =
-        new_matrices(a, std::max(rows, cols), sides);  // which gives torch's strides
+    const Tensor room = new_matrices(a, std::max(rows, cols), sides);  // as in torch
     if (rows < cols) {
       solve_underdetermined(a, all_b, room);
     } else if (const Tensor rest = solve_overdetermined(a, all_b, room); rows > cols) {
