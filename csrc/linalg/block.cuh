@@ -25,6 +25,18 @@ struct alignas(16) Block {
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kSide; }
 __device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / kSide); }
 
+struct Root {
+  float value, reciprocal;
+};
+
+// Of a positive number. sqrtf and division branch, which would hold up the work around them.
+__device__ __forceinline__ Root root_of(float x) {
+  const float guess = rsqrtf(x), rough = x * guess;
+  const float root = fmaf(fmaf(-rough, rough, x), guess / 2, rough);
+  const float reciprocal = fmaf(fmaf(-root, guess, 1), guess, guess);
+  return x == INFINITY ? Root{INFINITY, 0} : Root{root, reciprocal};
+}
+
 // A stride may be negative.
 template <class T>
 __device__ __forceinline__ bool lies_by_rows(View<T> view) {

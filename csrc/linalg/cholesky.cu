@@ -27,18 +27,6 @@ __device__ __forceinline__ BlockIndex block_at(int index) {
   return {row, index};
 }
 
-struct Root {
-  float value, reciprocal;
-};
-
-// Of a positive number. sqrtf and division branch, which would hold up the work around them.
-__device__ __forceinline__ Root root_of(float x) {
-  const float guess = rsqrtf(x), rough = x * guess;
-  const float root = fmaf(fmaf(-rough, rough, x), guess / 2, rough);
-  const float reciprocal = fmaf(fmaf(-root, guess, 1), guess, guess);
-  return x == INFINITY ? Root{INFINITY, 0} : Root{root, reciprocal};
-}
-
 // `columns` holds the block transposed, and each lane one of its rows. Returns how many columns
 // come before the first pivot that is not positive.
 //

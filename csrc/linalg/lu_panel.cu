@@ -2,7 +2,8 @@
 // take the best offer as the pivot's row. So a column costs one exchange.
 //
 // Each step shifts the row by one register, as a part of its FMAs. The current column is then
-// always the first, and the steps can be a loop. Finished entries go straight to memory.
+// always the first, and the steps can be a loop. Entries of L go straight to memory. A pivot's row
+// is a row of U, and waits in its registers until the end.
 #include "kit/warp_sum.cuh"
 #include "linalg/team.cuh"
 
@@ -18,13 +19,12 @@ struct alignas(8) Claim {
 struct alignas(16) Offer {
   float entries[kLuPanel];
   Claim claim;
-  int row;  // where it really is
 };
 constexpr int kOfferFloats = sizeof(Offer) / sizeof(float);
 static_assert(kOfferFloats <= Exchange::kMostFloats);
 
 struct Storage {
-  Claim of_warp[kLuBlockRows / kSide];
+  Claim of_warp[2][kLuBlockRows / kSide];  // in even and odd steps
   Exchange::Barriers barriers;
 };
 
@@ -32,21 +32,25 @@ __device__ __forceinline__ bool beats(Claim a, Claim b) {
   return a.size > b.size || (a.size == b.size && a.place < b.place);
 }
 
-__device__ __forceinline__ Claim best_in_warp(Claim own) {
-  const unsigned size = __reduce_max_sync(kAllLanes, own.size);
-  return {size, __reduce_min_sync(kAllLanes, own.size == size ? own.place : ~0u)};
+// A bit for the lane with the best claim. Ties are rare, so they take a branch.
+__device__ __forceinline__ unsigned best_lane(Claim own) {
+  const bool is_largest = own.size == __reduce_max_sync(kAllLanes, own.size);
+  const unsigned lanes = __ballot_sync(kAllLanes, is_largest);
+  if ((lanes & (lanes - 1)) == 0) return lanes;
+  return __ballot_sync(kAllLanes,
+                       own.place == __reduce_min_sync(kAllLanes, is_largest ? own.place : ~0u));
 }
 
 __device__ __forceinline__ const Offer& best_of(const Offer* offers, int count) {
   if (count == 1) return offers[0];
-  Claim own = {};
-  int index = 0;
+  int index = lane_index();
+  Claim own = index < count ? offers[index].claim : Claim{};
+  if (count <= kSide) return offers[31 - __clz(best_lane(own))];
 #pragma unroll 1
-  for (int i = lane_index(); i < count; i += kSide) {
+  for (int i = index + kSide; i < count; i += kSide) {
     if (const Claim claim = offers[i].claim; beats(claim, own)) own = claim, index = i;
   }
-  const unsigned place = best_in_warp(own).place;
-  return offers[__reduce_max_sync(kAllLanes, own.place == place ? index : 0u)];
+  return offers[__shfl_sync(kAllLanes, index, 31 - __clz(best_lane(own)))];
 }
 
 // Calls visit(first) for runs of four columns, at least for all those that are `left`.
@@ -67,31 +71,34 @@ __global__ void __launch_bounds__(kLuBlockRows) factor_lu_panel(LuPanel p, Team 
   const int lane = lane_index(), warp = warp_index(), warps = blockDim.x / kSide;
   const int cols = p.cols, row = team.rank() * blockDim.x + threadIdx.x;
   const Output panel = p.matrix.from(team.matrix(), p.first, p.first);
-  int* const pivots = p.pivots.data + team.matrix() * p.pivots.batch_stride + p.first;
   bool is_candidate = row < p.rows - p.first;
   unsigned place = row;
+  int own_step = cols;  // in which this row became the pivot's
   int first_zero = 0;
 
   wait_for_previous_kernel();
   let_next_kernel_start();
   float entries[kLuPanel] = {};
-  along_row<kLuPanel>(panel.from(0, row, 0), is_candidate ? cols : 0,
+  Output rest = panel.from(0, row, 0);  // of this row, what is not yet stored
+  along_row<kLuPanel>(rest, is_candidate ? cols : 0,
                       [&](int j, float entry) { entries[j] = entry; });
 
   for (int k = 0; k < cols; ++k) {
     const int left = cols - k;
-    const Claim own{is_candidate ? __float_as_uint(fabsf(entries[0])) + 1 : 0, place};
-    storage.of_warp[warp] = best_in_warp(own);
+    // Rows that are out need places of their own, to break their ties.
+    const Claim own = is_candidate ? Claim{__float_as_uint(fabsf(entries[0])) + 1, place}
+                                   : Claim{0, ~threadIdx.x};
+    const bool leads_warp = best_lane(own) >> lane & 1;
+    Claim* const of_warp = storage.of_warp[k % 2];
+    if (leads_warp) of_warp[warp] = own;
     __syncthreads();
-    const Claim best = best_in_warp(lane < warps ? storage.of_warp[lane] : Claim{});
-    const bool offers = best.place == place;
-    if (__any_sync(kAllLanes, offers)) {
-      if (offers) {
+    if (!__any_sync(kAllLanes, lane < warps && beats(of_warp[lane], of_warp[warp]))) {
+      if (leads_warp) {
         Offer& offer = *reinterpret_cast<Offer*>(exchange.own_part());
         for_each_run(left, [&](int j) {
           four_at(offer.entries[j]) = {entries[j], entries[j + 1], entries[j + 2], entries[j + 3]};
         });
-        offer.claim = own, offer.row = row;
+        offer.claim = own;
       }
       exchange.send();
     }
@@ -99,10 +106,12 @@ __global__ void __launch_bounds__(kLuBlockRows) factor_lu_panel(LuPanel p, Team 
 
     const float pivot = chosen.entries[0];
     const unsigned from = chosen.claim.place;
-    is_candidate &= place != from;
-    place = place == from ? k : place == k ? from : place;
+    if (pivot == 0 && first_zero == 0) first_zero = k + 1;
+    if (is_candidate && place == from) is_candidate = false, own_step = k;
+    if (!is_candidate) continue;
+    if (place == k) place = from;
     // A true division: the multiplier of an equal row is then exactly 1.
-    const float multiplier = (is_candidate ? entries[0] : pivot) / (pivot == 0 ? 1 : pivot);
+    const float multiplier = entries[0] / (pivot == 0 ? 1 : pivot);
     for_each_run(left, [&](int first) {
       float four[4];
       read_runs<4>(four, &chosen.entries[first]);
@@ -111,18 +120,16 @@ __global__ void __launch_bounds__(kLuBlockRows) factor_lu_panel(LuPanel p, Team 
         entries[j - 1] = fmaf(-multiplier, four[j - first], entries[j]);
       }
     });
-
-    if (is_candidate) panel(row, k) = multiplier;
-    if (chosen.row / kSide == row / kSide) {
-#pragma unroll
-      for (int j = 0; j < kLuPanel; j += kSide) {
-        if (j + lane < left) panel(chosen.row, k + j + lane) = chosen.entries[j + lane];
-      }
-      if (lane == 0) pivots[k] = p.first + from + 1;
-    }
-    if (pivot == 0 && first_zero == 0) first_zero = p.first + k + 1;
+    *rest.data = multiplier;
+    rest.data += rest.col_stride;
   }
-  if (row == 0 && p.info[team.matrix()] == 0) p.info[team.matrix()] = first_zero;
+
+  if (own_step < cols) {
+    along_row<kLuPanel>(rest, cols - own_step, [&](int j, float& entry) { entry = entries[j]; });
+    p.pivots.data[team.matrix() * p.pivots.batch_stride + p.first + own_step] = p.first + place + 1;
+  }
+  if (row == 0 && first_zero && !p.info[team.matrix()])
+    p.info[team.matrix()] = p.first + first_zero;
 }
 
 Team team_for(const LuPanel& p, const Device& device) {

@@ -46,6 +46,7 @@ __device__ __forceinline__ void transpose(Run& values) {
 template <class Combine>
 __device__ __forceinline__ float total_of(const float* rows, int count, Combine combine) {
   float parts[4] = {};
+#pragma unroll 1
   for (int first = 0; first < count; first += 8) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -84,11 +85,15 @@ struct Reflector {
 };
 
 __device__ __forceinline__ Reflector reflector_of(float alpha, float squares) {
-  if (squares == 0) return {alpha, 0, 0};
   // Only a boost can make alpha so large, and x is then far too small to count.
-  const float norm = fabsf(alpha) > 0x1p50f ? fabsf(alpha) : sqrtf(fmaf(alpha, alpha, squares));
-  const float beta = -copysignf(norm, alpha);
-  return {beta, (beta - alpha) / beta, 1 / (alpha - beta)};
+  const float size = fabsf(alpha);
+  const bool dwarfs_x = size > 0x1p50f;
+  const Root root = root_of(fmaf(alpha, alpha, squares));
+  const float norm = dwarfs_x ? size : root.value, rough = __fdividef(1, size + norm);
+  const float factor = fmaf(fmaf(-(size + norm), rough, 1), rough, rough);
+  if (squares == 0) return {alpha, 0, 0};
+  return {-copysignf(norm, alpha), dwarfs_x ? 2 : fmaf(size, root.reciprocal, 1),
+          copysignf(factor, alpha)};
 }
 
 // What lies above the panel is final.
@@ -101,6 +106,17 @@ __device__ __forceinline__ void move_to_r(const QrPanel& p, const Team& team) {
     along_row<kSide>(p.r.from(team.matrix(), row, p.first), p.cols,
                      [&](int j, float& entry) { entry = values[j]; });
     along_row<kSide>(from, p.cols, [&](int, float& entry) { entry = 0; });
+  }
+}
+
+// values[index], by a tree of selections that keeps them in registers.
+template <int kCount>
+__device__ __forceinline__ float pick(const float* values, int index) {
+  if constexpr (kCount == 1) {
+    return *values;
+  } else {
+    constexpr int kHalf = kCount / 2;
+    return either(index & kHalf, pick<kHalf>(values + kHalf, index), pick<kHalf>(values, index));
   }
 }
 
@@ -167,15 +183,18 @@ __global__ void __launch_bounds__(kMostWarps* kSide) factor_qr_panel(QrPanel p, 
   const float unit = __int_as_float(exponent << 23);
   column.scale(__int_as_float((254 - exponent) << 23));
 
-  float own_factor = 0, top = 0;
+  Reflector own{};  // of this lane's column; only the first warp knows more than its factor
+  float* in_r = &p.r.from(matrix, p.first, p.first)(0, lane);
+  float* in_triangle = &p.triangle.from(matrix, 0, 0)(0, lane);
   for (int k = 0, boosts = 0; k < cols;) {
-    if (has_diagonal && boosts == 0) {  // row k leaves the columns that are not finished
-      column.for_each([&](int i, float& entry) {
-        if (i < kSide && i == k) top = entry, entry = lane < k ? entry : 0;
-      });
-    }
     if (lane == k) column.write(x);
     __syncwarp();
+    float top = 0;  // row k
+    if (has_diagonal) {
+      if (lane <= k) x[lane] = 0;
+      top = pick<kSide>(column.runs[0], k);
+      __syncwarp();
+    }
     float parts[4] = {};
     column.beside(
         x, [&](int i, float entry, float of_x) { parts[i % 4] = fmaf(of_x, entry, parts[i % 4]); });
@@ -193,28 +212,33 @@ __global__ void __launch_bounds__(kMostWarps* kSide) factor_qr_panel(QrPanel p, 
     }
     __syncthreads();
     if (storage.needs_boost) {
-      if (lane == k) column.scale(kBoost), top *= kBoost;
+      if (lane == k) column.scale(kBoost);
       ++boosts;
       continue;
     }
 
     const float factor = storage.factors[lane];
-    if (lane == k) own_factor = factor;
+    if (lane == k) own.factor = factor;
     if (lane > k) {
       column.beside(x, [&](int, float& entry, float of_x) { entry = fmaf(factor, of_x, entry); });
     }
     __syncwarp();
-    if (has_diagonal && lane < cols) {
-      if (lane == k) p.taus.from(matrix, 0, p.first)(0, k) = h.tau;
-      for (; boosts > 0; --boosts) h.beta /= kBoost;
-      const float in_r = lane == k ? h.beta : fmaf(-h.tau, with_v, top);
-      if (lane >= k) p.r.from(matrix, p.first, p.first)(k, lane) = in_r * unit;
-      p.triangle.from(matrix, 0, 0)(k, lane) = lane == k ? 1 / h.tau : with_v * own_factor;
+    if (has_diagonal) {
+      const float unboost = boosts == 0 ? 1 : boosts == 1 ? 1 / kBoost : 1 / kBoost / kBoost;
+      if (lane == k) own.beta = h.beta * unboost, own.tau = h.tau;
+      if (lane > k && lane < cols) *in_r = fmaf(-h.tau, with_v, top) * unit;
+      if (lane < k) *in_triangle = with_v * own.factor;
+      in_r += p.r.row_stride, in_triangle += p.triangle.row_stride;
     }
     ++k, boosts = 0;
   }
 
-  column.scale(own_factor);
+  if (has_diagonal && lane < cols) {
+    p.taus.from(matrix, 0, p.first)(0, lane) = own.tau;
+    p.triangle.from(matrix, 0, 0)(lane, lane) = 1 / own.tau;
+    p.r.from(matrix, p.first, p.first)(lane, lane) = own.beta * unit;
+  }
+  column.scale(own.factor);
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
     transpose(column.runs[run]);

@@ -12,22 +12,9 @@
 #include "ptx/mail.cuh"
 #include "runtime/launch.cuh"
 
-#ifndef T_ALONE
-#define T_ALONE 512
-#endif
-#ifndef T_CLUSTER
-#define T_CLUSTER 8
-#endif
-#ifndef T_ROWS
-#define T_ROWS 256
-#endif
-#ifndef T_BLOCKS
-#define T_BLOCKS 32
-#endif
-
 namespace sgemm::linalg {
 
-constexpr int kMostClusterBlocks = T_CLUSTER;
+constexpr int kMostClusterBlocks = 16;
 
 struct Team {
   int blocks, threads;
@@ -40,13 +27,14 @@ struct Team {
   static Team of(int64_t rows, int most_rows, int floats_of_block, int more_floats,
                  const Device& device) {
     // Smaller blocks are quicker with a column, but then there are more to hear from.
-    constexpr int kMostRowsAlone = T_ALONE, kBestRows = T_ROWS, kMostBlocksByChoice = T_BLOCKS;
+    constexpr int kMostRowsAlone = 512, kBestRows = 256, kBestLetters = 1100;
     const int needed = ceil_div(rows, most_rows);
     const int in_cluster = std::min(device.cluster_blocks, kMostClusterBlocks);
     const bool is_cooperative = needed > in_cluster;
     const int wanted = rows <= kMostRowsAlone ? 1 : ceil_div(rows, kBestRows);
-    const int allowed =
-        is_cooperative ? std::min(kMostBlocksByChoice, most_panel_blocks(device)) : in_cluster;
+    const int allowed = is_cooperative
+                            ? std::min(kBestLetters / floats_of_block, most_panel_blocks(device))
+                            : in_cluster;
     const int blocks = std::max(needed, std::min(wanted, allowed));
     return {blocks, static_cast<int>(round_up(ceil_div(rows, blocks), kSide)),
             blocks * floats_of_block + more_floats, is_cooperative};
@@ -76,7 +64,12 @@ class Exchange {
 
   // The two arrays follow `barriers`, at the end of the dynamic shared memory.
   __device__ __forceinline__ Exchange(const Team& team, Barriers& barriers, int first, int count)
-      : team_(team), barriers_(barriers), first_(first), count_(count) {
+      : team_(team),
+        rank_(uniform(team.rank())),
+        mail_(team.mail + uniform(blockIdx.x / team.blocks) * 2 * team.floats),
+        barriers_(barriers),
+        first_(first),
+        count_(count) {
 #if __CUDA_ARCH__ >= 900
     if (!is_cluster()) return;
     if (threadIdx.x < 2) barriers.of_parity[threadIdx.x].init(1);
@@ -106,8 +99,8 @@ class Exchange {
       const float4 &place = four_at(own_part()[4 * lane_index()]), four = place;
 #pragma unroll
       for (int rank = 0; rank < kMostClusterBlocks; ++rank) {
-        if (rank < team_.blocks && rank != team_.rank())
-          post_in_cluster(place, four, barrier, rank);
+        if (rank % 4 == 0 && rank >= team_.blocks) break;
+        if (rank < team_.blocks && rank != rank_) post_in_cluster(place, four, barrier, rank);
       }
     }
     if (lane_index() == 0) barrier.arrive_and_expect((team_.floats - count_) * sizeof(float));
@@ -133,9 +126,7 @@ class Exchange {
   __device__ __forceinline__ float* array() const {
     return reinterpret_cast<float*>(&barriers_ + 1) + round_ % 2 * team_.floats;
   }
-  __device__ __forceinline__ Letter* letters() const {
-    return team_.mail + (blockIdx.x / team_.blocks * 2 + round_ % 2) * team_.floats;
-  }
+  __device__ __forceinline__ Letter* letters() const { return mail_ + round_ % 2 * team_.floats; }
 
   __device__ __forceinline__ void read_letters() const {
     constexpr int kAtOnce = 5;
@@ -167,6 +158,8 @@ class Exchange {
   }
 
   const Team& team_;
+  const int rank_;
+  Letter* const mail_;
   Barriers& barriers_;
   const int first_, count_;
   unsigned round_ = 0;

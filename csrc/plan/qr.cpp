@@ -1,12 +1,17 @@
-// Reflectors are applied together, a panel at a time within their block, and a block at a time
-// elsewhere. Their product is I - V S^-T V^T (the UT transform; see QrPanel). So one product gives
-// a block's S, and a triangular solve stands in for LAPACK's T.
+// Reflectors are applied together: a panel at a time within their group, a group at a time within
+// their block, and a block at a time elsewhere. Their product is I - V S^-T V^T (the UT transform;
+// see QrPanel). So one product gives S, and a triangular solve stands in for LAPACK's T.
 #include "plan/decompositions.h"
 
 namespace sgemm::linalg {
 namespace {
 
-constexpr int64_t kBlock = 256;  // reflectors
+constexpr int64_t kGroup = 256;  // reflectors
+
+// Products run faster with a longer K, which repays a larger S only in a large matrix.
+int64_t block_for(int64_t cols, int64_t group) {
+  return group * (cols >= 24 * group ? 4 : cols >= 8 * group ? 2 : 1);
+}
 
 // A Qr's scratch. Every matrix in it has aligned rows or columns, as it lies.
 struct Scratch {
@@ -23,7 +28,7 @@ struct Scratch {
       floats += f.batch * x.batch_stride;
       return x;
     };
-    const int64_t width = std::min(f.cols, kBlock);
+    const int64_t width = std::min(f.cols, block_for(f.cols, kGroup));
     triangles = take(width, f.cols);
     coefficients = take(std::max({f.cols, f.q_cols, f.other_cols}), width).transposed();
     reflectors = take(f.rows, f.q_cols ? width : 0);
@@ -43,15 +48,21 @@ struct Reflectors {
 class Factorisation {
  public:
   Factorisation(const Qr& f, const Steps& steps)
-      : f_(f), steps_(steps), scratch_(f), block_(std::min(kBlock, 2 * steps.leaf_order)) {}
+      : f_(f),
+        steps_(steps),
+        scratch_(f),
+        group_(std::min(kGroup, 2 * steps.leaf_order)),
+        block_(block_for(f.cols, group_)) {}
 
   void find_reflectors() const {
     steps_.copy({f_.batch, f_.cols, f_.cols, {}, f_.r.transposed(), Part::kAboveDiagonal});
     for (int64_t first = 0; first < f_.cols; first += block_) {
       const Range block = block_from(first);
-      factor_block(block);
+      for (int64_t start = first; start < block.end; start += group_) {
+        factor_group({start, std::min(start + group_, block.end)}, block);
+      }
       if (block.end == f_.cols && !f_.other_cols && !f_.q_cols) return;
-      join_triangles(block);
+      join_triangles(block, block);
       reflect(reflectors(block, block), f_.matrix.from(0, first, block.end), f_.cols - block.end);
       reflect(reflectors(block, block), f_.others.from(0, first, 0), f_.other_cols);
     }
@@ -91,23 +102,34 @@ class Factorisation {
             as_input(triangle(part, block))};
   }
 
-  void factor_block(Range block) const {
-    for (int64_t first = block.first; first < block.end; first += panel_width()) {
-      const Range panel{first, std::min(first + panel_width(), block.end)};
-      steps_.factor_qr({f_.batch, f_.rows, first, panel.size(), f_.matrix, f_.r, f_.taus,
-                        triangle(panel, block)});
-      reflect(reflectors(panel, block), f_.matrix.from(0, first, panel.end), block.end - panel.end);
+  void factor_group(Range group, Range block) const {
+    const int64_t start = group.first;
+    if (start > 0) {  // a panel has too few threads to move all that lies above it
+      const Output above = f_.matrix.from(0, 0, start);
+      steps_.copy(
+          {f_.batch, start, group.size(), as_input(above), f_.r.from(0, 0, start), Part::kAll});
+      steps_.copy({f_.batch, start, group.size(), {}, above, Part::kAll});
     }
+    for (int64_t first = start; first < group.end; first += panel_width()) {
+      const Range panel{first, std::min(first + panel_width(), group.end)};
+      steps_.factor_qr({f_.batch, f_.rows - start, first - start, panel.size(),
+                        f_.matrix.from(0, start, start), f_.r.from(0, start, start),
+                        f_.taus.from(0, 0, start), triangle(panel, block)});
+      reflect(reflectors(panel, block), f_.matrix.from(0, first, panel.end), group.end - panel.end);
+    }
+    if (group.end == block.end) return;
+    join_triangles(group, block);
+    reflect(reflectors(group, block), f_.matrix.from(0, start, group.end), block.end - group.end);
   }
 
   int64_t panel_width() const { return std::min<int64_t>(kQrPanel, steps_.leaf_order); }
 
-  void join_triangles(Range block) const {
-    if (block.size() <= panel_width()) return;
-    const Reflectors h = reflectors(block, block);
-    const Output s = triangle(block, block);
+  void join_triangles(Range part, Range block) const {
+    if (part.size() <= panel_width()) return;
+    const Reflectors h = reflectors(part, block);
+    const Output s = triangle(part, block);
     steps_.copy({f_.batch, h.count, 1, as_input(diagonal_of(s)), scratch_.diagonal, Part::kAll});
-    project(h.v, h.rows, h.count, f_.matrix.from(0, block.first, block.first), h.count, s);
+    project(h.v, h.rows, h.count, f_.matrix.from(0, part.first, part.first), h.count, s);
     steps_.copy({f_.batch, h.count, 1, as_input(scratch_.diagonal), diagonal_of(s), Part::kAll});
   }
 
@@ -147,7 +169,8 @@ class Factorisation {
   const Qr& f_;
   const Steps& steps_;
   const Scratch scratch_;
-  const int64_t block_;  // smaller than kBlock only for the tests' tiny leaves
+  const int64_t group_;  // smaller than kGroup only for the tests' tiny leaves
+  const int64_t block_;
 };
 
 }  // namespace

@@ -98,6 +98,12 @@ void allow_shared_bytes(const void* kernel, size_t bytes, const Device& device) 
   most = bytes;
 }
 
+// Over 8 blocks a kernel must opt in. It takes too little time to be worth remembering.
+void allow_large_clusters(const void* kernel) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+        "allowing a kernel large clusters");
+}
+
 // A power of two. Each block of the marker fills an SM, so the answer holds for any kernel.
 int largest_cluster(const Device& device, void* stream) {
   if (!device.has(kClusters)) return 1;
@@ -105,6 +111,7 @@ int largest_cluster(const Device& device, void* stream) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              device.shared_per_block),
         "raising a kernel's shared memory limit");
+  allow_large_clusters(kernel);
   const cudaLaunchConfig_t config{
       dim3(1024), dim3(32), device.shared_per_block, static_cast<cudaStream_t>(stream), nullptr, 0};
   int most = 0, blocks = 1;
@@ -251,6 +258,7 @@ void launch_untyped(const void* kernel, const Grid& grid, const Context& context
                     void** arguments) {
   if (grid.blocks > INT32_MAX) throw std::runtime_error("a launch needs over 2^31 blocks");
   if (grid.shared_bytes > 0) allow_shared_bytes(kernel, grid.shared_bytes, context.device);
+  if (grid.cluster_blocks > 8) allow_large_clusters(kernel);
   if (active_reports) active_reports->push_back(describe(kernel, grid));
 
   cudaLaunchAttribute attributes[2];

@@ -46,6 +46,7 @@ enum cudaDeviceAttr {
 enum {
   cudaEnableDefault,
   cudaFuncAttributeMaxDynamicSharedMemorySize,
+  cudaFuncAttributeNonPortableClusterSizeAllowed,
   cudaLaunchAttributeClusterDimension,
   cudaLaunchAttributeCooperative,
   cudaLaunchAttributeProgrammaticStreamSerialization,
@@ -117,7 +118,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel*) {
   return answer(script.loading_error);
 }
 
-inline cudaError_t cudaFuncSetAttribute(const void*, int, int bytes) {
+inline cudaError_t cudaFuncSetAttribute(const void*, int attribute, int bytes) {
+  if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return answer();
   if (!script.attribute_error) script.shared_limit = bytes;
   return answer(script.attribute_error);
 }

@@ -105,8 +105,12 @@ def test_a_bad_entry_spoils_only_its_own_matrix(emulator, bad):
 
 
 @pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize(("first", "end", "columns"), [(0, 1, 1), (3, 40, 70), (10, 300, 9)])
-def test_swaps_in_any_order_and_out_of_range(emulator, first, end, columns, backward):
+@pytest.mark.parametrize(
+    ("first", "end", "columns", "by_columns"),
+    [(0, 1, 1, True), (3, 40, 70, False), (10, 300, 9, True), (7, 600, 110, True)],
+)
+def test_swaps_in_any_order_and_out_of_range(emulator, first, end, columns, by_columns, backward):
+    """The last case outgrows half of the emulator's L2, and so moves whole columns."""
     torch.manual_seed(0)
     x = torch.randn(2, end + 20, columns)
     pivots = torch.randint(-3, end + 25, (2, end), dtype=torch.int32)
@@ -115,7 +119,7 @@ def test_swaps_in_any_order_and_out_of_range(emulator, first, end, columns, back
         for k in range(first, end)[:: -1 if backward else 1]:
             if 0 <= partners[k] < len(matrix):
                 matrix[[k, partners[k]]] = matrix[[partners[k], k]]
-    assert swap(emulator, with_gaps(x, backward), pivots, first, end, backward).equal(expected)
+    assert swap(emulator, with_gaps(x, by_columns), pivots, first, end, backward).equal(expected)
 
 
 def assert_stable(a, v, r, s):

@@ -114,11 +114,11 @@ def test_a_threads_first_product_stays_in_its_green_context():
 
 
 @pytest.mark.gpu
-def test_a_whole_hopper_gpu_launches_clusters_of_eight():
+def test_a_whole_hopper_gpu_launches_clusters_of_sixteen():
     facts = _plans.device_facts()
     if facts.code_capability != 90 or facts.sm_count < 100:
         pytest.skip("needs a whole Hopper GPU")
-    assert facts.cluster_blocks == 8
+    assert facts.cluster_blocks == 16
 
 
 def test_the_version_is_the_projects():
