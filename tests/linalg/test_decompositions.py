@@ -9,6 +9,7 @@ from torch import linalg
 
 from tests.linalg.routes import LAYOUTS, gels, ours, with_tiny_leaves
 from tests.support.backend import StandIn, adjusted, invented_hopper
+from tests.support.routes import assert_torchs_own_errors
 from tests.support.tensors import assert_near, derivatives, precise
 from torch_sgemm import enable
 from torch_sgemm._tools.linalg.decompositions import Case, Contract
@@ -174,6 +175,13 @@ def test_info_names_the_first_zero_pivot_of_each_matrix(device):
     assert_near(functools.reduce(torch.matmul, torch.lu_unpack(lu, pivots)), a)
     assert ours(linalg.inv_ex, a).inverse.isfinite().all((1, 2)).tolist() == [False] * 7 + [True]
     assert ours(linalg.det, a)[:7].tolist() == [0] * 7
+
+
+@with_tiny_leaves
+def test_a_batch_of_small_least_squares_raises_as_in_torch_on_a_zero_column(device):
+    a, b = matrices(device, 2, 3, 9, 5), torch.randn(2, 3, 9, 2, device=device)
+    a[1, 1, :, 2::2] = 0
+    assert_torchs_own_errors(lambda: gels(a, b))
 
 
 @with_tiny_leaves

@@ -97,7 +97,10 @@ def test_reasons_of_the_decompositions():
 @pytest.mark.parametrize(
     ("function", "shape", "on_hopper", "on_others"),
     [
-        (torch.linalg.lu_factor_ex, (511, 600), False, False),
+        (torch.linalg.lu_factor_ex, (300, 300), False, False),
+        (torch.linalg.lu_factor_ex, (16, 256, 256), True, False),
+        (torch.linalg.lu_factor_ex, (4096, 16, 16), False, False),
+        (torch.linalg.qr, (30_000, 32), True, False),
         (torch.linalg.lu_factor_ex, (4096, 4096), True, True),
         (torch.linalg.qr, (8, 8), False, False),
         (torch.linalg.qr, (1024, 1024), True, False),

@@ -1,5 +1,6 @@
 #include "plan/costs/choices.h"
 
+#include "linalg/panels.h"
 #include "plan/costs/products.h"
 #include "plan/planner.h"
 
@@ -88,11 +89,15 @@ bool linalg::beats_torch(Decomposition decomposition, const Matrices& m, const D
   const Amounts& thresholds = thresholds_of(Op::kSolver).weights(device);
   const double least_of_lu = thresholds[2], least_of_qr = thresholds[3];
   const int64_t order = std::min(m.rows, m.cols);
-  if (decomposition == Decomposition::kLu) return order >= least_of_lu;
-  // cuBLAS has batched kernels for these. Its least squares also raise if a rank is not full.
-  const bool torch_batches = m.rows <= 256 && m.batch >= std::max<int64_t>(2, m.rows / 16);
-  if (torch_batches && decomposition != Decomposition::kQr) return false;
-  return order >= least_of_qr || m.batch >= 4;
+  if (decomposition == Decomposition::kLu) {
+    // torch is at its best on one square matrix, so as many entries in another shape will do.
+    return order >= kLuPanel && m.batch * m.rows * m.cols >= least_of_lu * least_of_lu;
+  }
+  const bool is_very_tall = order >= 16 && m.rows * order >= 1 << 18;
+  // torch forms each Q by itself.
+  const bool torch_loops =
+      m.batch >= 4 && (decomposition == Decomposition::kQr || !m.suits_cublas());
+  return order >= least_of_qr || is_very_tall || torch_loops;
 }
 
 bool linalg::is_clear_win(Decomposition decomposition, const Matrices& m, const Device& device) {

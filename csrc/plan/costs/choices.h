@@ -101,6 +101,9 @@ enum class Decomposition { kLu, kQr, kReflectors, kLeastSquares };
 
 struct Matrices {
   int64_t batch, rows, cols;
+
+  // Whether torch's geqrf and lstsq give them to cuBLAS's batched kernels.
+  bool suits_cublas() const { return rows <= 256 && batch >= std::max<int64_t>(2, rows / 16); }
 };
 
 bool beats_torch(Decomposition decomposition, const Matrices& matrices, const Device& device);

@@ -4,6 +4,7 @@
 #include <ATen/ops/sum.h>
 
 #include "plan/decompositions.h"
+#include "torch/common/torch_private.h"
 #include "torch/linalg/calls.h"
 
 namespace sgemm {
@@ -130,16 +131,22 @@ TwoOuts geqrf(const Route<TwoOuts>& route, const Tensor& a, Tensor& out, Tensor&
 
 // x has b's shape. Its first rows get the solution, and the rows that are returned have the norms
 // of the residuals.
-Tensor solve_overdetermined(const Tensor& a, const Tensor& b, const Tensor& x) {
+Tensor solve_overdetermined(const Tensor& a, const Tensor& b, const Tensor& x, bool checks_rank) {
   const int64_t rows = a.size(-2), cols = a.size(-1);
   if (rows > most_rows_for(a)) {  // the R of both is a small problem with the same answers
     const int64_t order = cols + b.size(-1);
     const Tensor r = new_matrices(a, order, order);
     factor_tall(at::cat({a, b}, -1), {}, r);
-    return solve_overdetermined(first_columns(r, cols), r.slice(-1, cols), first_rows(x, order));
+    return solve_overdetermined(first_columns(r, cols), r.slice(-1, cols), first_rows(x, order),
+                                checks_rank);
   }
   const Tensor r = new_matrices(a, cols, cols);
   factor({a, new_matrices(a, rows, cols), r, false, b, x});
+  if (checks_rank) {
+    const auto [is_zero, first] = r.diagonal(0, -2, -1).eq(0).max(-1);
+    torch_private::raise_if_failed(first.add(1).mul_(is_zero).to(at::kInt).flatten(),
+                                   "torch.linalg.lstsq", false);
+  }
   run(solve, r, first_rows(x, cols), true, false);
   return x.slice(-2, cols);
 }
@@ -187,10 +194,12 @@ FourOuts lstsq(const Route<FourOuts>& route, const Tensor& a, const Tensor& b,
   const auto work = [&] {
     const Tensor all_b = (is_vector ? b.unsqueeze(-1) : b).expand(b_sizes);
     const Tensor room = new_matrices(a, std::max(rows, cols), sides);  // as in torch
+    const bool torch_checks = Matrices{count_matrices(a), rows, cols}.suits_cublas();
     if (rows < cols) {
       solve_underdetermined(a, all_b, room);
-    } else if (const Tensor rest = solve_overdetermined(a, all_b, room); rows > cols) {
-      at::sum_out(residuals, rest.square_(), -2);
+    } else {
+      const Tensor rest = solve_overdetermined(a, all_b, room, torch_checks);
+      if (rows > cols) at::sum_out(residuals, rest.square_(), -2);
     }
     const Tensor x = is_vector ? first_rows(room, cols).squeeze(-1) : first_rows(room, cols);
     solution.numel() > 0 ? solution.copy_(x) : solution.set_(x);
