@@ -120,10 +120,11 @@ DECOMPOSITIONS = [
     *(
         decompositions.Case(solver, *sizes)
         for solver in ("lu_factor", "qr")
-        for sizes in [(21, 19, 5), (150, 170, 2), (1500, 37), (6000, 35)]
+        for sizes in [(21, 19, 5), (150, 170, 2), (1500, 37), (17000, 35)]
     ),
     decompositions.Case("solve", 70, 9, 2),
     decompositions.Case("lu_solve", 70, 9, 2, adjoint=True),
+    decompositions.Case("lu_solve", 260, 26000),  # large enough for swaps of whole columns
     decompositions.Case("lstsq", 150, 40),
 ]
 
