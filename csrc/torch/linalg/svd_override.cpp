@@ -1,9 +1,5 @@
 // Our SVD in front of aten's, which serves svd, svdvals, pinv, matrix_rank and the matrix norms.
-#include <ATen/ops/empty.h>
-
-#include "plan/costs/choices.h"
-#include "torch/common/overlap.h"
-#include "torch/common/route.h"
+#include "torch/linalg/calls.h"
 #include "torch/linalg/svd.h"
 
 namespace sgemm::svd {
@@ -28,14 +24,12 @@ struct Call {
   int64_t length() const { return std::max(a.size(-2), a.size(-1)); }
   int64_t batch() const { return a.numel() / (order() * length()); }
 
-  // Of U, S or V^H.
-  c10::DimVector sizes_of(int result) const {
-    if (result != 1 && !has_vectors) return {0};
-    c10::DimVector sizes(a.sizes());
-    if (result == 1) sizes.pop_back();
-    const int64_t inner = result == 2 ? -2 : -1, outer = result == 2 ? -1 : -2;
-    sizes.end()[inner] = is_full && result != 1 ? a.size(outer) : order();
-    return sizes;
+  std::array<ResultShape, 3> shapes() const {
+    const ResultShape s = ResultShape::like(a, {order()}), none{{0}, a.scalar_type()};
+    if (!has_vectors) return {none, s, none};
+    const int64_t rows = a.size(-2), cols = a.size(-1);
+    return {ResultShape::like(a, {rows, is_full ? rows : order()}, a.scalar_type()), s,
+            ResultShape::like(a, {is_full ? cols : order(), cols}, a.scalar_type())};
   }
 
   // The results and all that is needed beside them, at the most.
@@ -51,12 +45,7 @@ Reason judge(const Call& call) {
   if (a.scalar_type() != at::kFloat && a.scalar_type() != at::kComplexFloat) return kOtherDtype;
   if (a.dim() < 2 || torch_private::has_names(a)) return kUnusual;
   for (size_t i = 0; i < call.outs.size(); ++i) {
-    const Tensor& out = call.outs[i];
-    const bool fits = out.numel() == 0 || out.sizes() == at::IntArrayRef(call.sizes_of(i));
-    if (!fits || overlaps_itself(out) || out.device() != a.device() ||
-        out.scalar_type() != (i == 1 ? at::kFloat : a.scalar_type())) {
-      return kUnusual;
-    }
+    if (!call.shapes()[i].suits(call.outs[i], a.device())) return kUnusual;
   }
   if (call.driver) return kDriver;
   if (a.numel() == 0 || call.length() > INT32_MAX) return kEmptyOrHuge;
