@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import torch_sgemm
 from tests.support.backend import problems_of
@@ -48,3 +49,12 @@ def test_it_is_one_real_product_that_reads_the_larger_operand_in_place(m, n):
         (problem,) = problems_of(lambda x=x, y=y: torch_sgemm.mm(x, y))
         assert problem.m * problem.n * problem.k == 4 * m * n * 32
         assert problem.a[0] == (x if m > n else y).data_ptr()
+
+
+@on_our_routes
+def test_a_dispatch_mode_changes_nothing(device):
+    a, b = randn(device, (30, 20), (20, 10), dtype=torch.complex64)
+    for x, y in itertools.product(layouts(a), layouts(b)):
+        with FlopCounterMode(display=False), torch_sgemm.enable("ieee") as counts:
+            result = x @ y
+        assert counts.taken == 1 and worst_error(result, x, y) <= 1

@@ -48,6 +48,12 @@ using NoTf32InCublas = at::NoTF32Guard;
 struct NoAutocast {
   c10::impl::ExcludeDispatchKeyGuard guard{c10::autocast_dispatch_keyset};
 };
+struct ResolveLazyViews {  // which is switched off inside a TorchDispatchMode
+  c10::impl::ForceDispatchKeyGuard guard{
+      c10::impl::tls_local_dispatch_key_set().included_,
+      c10::impl::tls_local_dispatch_key_set().excluded_ -
+          c10::DispatchKeySet({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative})};
+};
 
 // Only torch's kernels carry the names of dimensions along, in the versions that have them.
 bool has_names(const Tensor& x);

@@ -182,6 +182,7 @@ RealForm real_form(Product p, Tensor d, const ComplexRoute& route) {
 
 void multiply_complex(const Product& product, const Tensor& d, Choice choice) {
   const at::AutoDispatchBelowADInplaceOrView guard;
+  const torch_private::ResolveLazyViews lazy_views;
   const auto route_of = [&](const Part& part) {
     return route_for(part.product, matrices_of(part.d), choice);
   };
