@@ -24,11 +24,11 @@
 namespace sgemm::svd {
 
 constexpr Reason kNotFinite = "a matrix has Inf or NaN, or is near an end of float32's range";
-constexpr Reason kOrthogonal =
-    "a matrix has orthogonal columns or rows already, so torch is fast and exact";
+constexpr Reason kDiagonal =
+    "a matrix is diagonal, or has exactly orthogonal columns or rows, so torch is fast and exact";
 constexpr Reason kGraded =
     "the columns or rows differ so much in scale that torch's small singular values are better";
-constexpr Reason kNotConverged = "the eigenvalues of the Gram matrix did not converge";
+constexpr Reason kEighFailed = "torch's eigh failed on the Gram matrix";
 
 constexpr double kRoundoff = 0x1p-24;
 
@@ -36,12 +36,6 @@ constexpr double kRoundoff = 0x1p-24;
 struct Factors {
   Tensor u, s, v;
 };
-
-inline Tensor norm_of_each(const Tensor& matrices) {
-  return at::linalg_vector_norm(matrices, 2, at::IntArrayRef{-2, -1});
-}
-
-inline bool is_any(const Tensor& conditions) { return conditions.any().item<bool>(); }
 
 // Of tall matrices with n columns, in float64.
 struct Gram {
@@ -60,14 +54,14 @@ struct Gram {
   // kTaken, or why torch's Jacobi method is better on these values. It waits for the GPU.
   Reason judge() const {
     constexpr double kRange = 0x1p100;  // so that A V can be scaled in float32
-    constexpr double kWidestSpread = 0x1p10, kLeastCosine = 0x1p-18;
-    const Tensor whole = norm_of_each(matrix).cpu(), all = lengths.cpu();
+    constexpr double kWidestSpread = 0x1p10;
+    const auto is_any = [](const Tensor& conditions) { return conditions.any().item<bool>(); };
+    const Tensor nonzeros = matrix.count_nonzero(at::IntArrayRef{-2, -1}).cpu(),
+                 all = lengths.cpu();
     const Tensor longest = all.slice(-1, 0, 1);
-    if (is_any(longest.lt(kRange).logical_not_())) return kNotFinite;
-    const Tensor off_diagonal = whole.square() - all.select(-2, 0).pow(4).sum(-1);
-    if (is_any(off_diagonal.le((kLeastCosine * whole).square()))) return kOrthogonal;
-    if (is_any(longest.lt(1 / kRange))) return kNotFinite;
-    return is_any(all.gt(0).logical_and_(all.lt(longest / kWidestSpread))) ? kGraded : kTaken;
+    if (is_any(nonzeros < 2 * matrix.size(-1))) return kDiagonal;
+    if (is_any(~((longest > 1 / kRange) & (longest < kRange)))) return kNotFinite;
+    return is_any((all > 0) & (all < longest / kWidestSpread)) ? kGraded : kTaken;
   }
 
   // Descending. Rounding makes some eigenvalues negative, and a zero in their place would make
@@ -84,8 +78,9 @@ inline Tensor orthonormalised(const Tensor& w, bool is_full) {
   const int64_t n = w.size(-1);
   if (!is_full || w.size(-2) == n) {
     const Tensor gram = w.mH().matmul(w);
-    const bool is_well_conditioned = !is_any(norm_of_each(gram - at::eye(n, w.options())).gt(0.5));
-    if (is_well_conditioned) {  // so that one pass of CholeskyQR is stable
+    const Tensor gaps =
+        at::linalg_vector_norm(gram - at::eye(n, w.options()), 2, at::IntArrayRef{-2, -1});
+    if (gaps.max().item<float>() < 0.5) {  // so one pass of CholeskyQR is stable
       const Tensor r = std::get<0>(at::linalg_cholesky_ex(gram, /*upper=*/true));
       return at::linalg_solve_triangular(r, w, /*upper=*/true, /*left=*/false);
     }
@@ -111,8 +106,10 @@ inline Reason decompose(const Tensor& a, bool is_full, bool has_vectors, Factors
     const auto [eigenvalues, eigenvectors] = at::linalg_eigh(gram.matrix);
     s = gram.singular_values(eigenvalues);
     v = eigenvectors.to(a.scalar_type()).flip(-1);
-  } catch (const c10::LinAlgError&) {
-    return kNotConverged;
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const c10::Error&) {  // it may not converge, or refuse the order
+    return kEighFailed;
   }
   const Tensor scaled = v / s.maximum(kRoundoff * s.slice(-1, 0, 1)).unsqueeze(-2);
   u = orthonormalised(scaled.mT().matmul(tall.mT()).mT(), is_full);  // by columns, as U must lie

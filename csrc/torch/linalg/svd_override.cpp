@@ -35,7 +35,7 @@ struct Call {
   // The results and all that is needed beside them, at the most.
   size_t bytes() const {
     const int64_t full = is_full && has_vectors ? length() * length() : 0;
-    return (3 * a.numel() + batch() * (full + 12 * order() * order())) * a.element_size();
+    return (3 * a.numel() + batch() * (full + 10 * order() * order())) * a.element_size();
   }
 };
 
