@@ -29,7 +29,7 @@ sdpa = F.scaled_dot_product_attention
 linalg = torch.linalg
 ATTENTION = "scaled_dot_product_attention"
 BACKWARD = f"{ATTENTION}_backward"
-DECOMPOSITIONS = "lu_|qr|lstsq"
+DECOMPOSITIONS = "lu_|qr|lstsq|svd"
 HEADS = (2, 4, 1024, 64)  # on the CPU, fewer tokens
 
 
@@ -164,6 +164,8 @@ PROGRAMS = {
     "lstsq": program(
         "lstsq", lambda a, b: linalg.lstsq(a, b, driver="gels").solution, (90, 20), (90, 3)
     ),
+    "pinv": program("svd", linalg.pinv, (2, 50, 8)),
+    "nuclear norm": program("svd", lambda a: linalg.matrix_norm(a, "nuc"), (10, 40)),
     "attention": program([ATTENTION, BACKWARD], lambda *x: sdpa(*map(transposed, x)), *[HEADS] * 3),
     "dropout": program(
         [ATTENTION, BACKWARD], functools.partial(sdpa, dropout_p=0.1, is_causal=True), *[HEADS] * 3
@@ -283,9 +285,9 @@ def ops_to_take(name, way, inputs):
 
 
 def ways_of(name):
-    """The decompositions share one route, so two of them stand for all in the slow ways."""
+    """The decompositions share one route, so three of them stand for all in the slow ways."""
     is_decomposition = re.search(DECOMPOSITIONS, " ".join(PROGRAMS[name].ops))
-    return ["eager"] if is_decomposition and name not in ("general solve", "qr") else WAYS
+    return ["eager"] if is_decomposition and name not in ("general solve", "qr", "pinv") else WAYS
 
 
 @pytest.mark.parametrize(("name", "way"), [(x, way) for x in PROGRAMS for way in ways_of(x)])

@@ -5,11 +5,12 @@ import functools
 import pytest
 import torch
 from torch.autograd.profiler import profile
+from torch.utils._pytree import tree_leaves
 
 import torch_sgemm
 from tests.linalg.routes import on_our_kernels
 from tests.support.backend import StandIn, adjusted
-from tests.support.routes import CUDA, run_python
+from tests.support.routes import CUDA, reasons_for, run_python
 from tests.support.tensors import assert_near
 from torch_sgemm._tools import plans
 
@@ -75,6 +76,26 @@ def check_solver(op, by_name, device):
         on_our_kernels(device, lambda: [check(op.op, *case) for case in cases], leaf_order=2)
 
 
+def check_svd(op, _, device):
+    """Each sample says how to make the vectors' signs not matter."""
+    for dtype, wide in [(torch.float32, torch.float64), (torch.complex64, torch.complex128)]:
+        counts = []
+        for sample in samples_of(op, device, dtype, requires_grad=True):
+
+            def function(x, *args, sample=sample):
+                results = sample.output_process_fn_grad(op.op(x, *args, **sample.kwargs))
+                return tuple(y.to(x.dtype) for y in tree_leaves(results))
+
+            operands = type(sample)(sample.input, args=sample.args)  # `rtol` has no gradient
+            with torch_sgemm.enable() as of_sample:
+                results = outputs(function, operands, dtype)
+            counts.append(reasons_for("svd", of_sample))
+            for ours, exact in zip(results, outputs(function, operands, wide), strict=True):
+                assert ours.shape == exact.shape
+                assert (ours - exact).norm() <= 1e-4 * max(exact.norm(), 1), sample.summary()
+        assert op.variant_test_name == "hermitian" or any("" in x for x in counts)
+
+
 def check_convolution(op, by_name, device):
     for sample in samples_of(op, device):
         exact = outputs(op.op, sample, torch.float64)
@@ -118,6 +139,7 @@ CHECKS = {
         "linalg.solve linalg.solve_ex linalg.inv linalg.inv_ex linalg.det linalg.slogdet logdet "
         "linalg.tensorinv linalg.tensorsolve linalg.qr geqrf linalg.lstsq",
     ),
+    "svd": (check_svd, "svd linalg.svd linalg.svdvals linalg.pinv linalg.cond"),
     "convolutions": (
         check_convolution,
         " ".join(
