@@ -122,6 +122,12 @@ class Geometry {
     return share;
   }
 
+  float outputs_in_channel() const {
+    float count = p_.batch;
+    for (const Axis& x : p_.axes) count *= x.outputs;
+    return count;
+  }
+
   // About how many entries one of the input's channels has in each phase.
   float points_in_phase() const {
     float count = p_.batch;

@@ -291,6 +291,7 @@ struct ChannelCensus {
   float per_entry;
   Adder adder;
   float root_of_crowd = sqrtf(adder.neighbours);
+  float filled = 1;    // the share of the terms that are entries, and not padding
   float unspared = 1;  // the share of the loss that segments of zeros leave
 
   ChannelCensus(int64_t groups, int64_t channels, float entries, const Device& device, Arena& arena)
@@ -304,7 +305,7 @@ struct ChannelCensus {
   __device__ __forceinline__ Line line(unsigned group, unsigned channel, Place place) const {
     const auto in_steps = [](float x) { return rintf(8 * x) / 8; };
     const Tally tally = tallies.at(group, channel);
-    const float density = in_steps(__saturatef(tally.nonzero() * per_entry));
+    const float density = filled * in_steps(__saturatef(tally.nonzero() * per_entry));
     const float loss = tally.loss(adder, 1, in_steps(tally.sign()) * density) * unspared;
     Line line{tally.scale(largest.at(group, channel), loss), place};
     line.crowd = density * root_of_crowd;
@@ -435,12 +436,13 @@ struct WeightSums {
         cols(shifts.count * padded_channels.value()),
         steps(of_output.length),
         tiles(groups, padded_rows, cols, steps, tile_rows, choose_slices(device), device, arena),
-        of_rows(groups, padded_rows, 1.f * kSegments * steps, device, arena),
+        of_rows(groups, padded_rows, geometry.outputs_in_channel(), device, arena),
         of_channels(groups, padded_channels.value(), geometry.points_in_phase(), device, arena),
         zeroed_bytes(arena.bytes),
         outputs(groups, of_output.slots, padded_rows, arena),
         inputs(groups, of_input.slots, padded_channels.value(), arena),
         partials(arena.take<float>(int64_t{groups} * tiles.slices() * rows() * cols)) {
+    of_rows.filled = geometry.outputs_in_channel() / kSegments / steps;
     // In a small image the last segments are empty, and a step of the adder may take only those.
     const Adder& adder = of_rows.adder;
     const float busy = 2.f * output.points.count / steps / adder.step_k() + 1;  // in a chunk
