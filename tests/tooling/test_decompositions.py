@@ -9,6 +9,7 @@ import torch_sgemm
 from benchmarks import svd_drivers
 from tests.support.backend import StandIn
 from tests.tooling.small_ops import saved
+from torch_sgemm._tools.linalg import residuals
 from torch_sgemm._tools.linalg.decompositions import DECOMPOSITIONS, RAISED, Case, Contract
 from torch_sgemm._tools.ops import OPS
 
@@ -114,6 +115,14 @@ def test_small_singular_values_must_be_right_where_only_scales_differ():
     wrong = {"S": inputs.run()["S"] * torch.tensor([1] * 8 + [0.99])}
     assert set(Contract(inputs).failures(wrong)) == {"S small values"}
     assert not Contract(inputs.but(only_scales_differ=False)).failures(wrong)
+
+
+@pytest.mark.parametrize("sizes", [(12, 9), (9, 12)])
+def test_the_quick_reference_of_large_svds_holds_at_a_low_rank(monkeypatch, sizes):
+    monkeypatch.setattr(residuals, "_LARGEST_EXACT_SVD", 0)
+    a = Case("complex_svd", *sizes, family="rank_7").inputs().matrix
+    exact = torch.linalg.svdvals(residuals.wide(a))
+    assert residuals.of_singular_values(a, exact, False)["S values"] < 2**-24
 
 
 def test_torchs_error_may_not_be_lost():

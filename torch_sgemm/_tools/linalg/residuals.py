@@ -13,6 +13,7 @@ from torch.linalg import matrix_norm, vector_norm
 Errors = dict[str, Tensor]
 
 _SURE_SIGN = 1e-4  # of its column's norm: rounding cannot move an entry that far
+_LARGEST_EXACT_SVD = 512  # beyond this order, the reference would take seconds
 
 
 def wide(x: Tensor) -> Tensor:
@@ -126,17 +127,18 @@ def of_qr(a: Tensor, q: Tensor | None, r: Tensor) -> Errors:
 
 def of_singular_values(a: Tensor, s: Tensor, only_scales_differ: bool) -> Errors:
     a = wide(a.nan_to_num(0, 0, 0))
-    # Squaring costs under u of the largest value, and saves most of the time.
-    squares = torch.linalg.eigvalsh(a.mH @ a if a.shape[1] >= a.shape[2] else a @ a.mH)
-    exact = squares.flip(1).clamp(min=0).sqrt()
+    if s.shape[1] <= _LARGEST_EXACT_SVD or only_scales_differ:
+        # With the largest columns first, even the smallest values come out right.
+        order = vector_norm(a, dim=1, keepdim=True).argsort(descending=True)
+        exact = torch.linalg.svdvals(a.take_along_dim(order, 2))
+    else:  # squaring costs under u of the largest value
+        squares = torch.linalg.eigvalsh(a.mH @ a if a.shape[1] >= a.shape[2] else a @ a.mH)
+        exact = squares.flip(1).clamp(min=0).sqrt()
     errors = {
         "S values": _over((s - exact).abs().amax(1), exact[:, 0]),
         "S sorted": rule((s.diff() <= 0).all(1) & (s[:, -1] >= 0)),
     }
     if only_scales_differ and a.shape[1] >= a.shape[2]:
-        # With the largest columns first, even the smallest values come out right.
-        order = vector_norm(a, dim=1, keepdim=True).argsort(descending=True)
-        exact = torch.linalg.svdvals(a.take_along_dim(order, 2))
         errors["S small values"] = _over((s - exact).abs(), exact).amax(1)
     return errors
 
