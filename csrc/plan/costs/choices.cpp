@@ -20,7 +20,7 @@ const Model& thresholds_of(Op op) {
        {{"least order", 128},
         {"columns that fill the GPU", 4096},
         {"least order of LU", 512},
-        {"least order of QR", 64},
+        {"least order of QR", 256},
         {"least order of SVD", 64}}}};
   return by_op[static_cast<int>(op)];
 }
@@ -90,14 +90,16 @@ bool linalg::beats_torch(Decomposition decomposition, const Matrices& m, const D
   const double least_of_lu = thresholds[2], least_of_qr = thresholds[3];
   const int64_t order = std::min(m.rows, m.cols);
   if (decomposition == Decomposition::kLu) {
-    // torch is at its best on one square matrix, so as many entries in another shape will do.
-    return order >= kLuPanel && m.batch * m.rows * m.cols >= least_of_lu * least_of_lu;
+    // torch is at its best on one square matrix.
+    const double least = m.rows != m.cols ? least_of_lu / 4 : least_of_lu / (m.batch > 1 ? 2 : 1);
+    return order >= least ||
+           (order >= kLuPanel && m.batch * m.rows * m.cols >= 2 * least_of_lu * least_of_lu);
   }
-  const bool is_very_tall = order >= 16 && m.rows * order >= 1 << 18;
-  // torch forms each Q by itself.
-  const bool torch_loops =
-      m.batch >= 4 && (decomposition == Decomposition::kQr || !m.suits_cublas());
-  return order >= least_of_qr || is_very_tall || torch_loops;
+  const bool is_very_tall = order >= 16 && m.rows * order >= 1 << 19;
+  // torch forms each Q by itself, and its batched kernels are fast only on tiny matrices.
+  const bool is_torchs_batch =
+      decomposition != Decomposition::kQr && m.suits_cublas() && order < 64;
+  return order >= least_of_qr || is_very_tall || (m.batch >= 4 && !is_torchs_batch);
 }
 
 bool linalg::is_clear_win(Decomposition decomposition, const Matrices& m, const Device& device) {
