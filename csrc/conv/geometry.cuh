@@ -128,6 +128,23 @@ class Geometry {
     return count;
   }
 
+  // Of the pairs of an output and a tap, those that read no padding.
+  float share_inside() const {
+    float share = 1;
+    for (const Axis& x : p_.axes) {
+      int64_t inside = 0;
+      for (int64_t tap = 0; tap < x.taps; ++tap) {
+        const auto outputs_before = [&](int64_t input) {
+          const int64_t span = std::max<int64_t>(input + x.padding - tap * x.dilation, 0);
+          return std::min(ceil_div(span, x.stride), x.outputs);
+        };
+        inside += outputs_before(x.inputs) - outputs_before(0);
+      }
+      share *= 1.f * inside / x.taps / x.outputs;
+    }
+    return share;
+  }
+
   // About how many entries one of the input's channels has in each phase.
   float points_in_phase() const {
     float count = p_.batch;

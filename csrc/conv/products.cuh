@@ -291,7 +291,7 @@ struct ChannelCensus {
   float per_entry;
   Adder adder;
   float root_of_crowd = sqrtf(adder.neighbours);
-  float filled = 1;    // the share of the terms that are entries, and not padding
+  float filled = 1;    // the share of the terms in which neither factor is padding
   float unspared = 1;  // the share of the loss that segments of zeros leave
 
   ChannelCensus(int64_t groups, int64_t channels, float entries, const Device& device, Arena& arena)
@@ -442,7 +442,7 @@ struct WeightSums {
         outputs(groups, of_output.slots, padded_rows, arena),
         inputs(groups, of_input.slots, padded_channels.value(), arena),
         partials(arena.take<float>(int64_t{groups} * tiles.slices() * rows() * cols)) {
-    of_rows.filled = geometry.outputs_in_channel() / kSegments / steps;
+    of_rows.filled = geometry.outputs_in_channel() * geometry.share_inside() / kSegments / steps;
     // In a small image the last segments are empty, and a step of the adder may take only those.
     const Adder& adder = of_rows.adder;
     const float busy = 2.f * output.points.count / steps / adder.step_k() + 1;  // in a chunk
