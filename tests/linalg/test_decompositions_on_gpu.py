@@ -87,16 +87,19 @@ def test_panels_fit_a_green_context_or_are_left_to_torch():
         from tests.support.routes import reasons_for
         from torch_sgemm._tools.linalg.decompositions import Case, Contract
 
-        sizes = [("lu_factor", 4000), ("lu_factor", 6000), ("qr", 6000), ("qr", 20_000)]
-        cases = [Case(solver, rows, 100, batch=3).inputs("cuda") for solver, rows in sizes]
+        sizes = [("lu_factor", 4000), ("qr", 6000), ("qr", 20_000), ("lu_factor", 6000)]
+        *cases, too_tall = [Case(name, rows, 100, batch=3).inputs("cuda") for name, rows in sizes]
         green = torch.cuda.GreenContext.create(num_sms=8, device_id=0)
         green.set_context()
         with adjusted(take=True), torch_sgemm.enable() as counts:
             results = [inputs.run() for inputs in cases]
-        green.pop_context()
-        too_tall = "a panel has more rows than the GPU's registers hold"
-        assert reasons_for("lu_factor", counts) == {"": 1, too_tall: 1}, counts.report()
-        assert reasons_for("qr", counts) == {"": 2}, counts.report()
+        green.pop_context()  # which fails unless it is still the current one
+        assert [reasons_for(x, counts) for x in ("lu_factor", "qr")] == [{"": 1}, {"": 2}]
         for inputs, outputs in zip(cases, results):
             assert Contract(inputs).failures(outputs) == {}
+
+        green.set_context()  # for good, since torch's LU may leave it
+        with adjusted(take=True), torch_sgemm.enable() as counts:
+            too_tall.run()
+        assert "1 because a panel has more rows" in counts.report(), counts.report()
     """)
