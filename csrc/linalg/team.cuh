@@ -72,7 +72,7 @@ class Exchange {
         count_(count) {
 #if __CUDA_ARCH__ >= 900
     if (!is_cluster()) return;
-    if (threadIdx.x < 2) barriers.of_parity[threadIdx.x].init(1);
+    if (threadIdx.x < 2) barriers.of_parity[threadIdx.x].init(kSide);
     publish_barriers();
     cluster_arrive();
     cluster_wait();
@@ -103,7 +103,8 @@ class Exchange {
         if (rank < team_.blocks && rank != rank_) post_in_cluster(place, four, barrier, rank);
       }
     }
-    if (lane_index() == 0) barrier.arrive_and_expect((team_.floats - count_) * sizeof(float));
+    // Each lane's own arrival orders what it has read and written.
+    barrier.arrive_and_expect(lane_index() == 0 ? (team_.floats - count_) * sizeof(float) : 0);
 #endif
   }
 

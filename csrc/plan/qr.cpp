@@ -45,6 +45,10 @@ struct Reflectors {
   Input v, triangle;
 };
 
+// What reflectors meet. The columns of Q and V have norms near 1, beside which tiny entries do not
+// count. The data's rows may differ in scale, as in weighted least squares.
+enum class Target { kBasis, kData };
+
 class Factorisation {
  public:
   Factorisation(const Qr& f, const Steps& steps)
@@ -84,9 +88,9 @@ class Factorisation {
       steps_.copy({f_.batch, h.count, h.count, h.v.transposed(), w, Part::kAll});
       if (block.end < f_.q_cols) {
         project(h.v.from(0, h.count, 0), h.rows - h.count, h.count, q.from(0, block.end, block.end),
-                f_.q_cols - block.end, w.from(0, 0, h.count));
+                f_.q_cols - block.end, w.from(0, 0, h.count), Target::kBasis);
       }
-      subtract(h, false, q.from(0, first, first), f_.q_cols - first);
+      subtract(h, Target::kBasis, q.from(0, first, first), f_.q_cols - first);
     }
   }
 
@@ -129,7 +133,8 @@ class Factorisation {
     const Reflectors h = reflectors(part, block);
     const Output s = triangle(part, block);
     steps_.copy({f_.batch, h.count, 1, as_input(diagonal_of(s)), scratch_.diagonal, Part::kAll});
-    project(h.v, h.rows, h.count, f_.matrix.from(0, part.first, part.first), h.count, s);
+    project(h.v, h.rows, h.count, f_.matrix.from(0, part.first, part.first), h.count, s,
+            Target::kBasis);
     steps_.copy({f_.batch, h.count, 1, as_input(scratch_.diagonal), diagonal_of(s), Part::kAll});
   }
 
@@ -144,26 +149,32 @@ class Factorisation {
                  Part::kAll});
   }
 
-  // to <- V^T x.
-  void project(Input v, int64_t rows, int64_t count, Output x, int64_t columns, Output to) const {
-    steps_.multiply({f_.batch, count, columns, rows, 1, 0, v.transposed(), as_input(x), {}, to},
-                    Sums::kAny);
+  void multiply(Problem p, Target target) const {
+    p.is_normwise = target == Target::kBasis;
+    steps_.multiply(p, Sums::kAny);
   }
 
-  // Given V^T x in the coefficients, x <- H x or H^T x, where H is the reflectors' product.
-  void subtract(const Reflectors& h, bool is_transposed, Output x, int64_t columns) const {
+  // to <- V^T x.
+  void project(Input v, int64_t rows, int64_t count, Output x, int64_t columns, Output to,
+               Target target) const {
+    multiply({f_.batch, count, columns, rows, 1, 0, v.transposed(), as_input(x), {}, to}, target);
+  }
+
+  // Given V^T x in the coefficients, x <- H x for Q or H^T x for data, where H is the reflectors'
+  // product.
+  void subtract(const Reflectors& h, Target target, Output x, int64_t columns) const {
+    const bool is_transposed = target == Target::kData;
     const Output w = scratch_.coefficients;
     const Input s = is_transposed ? h.triangle : h.triangle.transposed();
     solve({f_.batch, h.count, columns, s, w, !is_transposed, false}, steps_);
-    steps_.multiply(subtraction(f_.batch, h.rows, columns, h.count, h.v, as_input(w), x),
-                    Sums::kAny);
+    multiply(subtraction(f_.batch, h.rows, columns, h.count, h.v, as_input(w), x), target);
   }
 
   // x <- H^T x.
   void reflect(const Reflectors& h, Output x, int64_t columns) const {
     if (columns == 0) return;
-    project(h.v, h.rows, h.count, x, columns, scratch_.coefficients);
-    subtract(h, true, x, columns);
+    project(h.v, h.rows, h.count, x, columns, scratch_.coefficients, Target::kData);
+    subtract(h, Target::kData, x, columns);
   }
 
   const Qr& f_;
