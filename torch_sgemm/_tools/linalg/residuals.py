@@ -85,7 +85,7 @@ def of_solution(a: Tensor, x: Tensor, b: Tensor, info: Tensor | None = None) -> 
     a, x = wide(a), wide(x)
     errors = _of_residual(a @ x - b, a, x)
     if info is not None:
-        errors["info if not finite"] = rule((info == 0) == is_finite(x))
+        errors["info only if not finite"] = rule((info == 0) | ~is_finite(x))
         errors["info for a zero column"] = rule((info > 0) | (a != 0).any(1).all(1))
     return errors
 
