@@ -150,23 +150,26 @@ CHECKS = {
 }
 
 
-def check_all(op_db, device):
+def check_all(op_db, device, share, shares):
     obstacles = {} if device == "cpu" else plans.obstacles()
     with StandIn() if device == "cpu" else adjusted(take=True, take_product=True):
         for check, names in (x for op, x in CHECKS.items() if not obstacles.get(op)):
             torch.manual_seed(0)
             ops = [op for op in op_db if op.name in names.split()]
             assert {op.name for op in ops} == set(names.split())
-            for op in ops:
+            for op in ops[share::shares]:
                 module = torch_sgemm.linalg if op.name.startswith("linalg.") else torch_sgemm
                 check(op, getattr(module, op.name.split(".")[-1], None), device)
 
 
-@pytest.mark.parametrize("device", ["cpu", CUDA])
-def test_pytorchs_own_samples(device):
+@pytest.mark.parametrize(
+    ("device", "share", "shares"),
+    [("cpu", 0, 1), *(pytest.param("cuda", share, 4, marks=CUDA.marks) for share in range(4))],
+)
+def test_pytorchs_own_samples(device, share, shares):
     """In a process of its own: importing the samples changes torch's settings."""
     run_python(f"""
         from torch.testing._internal.common_methods_invocations import op_db
         from tests.enable.test_opinfo import check_all
-        check_all(op_db, "{device}")
+        check_all(op_db, "{device}", {share}, {shares})
     """)
