@@ -243,10 +243,12 @@ struct Correlation {
         weights(groups, steps, padded_rows, arena),
         points(groups, blocks, int64_t{segments.slots} * kSegments, arena) {}
 
-  // Only the last block of channels has idle steps, and a chunk takes it under two shifts.
+  // Only the last block of channels has idle steps, and a chunk takes it under two shifts. But if
+  // the blocks under all shifts are odd in number, the last chunk has it once.
   float idle_pairs_for_busy_step() const {
-    const unsigned busy = ceil_div(source.channels.count % kStepK, adder.step_k());
-    return 1.f * busy * (adder.chunk_steps - 2 * busy) /
+    const unsigned busy = ceil_div((source.channels.count - 1) % kStepK + 1, adder.step_k());
+    const float of_odd_end = 1.f * (blocks * shifts.count % 2) * busy / shifts.count;
+    return busy * (adder.chunk_steps - 2 * busy + of_odd_end) /
            ceil_div(source.channels.count, adder.step_k());
   }
 
