@@ -40,7 +40,7 @@ def assert_accurate(a, u, s, vh):
     assert ((s.cpu() - exact).abs() <= 2 * UNIT_ROUNDOFF * exact[:, :1]).all()
     assert (s.diff() <= 0).all() and (s >= 0).all()
     for name, errors in residuals.of_singular_vectors(a, u, s, vh).items():
-        assert errors.max() <= 24 * UNIT_ROUNDOFF, name
+        assert errors.max() <= 24 * UNIT_ROUNDOFF, (name, a.shape)
 
 
 def looks_of(results):
@@ -200,6 +200,9 @@ def test_small_rows_beside_enough_large_ones_do_not_matter(device):
     ("reason", "shape", "dtype", "gpu"),
     [
         ("1 taken", (128, 128), torch.float32, invented_hopper()),
+        ("1 taken", (64, 1000), torch.complex64, invented_hopper()),
+        ("1 taken", (8, 40, 8), torch.float32, invented_hopper()),
+        ("torch is faster", (96, 96), torch.float32, invented_hopper()),
         ("torch is faster", (500, 8, 8), torch.float32, invented_hopper()),
         ("only clear wins", (128, 128), torch.float32, BEFORE_HOPPER),
         ("float64 is slow", (128, 128), torch.float32, invented_hopper(float64_ratio=1 / 64)),

@@ -21,7 +21,7 @@ const Model& thresholds_of(Op op) {
         {"columns that fill the GPU", 4096},
         {"least order of LU", 512},
         {"least order of QR", 256},
-        {"least order of SVD", 64}}}};
+        {"least order of SVD", 128}}}};
   return by_op[static_cast<int>(op)];
 }
 
@@ -109,10 +109,15 @@ bool linalg::is_clear_win(Decomposition decomposition, const Matrices& m, const 
   return is_clear_win(Sizes{m.batch, order, order, m.batch}, device);
 }
 
+// Our launches and waits take most of a millisecond, but only once for a batch. Unless both sides
+// are at most 32, torch goes through the batch in turn, and begins a tall matrix with a slow QR.
 bool svd::beats_torch(const Sizes& s, const Device& device) {
-  constexpr int64_t kLeastClearOrder = 512;
-  return suits(device) && s.order >= thresholds_of(Op::kSolver).weights(device)[4] &&
-         (is_measured(Op::kSolver, device) || s.order >= kLeastClearOrder);
+  if (!suits(device)) return false;
+  const double least_order = thresholds_of(Op::kSolver).weights(device)[4];
+  if (!is_measured(Op::kSolver, device)) return s.order >= 4 * least_order;
+  if (s.length <= 32 || s.order < 4) return false;
+  return s.order >= (s.length >= 1000 ? least_order / 2 : least_order) || s.batch >= 8 ||
+         s.order * s.length >= 1 << 22;
 }
 
 }  // namespace sgemm

@@ -78,6 +78,8 @@ inline Tensor orthonormalised(const Tensor& w, bool is_full) {
   const int64_t n = w.size(-1);
   if (!is_full || w.size(-2) == n) {
     const Tensor gram = w.mH().matmul(w);
+    // A product's long sum errs most where its terms are alike, as on the diagonal.
+    gram.diagonal(0, -2, -1).copy_(at::linalg_vector_norm(w, 2, -2).square_());
     const Tensor gaps =
         at::linalg_vector_norm(gram - at::eye(n, w.options()), 2, at::IntArrayRef{-2, -1});
     if (gaps.max().item<float>() < 0.5) {  // so one pass of CholeskyQR is stable
