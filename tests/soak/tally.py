@@ -23,13 +23,14 @@ from torch_sgemm._tools.linalg.solvers import SOLVERS
 _SOLVER_PARTS = {"cholesky": 11, "solve_triangular": 17, "cholesky_solve": 5, "cholesky_inverse": 2}
 # Each op's rounds, and its part of every thousand cases.
 ROUNDS = {
-    "product_by_plan": (PlannedProducts, 390),
+    "product_by_plan": (PlannedProducts, 391),
     "product_by_name": (NamedProducts, 290),
     "grouped_mm": (GroupedProducts, 130),
     "attention": (Attention, 75),
     "convolution": (Convolutions, 70),
     **{name: (solver_round(name), _SOLVER_PARTS.get(name, 5)) for name in SOLVERS},
-    **{name: (decomposition_round(name), 1) for name in DECOMPOSITIONS},
+    # svdvals launches none of our kernels, so none of its calls would count.
+    **{name: (decomposition_round(name), 1) for name in DECOMPOSITIONS if name != "svdvals"},
 }
 _WITH_ROUNDS = {kind.op for kind, _ in ROUNDS.values()}
 ROUNDS |= {name: (plain_round(op), 1) for name, op in ops.OPS.items() if name not in _WITH_ROUNDS}

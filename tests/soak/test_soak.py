@@ -65,7 +65,9 @@ def test_one_wrong_entry_fails_its_call_alone(op, machine, monkeypatch):
 def test_a_decompositions_small_miss_is_chance_only_if_it_is_rare(
     monkeypatch, wrong_calls, by_chance
 ):
-    kind = ROUNDS["svdvals"][0]
+    kind = solver_rounds.decomposition_round("svdvals")
+    kind.most_calls = CALLS
+    monkeypatch.setitem(ROUNDS, "svdvals", (kind, 1))
 
     def off(self, index, right=kind.call):
         return {"S": right(self, index)["S"] * (1 + (index in wrong_calls) * 60 * 2**-24)}

@@ -80,6 +80,7 @@ FAULTS = [
     ("info only if not finite", "inv", "normal", lambda x: x["info"].add_(1)),
     ("info only if not finite", "inv", "zero", make_finite),
     ("result residual", "inv", "condition_1e9", lambda x: x["result"].mul_(math.inf)),
+    ("result residual", "solve", "condition_1e9", lambda x: x["result"].mul_(math.inf)),
     ("result residual", "lstsq", "condition_1e9", lambda x: x["result"].mul_(math.nan)),
     ("R triangular", "qr", "normal", lambda x: x["R"][:, 1, 0].fill_(1e-30)),
     ("R signs", "qr", "normal", flip_a_sign),
@@ -120,7 +121,7 @@ def test_small_singular_values_must_be_right_where_only_scales_differ():
 
 @pytest.mark.parametrize("sizes", [(12, 9), (9, 12)])
 def test_the_quick_reference_of_large_svds_holds_at_a_low_rank(monkeypatch, sizes):
-    monkeypatch.setattr(residuals, "_LARGEST_EXACT_SVD", 0)
+    monkeypatch.setattr(residuals, "_MOST_ENTRIES_FOR_LAPACK", 0)
     a = Case("complex_svd", *sizes, family="rank_7").inputs().matrix
     exact = torch.linalg.svdvals(residuals.wide(a))
     assert residuals.of_singular_values(a, exact, False)["S values"] < 2**-24

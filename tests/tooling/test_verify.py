@@ -153,7 +153,8 @@ def test_each_op_is_checked_and_nothing_changes(device, name, most_entries, monk
         taken["scaled_dot_product_attention_backward"] = 1
     assert {op: x.checked for op, x in found(counts).items()} == taken, counts.report()
     for op, x in found(counts).items():
-        assert x.breaches == 0 and x.error < 2e-6 and x.torch_error < 2e-6, counts.report()
+        assert x.breaches == 0 and x.error < 2e-6, counts.report()
+        assert x.torch_error < (1e-5 if op == "svd" else 2e-6)  # cuSOLVER's Jacobi stops early
         assert re.search(
             f"\n{op} +{x.checked} +{x.error:.1e} +{x.torch_error:.1e} +ok", counts.report()
         )

@@ -89,8 +89,12 @@ def _hard_decompositions(kind: str) -> Iterator[tuple[str, HardInput]]:
         names = [name for name, x in DECOMPOSITIONS.items() if x.kind == kind]
         return [decompositions.Case(name, *size) for name in names for size in sizes]
 
-    rows = of_families(matrices.FAMILIES, *cases((70, 45, 3), (200, 200, 1)))
-    rows["layouts"] = of_cases(*(x.but(layout=y) for x in cases((67, 40, 2)) for y in OF_MATRICES))
+    # Our SVD has no panels to cross, and torch's is slow, above all where it cannot converge.
+    batch, square = ((30, 21, 3), (100, 100, 1)) if kind == "SVD" else ((70, 45, 3), (200, 200, 1))
+    rows = of_families(matrices.FAMILIES, *cases(batch, square))
+    if kind == "SVD":
+        rows |= of_families(("one_nan", "one_inf"), *cases(batch))
+    rows["layouts"] = of_cases(*(x.but(layout=y) for x in cases(batch) for y in OF_MATRICES))
     shaped = cases((33, 150, 2), (600, 40, 1), (7, 7, 50), (1, 1, 2))
     rows["shapes and modes"] = of_cases(
         *(x.but(**flags) for x in shaped for flags in DECOMPOSITIONS[x.solver].variants)
@@ -129,7 +133,7 @@ class SolverOp(Op[SolverShape, Inputs]):
         *(f"{solver}:4096" for solver in SOLVERS),
         "cholesky:64x512x512",
         "solve_triangular:8192x64",
-        *("lu_factor:4096", "inv:2048", "qr:2048", "qr:20000x256", "qr:64x128x128", "svd:768"),
+        *("lu_factor:4096", "inv:2048", "qr:2048", "qr:20000x256", "qr:64x128x128", "svd:256"),
     )
     hostile_families = ("normal", "rbf", "rbf_little_noise", "mixed_units", "all NaN")
     costliest_families = ("mixed_units", "all NaN")

@@ -13,7 +13,7 @@ from torch.linalg import matrix_norm, vector_norm
 Errors = dict[str, Tensor]
 
 _SURE_SIGN = 1e-4  # of its column's norm: rounding cannot move an entry that far
-_LARGEST_EXACT_SVD = 512  # beyond this order, the reference would take seconds
+_MOST_ENTRIES_FOR_LAPACK = 512**2  # beyond that, its SVD is too slow for a reference
 
 
 def wide(x: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ def of_lu(a: Tensor, lu: Tensor, pivots: Tensor, info: Tensor) -> Errors:
 
 
 def _of_residual(residual: Tensor, a: Tensor, x: Tensor) -> Errors:
-    """If A is singular, X need not be finite: rounding decides whether a pivot is zero."""
+    """If A is singular, X need not be finite: a pivot may be zero, or tiny ones may overflow it."""
     errors = _over(matrix_norm(residual), matrix_norm(a.abs() @ x.abs()))
     if (is_lost := ~is_finite(x) & is_finite(a)).any():
         tall = a if a.shape[1] >= a.shape[2] else a.mT
@@ -127,10 +127,12 @@ def of_qr(a: Tensor, q: Tensor | None, r: Tensor) -> Errors:
 
 def of_singular_values(a: Tensor, s: Tensor, only_scales_differ: bool) -> Errors:
     a = wide(a.nan_to_num(0, 0, 0))
-    if s.shape[1] <= _LARGEST_EXACT_SVD or only_scales_differ:
+    if only_scales_differ:
         # With the largest columns first, even the smallest values come out right.
         order = vector_norm(a, dim=1, keepdim=True).argsort(descending=True)
         exact = torch.linalg.svdvals(a.take_along_dim(order, 2))
+    elif a.numel() <= _MOST_ENTRIES_FOR_LAPACK:
+        exact = torch.linalg.svdvals(a.cpu()).to(a.device)
     else:  # squaring costs under u of the largest value
         squares = torch.linalg.eigvalsh(a.mH @ a if a.shape[1] >= a.shape[2] else a @ a.mH)
         exact = squares.flip(1).clamp(min=0).sqrt()
