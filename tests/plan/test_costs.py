@@ -118,6 +118,13 @@ def test_the_shapes_of_bench_are_taken_unless_they_are_thin(name, device):
             assert wins == {not is_thin}, shape
 
 
+@needs_kernels
+def test_many_short_heads_under_a_bias_are_taken_on_the_code_for_sm_80():
+    subject = SUBJECTS["attention"]
+    (windows,) = subject.op.choose("windows")
+    assert subject.contest(windows, "", HOPPER_FROM_PTX).is_won(HOPPER_FROM_PTX)
+
+
 def test_complex_products_are_taken_only_where_real_ones_use_tensor_cores():
     subject, devices = SUBJECTS["complex"], (HOPPER, AMPERE, BLACKWELL, GEFORCE)
     wins = [subject.contest(subject.op.parse("8192x8192x8192"), "", x).is_won(x) for x in devices]
