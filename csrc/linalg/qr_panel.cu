@@ -227,7 +227,7 @@ __global__ void __launch_bounds__(kMostWarps* kSide) factor_qr_panel(QrPanel p, 
       const float unboost = boosts == 0 ? 1 : boosts == 1 ? 1 / kBoost : 1 / kBoost / kBoost;
       if (lane == k) own.beta = h.beta * unboost, own.tau = h.tau;
       if (lane > k && lane < cols) *in_r = fmaf(-h.tau, with_v, top) * unit;
-      if (lane < k) *in_triangle = with_v * own.factor;
+      if (lane < cols) *in_triangle = lane < k ? with_v * own.factor : 0;
       in_r += p.r.row_stride, in_triangle += p.triangle.row_stride;
     }
     ++k, boosts = 0;

@@ -41,11 +41,13 @@ def qr_panel(emulator, a, first=0):
     """V, R, the taus and the triangle."""
     batch, _, cols = a.shape
     shapes = (cols, cols), (1, cols), (cols - first, cols - first)
-    results = (torch.zeros(batch, *shape) for shape in shapes)
+    results = [torch.zeros(batch, *shape) for shape in shapes]
+    results[2].fill_(torch.nan)
     v, r, taus, s = ask_for_all(emulator, "qr panel", [first], with_gaps(a, True), *results)
     assert v[..., :first].equal(a[..., :first]) and not v[:, :first, first:].any()
     assert r[:, :first, first:].equal(a[:, :first, first:]) and not r[..., :first].any()
-    return v[:, first:, first:], r[:, first:, first:], taus[:, 0, first:], s.tril()
+    assert not s.triu(1).any()
+    return v[:, first:, first:], r[:, first:, first:], taus[:, 0, first:], s
 
 
 def worst_column(error, a):
