@@ -104,6 +104,8 @@ def exercise(kernels, share, shares):
 def run_tool(tool, share, options):
     start = time.monotonic()
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode=1", "--print-limit=4"]
+    if tool == "synccheck":  # by itself, it makes room for too few of the panels' barriers
+        command += ["--num-cuda-barriers=64"]
     command += ["--show-backtrace=device", sys.executable, "-m", __spec__.name]
     command += ["--share", str(share), str(PROCESSES[tool]), "--kernels", *options.kernels]
     command += ["--shared-kib", str(options.shared_kib)]
