@@ -64,8 +64,9 @@ struct View {
 using Input = View<const float>;
 using Output = View<float>;
 
-// GELU is the tanh approximation, as in torch's own fused product on CUDA.
-enum class Activation { kNone, kRelu, kGelu };
+// GELU is the tanh approximation, as in torch's own fused product on CUDA. kRoot is the square
+// root of ReLU, which makes distances of their squares.
+enum class Activation { kNone, kRelu, kGelu, kRoot };
 
 // Of a square matrix. Each includes the diagonal.
 enum class Triangle { kBoth, kLower, kUpper };

@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include <type_traits>
+
 #include "core/problem.h"
 
 namespace sgemm {
@@ -11,16 +13,35 @@ struct Identity {
   __device__ __forceinline__ float operator()(const Problem&, float x) const { return x; }
 };
 
-// Applies the problem's activation. NaN stays NaN.
+// NaN stays NaN. Selected without a branch, so that the latencies of a thread's results overlap.
+__device__ __forceinline__ float activated(Activation activation, float x) {
+  // x (1 + tanh z) / 2 is x / (1 + exp(-2 z)), with z = sqrt(2 / pi) (x + 0.044715 x^3).
+  const float gelu = __fdividef(x, 1 + __expf(x * fmaf(x * x, -0.07135481627f, -1.595769122f)));
+  const float relu = (activation != Activation::kNone) & (x < 0) ? 0 : x;
+  // One step of Newton's method, as in sqrtf(), but without its call for zeros and small numbers.
+  const float inverse = rsqrtf(x), rough = x * inverse;
+  const float root = fmaf(fmaf(-rough, rough, x), 0.5f * inverse, rough);
+  const float other = (activation == Activation::kRoot) & (root == root) ? root : relu;
+  return activation == Activation::kGelu ? gelu : other;
+}
+
 struct Activate {
   __device__ __forceinline__ float operator()(const Problem& p, float x) const {
-    // x (1 + tanh z) / 2 is x / (1 + exp(-2 z)), with z = sqrt(2 / pi) (x + 0.044715 x^3).
-    const float gelu = __fdividef(x, 1 + __expf(x * fmaf(x * x, -0.07135481627f, -1.595769122f)));
-    // Selected without a branch, so that the latencies of a thread's results overlap.
-    const float other = (p.activation == Activation::kRelu) & (x < 0) ? 0 : x;
-    return p.activation == Activation::kGelu ? gelu : other;
+    return activated(p.activation, x);
   }
 };
+
+// The functor on many results, which then pay only for the activation that they get.
+template <class Functor, int kRows, int kCols>
+__device__ __forceinline__ void apply_to_all(const Problem& p, float (&x)[kRows][kCols]) {
+  const auto apply_if = [&](Activation activation) {
+    if (std::is_same_v<Functor, Identity> || p.activation != activation) return;
+#pragma unroll
+    for (int i = 0; i < kRows * kCols; ++i)
+      x[i / kCols][i % kCols] = activated(activation, x[i / kCols][i % kCols]);
+  };
+  apply_if(Activation::kRelu), apply_if(Activation::kGelu), apply_if(Activation::kRoot);
+}
 
 // Calls use(the problem's functor). A kernel that is compiled for each spares plain products the
 // activation's code.

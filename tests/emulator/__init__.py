@@ -88,7 +88,7 @@ class Emulator:
 
         def request(number):
             addend = 0 if c is None else 2 if c is d else 1
-            last = ["none", "relu", "gelu"].index(activation)
+            last = ["none", "relu", "gelu", "root"].index(activation)
             integers = number, workspace_cap, self.sm_count, addend, last
             gram = ["both", "lower", "upper"].index(needed) + 1 if a.mT.is_set_to(b) else 0
             numbers = struct.pack("5q2dq", *integers, alpha, beta, gram)

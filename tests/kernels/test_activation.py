@@ -29,6 +29,9 @@ def assert_activated(result, plain, activation, where):
     exact = ACTIVATIONS[activation](plain.double())
     bound = GELU_UNITS * UNIT_ROUNDOFF * plain.double().abs() + 2.0**-149
     is_near = ((result - exact).abs() <= bound) & exact.isfinite() & (activation == "gelu")
+    if activation == "root":  # Newton's step may miss a near tie, and its residual may underflow
+        units = torch.where(exact < 2.0**-50, 6, 1.001)
+        is_near = ((result - exact).abs() <= units * UNIT_ROUNDOFF * exact) & exact.isfinite()
     assert (is_near | (result == exact) | (result.isnan() & exact.isnan())).all(), where
 
 
@@ -55,7 +58,7 @@ def test_every_kind_of_plan_and_layout(machine, kernel, tile):
 
     short = typical.but(k=min(typical.k, tile[2] + 4))
     outputs = [("aligned", "aligned"), (IN_PLACE, "aligned.T"), (None, "dense"), (None, "aligned")]
-    cases = [short.but(activation="relu")] + [
+    cases = [short.but(activation=x) for x in ("relu", "root")] + [
         short.but(a="aligned" + a, b="aligned" + b, c=c, d=d, beta=bool(c), activation="gelu")
         for (a, b), (c, d) in zip(MAJORS, outputs, strict=True)
     ]
@@ -96,7 +99,7 @@ def test_an_empty_sum_leaves_the_activated_addend(machine, kernel):
     check_activated(machine, kernel, [x.but(activation=last) for x, last in cases], first_plan)
 
 
-@pytest.mark.parametrize("activation", ["gelu", "relu"])
+@pytest.mark.parametrize("activation", ["gelu", "relu", "root"])
 def test_values_of_every_size(machine, activation):
     sizes = torch.cat([torch.linspace(0, 12, 20000), 2 ** torch.linspace(-149, 127.9, 2000)])
     x = torch.cat([sizes, -sizes, torch.tensor([torch.inf, -torch.inf, torch.nan])])

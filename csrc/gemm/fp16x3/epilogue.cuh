@@ -124,10 +124,12 @@ class Epilogue {
         for (int j = 0; j < kColumns; ++j) {
           const float scaled = staged_at(group, i, j);
           passed &= is_certified(scaled, row, strictest);
-          results[i][j] = finish<Functor>(p_, unscaled(scaled, row, col_scales_[j]), results[i][j]);
+          results[i][j] =
+              finish<Identity>(p_, unscaled(scaled, row, col_scales_[j]), results[i][j]);
         }
       }
       if (!__all_sync(~0u, passed)) break;
+      apply_to_all<Functor>(p_, results);
       for_each_in_rows(p_.d, first_row, cols, [&](int i, int j, float& x) { x = results[i][j]; });
     }
     return group;

@@ -74,7 +74,7 @@ struct SlabJob : ProductJob<Functor, Schedule> {
         shrinkage.rows[i] = work.a.scales[16 * warp + lane / 4 + 8 * i].shrinkage;
       multiply_tile(shared, cursor, work.steps, warp / 4 * 64, shrinkage, total);
       const bool is_finished =
-          help == Help::kCopy && finish_strip(schedule.work(p, w, turn.tile), warp, total);
+          help == Help::kCopy && finish_strip<Functor>(schedule.work(p, w, turn.tile), warp, total);
       if (help != Help::kNone) shared.handover.wait_until_free(turn);
       __syncwarp();  // this warp may have read the last tile's strip itself
 #pragma unroll
@@ -130,7 +130,7 @@ void launch_multiply(const Problem& p, const Workspace& w, const Context& contex
   with_schedule<kBand>(p, w, context, [&](const auto& schedule, auto functor) {
     using Functor = decltype(functor);
     using Schedule = std::decay_t<decltype(schedule)>;
-    if constexpr (std::is_same_v<Functor, Identity> && !Schedule::kMirrors) {
+    if constexpr (!Schedule::kMirrors) {
       if (w.steps <= count_steps(384) && takes_finished_strips(p))
         return launch_tiles(SlabJob<Functor, Schedule, true>{{p, w, schedule}}, schedule.tiles(),
                             context);

@@ -29,6 +29,7 @@ __device__ __forceinline__ float moderate_factor(const Scale* of_row) {
 
 // Turns a warp's scaled sums into results, or returns false and leaves them for the Epilogue. An
 // Inf in A or B is not of moderate size. A NaN spoils its whole row or column, as it should.
+template <class Functor>
 __device__ __forceinline__ bool finish_strip(const TileWork& work, int warp, Accumulator& total) {
   const Problem& p = work.p;
   const int lane = threadIdx.x % 32;
@@ -55,6 +56,7 @@ __device__ __forceinline__ bool finish_strip(const TileWork& work, int warp, Acc
       x = finish<Identity>(p, x * (rows[row] * of_col), addend);
     }
   }
+  apply_to_all<Functor>(p, total);
   return true;
 }
 

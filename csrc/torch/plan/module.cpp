@@ -114,7 +114,8 @@ void bind_planner(py::module_& module) {
   py::enum_<Activation>(module, "Activation")
       .value("none", Activation::kNone)
       .value("relu", Activation::kRelu)
-      .value("gelu", Activation::kGelu);
+      .value("gelu", Activation::kGelu)
+      .value("root", Activation::kRoot);
   py::enum_<Triangle>(module, "Triangle")
       .value("both", Triangle::kBoth)
       .value("lower", Triangle::kLower)

@@ -8,7 +8,12 @@ import torch.nn.functional as F
 
 from tests.support.stand_in.memory import array_at, matrices_at
 
-ACTIVATIONS = {"none": lambda x: x, "relu": F.relu, "gelu": lambda x: F.gelu(x, approximate="tanh")}
+ACTIVATIONS = {
+    "none": lambda x: x,
+    "relu": F.relu,
+    "gelu": lambda x: F.gelu(x, approximate="tanh"),
+    "root": lambda x: F.relu(x).sqrt(),
+}
 
 
 def multiply(launch):
