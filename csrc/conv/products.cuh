@@ -137,19 +137,18 @@ struct Correlation {
   // All that a point of the result reads lies in its own image, or is zero.
   __device__ __forceinline__ Line col(const TileCorner& at, int i) const {
     const unsigned segment = i / kPoints, slot = at.col / kSegments + i % kPoints;
-    const Place place = target.points.place(segments.point(segment, slot + segments.lead));
+    const unsigned point = segments.point(segment, slot + segments.lead);
+    const Place place = target.points.place(point);
     // Under the other shifts, some of the entries meet no weight, and so are no terms.
-    Tally all{}, of_terms{};
-    unsigned counted = 0;
+    Tally all{};
+    ShiftCensus terms;
 #pragma unroll 3
     for (unsigned shift = 0; shift < shifts.count; ++shift) {
       const Tally one = of_slots.at(at.matrix, (slot + slots_to(shift)) * kSegments + segment);
       all.counts += one.counts, all.bits |= one.bits, all.tiny += one.tiny;
-      if (whole_shifts.hold(shifts.place(shift), {})) of_terms.counts += one.counts, ++counted;
+      if (whole_shifts.hold(shifts.place(shift), {})) terms.add(one);
     }
-    const float density = __fdividef(of_terms.nonzero() * filled, counted * source.channels.count);
-    const float share =
-        share_for_rounded(all.loss(adder, density, of_terms.sign()) * unspared) * kUnitRoundoff;
+    const float share = share_for_rounded(loss_of_col(all, terms, point)) * kUnitRoundoff;
     if (!*survey.is_uneven || all.bits << 1 == 0)
       return {all.scale(of_images.at(at.matrix, place.outer), share), place, 0, {1}};
 
@@ -226,7 +225,7 @@ struct Correlation {
         steps(round_up(blocks * shifts.count, 2)),
         tile_rows(choose_tile_rows(device)),
         padded_rows(round_up(target.channels.count, tile_rows)),
-        adder(fp16x3::adder_of(device)),
+        adder(adder_of(device, p.result)),
         loss_of_idle_pair(1.f / (adder.chunk_steps + 1)),
         front_loading(is_transposed ? 1 : 1 + (1 - geometry.weight_density()) / 4),
         filled((is_transposed ? 1 : geometry.weight_density()) * source.channels.count /
@@ -242,6 +241,20 @@ struct Correlation {
         of_rows(groups, padded_rows, arena),
         weights(groups, steps, padded_rows, arena),
         points(groups, blocks, int64_t{segments.slots} * kSegments, arena) {}
+
+  // In u.
+  __device__ __forceinline__ float loss_of_col(const Tally& all, const ShiftCensus& terms,
+                                               unsigned point) const {
+    // Past the last output, a stride may leave no shift to count.
+    if (terms.busy == 0 && is_transposed && !source.entry(0, point, 0)) {
+      return all.loss(adder, filled, 0) * unspared;
+    }
+    const float density = terms.density(source.channels.count);
+    const float idle_steps = terms.share_beside_padding() * (adder.chunk_steps / 2);
+    // Like signs cost nothing against usual weights, so they must not make up for a ReLU's zeros.
+    return all.loss(adder, density * filled, density * terms.sum.sign()) * unspared *
+           (1 - idle_steps * loss_of_idle_pair);
+  }
 
   // Only the last block of channels has idle steps, and a chunk takes it under two shifts. But if
   // the blocks under all shifts are odd in number, the last chunk has it once.
@@ -300,7 +313,7 @@ struct ChannelCensus {
       : largest(groups, channels, arena),
         tallies(groups, channels, arena),
         per_entry(1 / entries),
-        adder(fp16x3::adder_of(device)) {}
+        adder(adder_of(device, Result::kWeight)) {}
 
   // Its share is the loss against a dense operand, in u. A tap does not read the channel's edges,
   // so the steps are too coarse for those to matter.
@@ -444,11 +457,14 @@ struct WeightSums {
         outputs(groups, of_output.slots, padded_rows, arena),
         inputs(groups, of_input.slots, padded_channels.value(), arena),
         partials(arena.take<float>(int64_t{groups} * tiles.slices() * rows() * cols)) {
-    of_rows.filled = geometry.outputs_in_channel() * geometry.share_inside() / kSegments / steps;
+    of_rows.filled = geometry.outputs_in_channel() * geometry.share_inside() / output.points.count;
     // In a small image the last segments are empty, and a step of the adder may take only those.
+    // One that takes a few others truncates less often.
     const Adder& adder = of_rows.adder;
-    const float busy = 2.f * output.points.count / steps / adder.step_k() + 1;  // in a chunk
-    of_rows.unspared = std::min((busy + 1) / (adder.chunk_steps + 1), 1.f);
+    const float reached = 1.f * output.points.count / steps / adder.step_k();
+    const float spared = powf(ceilf(reached) - reached, adder.step_k() / 4.f);
+    const float busy = 2 * (ceilf(reached) - spared);  // in a chunk
+    of_rows.unspared = (busy + 1) / (adder.chunk_steps + 1);
   }
 
   Segments cut_into_segments(unsigned reach) const {

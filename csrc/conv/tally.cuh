@@ -9,6 +9,17 @@ namespace sgemm::conv {
 // Inf and NaN set no scale. They leave NaN in a half, and so fail only the results that read them.
 __device__ __forceinline__ float finite_size(float x) { return fabsf(x) < INFINITY ? fabsf(x) : 0; }
 
+// With steps of 8 terms, the products' constants are a compromise that is low for nearly dense
+// sums. Code for sm_75 on a later GPU shows that only in the weight's.
+inline Adder adder_of(const Device& device, Result result) {
+  Adder adder = fp16x3::adder_of(device);
+  const bool is_ampere = device.tensor_sums == TensorSums::kAmpere;
+  if (is_ampere || (adder.step_k() == 8 && result == Result::kWeight)) {
+    adder.later_loss *= is_ampere ? 1.04f : 1.02f, adder.crowding *= 0.9f;
+  }
+  return adder;
+}
+
 // Only integers, so the order in which threads add theirs does not matter.
 struct alignas(16) Tally {
   unsigned long long counts;  // of the nonzero entries, and in the upper half of the negative ones
@@ -53,6 +64,32 @@ struct alignas(16) Tally {
     return {scaled.first_inverse(), scaled.second_inverse(),
             fp16x3::floor_of(is_zero ? 0 : largest, tiny),
             selects ? selecting(0) : with_width(shrinkage_of({0, 0, bits}, share), width)};
+  }
+};
+
+// Of the points that one result reads, in the order of their shifts. A shift that reads padding
+// leaves the others as dense as they are, but idles half of a chunk.
+struct ShiftCensus {
+  Tally sum{};
+  unsigned shifts = 0, busy = 0, changes = 0;  // the last between busy shifts and idle ones
+  bool was_busy = false;
+
+  __device__ __forceinline__ void add(const Tally& point) {
+    const bool is_busy = point.nonzero() > 0;
+    changes += shifts > 0 && is_busy != was_busy;
+    sum.counts += point.counts, ++shifts, busy += is_busy, was_busy = is_busy;
+  }
+
+  // Where points have few nonzero entries, some are empty by chance.
+  __device__ __forceinline__ bool shows_padding() const { return sum.nonzero() > 4 * busy; }
+
+  __device__ __forceinline__ float density(unsigned channels) const {
+    return __fdividef(sum.nonzero(), (shows_padding() ? busy : shifts) * channels);
+  }
+
+  // Of the busy shifts, those that share their chunk with an idle one.
+  __device__ __forceinline__ float share_beside_padding() const {
+    return shows_padding() ? __fdividef((changes + 1) / 2, busy) : 0;
   }
 };
 

@@ -21,6 +21,12 @@ LONG_SUMS = [
     Case(1, 64, 64, (26, 26), stride=2),
     Case(1, 8, 64, (900,), 2),
 ]
+# Many of their terms read padding.
+SMALL_IMAGES = [
+    Case(8, 64, 64, (4, 4)),
+    Case(6, 32, 64, (8, 8), filter=4, stride=2),
+    Case(2, 64, 64, (14, 14), stride=2),
+]
 
 
 @pytest.fixture
@@ -199,11 +205,7 @@ def test_the_layout_changes_no_bit(kernels):
         assert differing(kernels.run(STRIDED.but(layout=layout).inputs()), expected) == []
 
 
-@each(
-    "case",
-    LONG_SUMS,
-    ids=["3 x 3", "strided", "8 channels"],
-)
+@each("case", LONG_SUMS + SMALL_IMAGES, ids=str)
 @each("family", ["normal", "relu"])
 def test_results_do_not_shrink(kernels, case, family):
     """Only the input is sparse: as in a product, the limit is not for two sparse operands."""

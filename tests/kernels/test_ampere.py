@@ -153,6 +153,12 @@ def test_convolutions_do_not_shrink(emulated, gpu, case):
         convolutions.test_results_do_not_shrink(EmulatedConvolution(emulated(gpu)), case, family)
 
 
+@each("case", convolutions.SMALL_IMAGES, ids=str)
+@each("family", ["normal", "relu"])
+def test_convolutions_of_small_images_do_not_grow(ada, case, family):
+    convolutions.test_results_do_not_shrink(EmulatedConvolution(ada), case, family)
+
+
 @each("gpu", ["ada", "blackwell from 7.5"])
 @each("density", [0.1, 0.25])
 def test_bias_between_sparse_and_dense(emulated, gpu, density):
