@@ -85,8 +85,4 @@ std::vector<GroupedPlan> group_candidates(const GroupedProblem& problem, const D
   return plans;
 }
 
-GroupedPlan plan_groups(const GroupedProblem& problem, const Device& device, size_t workspace_cap) {
-  return group_candidates(problem, device, workspace_cap).at(0);
-}
-
 }  // namespace sgemm

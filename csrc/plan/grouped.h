@@ -28,7 +28,8 @@ double predicted_seconds(const GroupedProblem& whole, const GroupedPlan& plan,
 std::vector<GroupedPlan> group_candidates(const GroupedProblem& problem, const Device& device,
                                           size_t workspace_cap);
 
-// A pure function, like plan(). Under a cap of 0, the workspace is a few bytes for each group.
+// The first of those, remembered like a product's plan. Under a cap of 0, the workspace is a few
+// bytes for each group.
 GroupedPlan plan_groups(const GroupedProblem& problem, const Device& device, size_t workspace_cap);
 
 // Against torch, which makes a product for each group. `device` must never change or move.

@@ -3,7 +3,8 @@
 #include <unordered_map>
 
 #include "core/reshape.h"
-#include "plan/planner.h"
+#include "plan/costs/choices.h"
+#include "plan/grouped.h"
 
 namespace sgemm {
 namespace {
@@ -37,16 +38,33 @@ struct Hash {
   }
 };
 
-constexpr size_t kMostPlans = 16384;  // about 8 MB
+// Each place that calls this has a table of its own.
+template <class Compute>
+auto remembered(const Key& key, Compute compute) {
+  constexpr size_t kMostEntries = 16384;  // about 8 MB of plans
+  thread_local std::unordered_map<Key, decltype(compute()), Hash> table;
+  if (const auto found = table.find(key); found != table.end()) return found->second;
+  if (table.size() == kMostEntries) table.clear();
+  return table.emplace(key, compute()).first->second;
+}
 
 }  // namespace
 
 Plan remembered_plan(const Request& request, const Device& device) {
-  thread_local std::unordered_map<Key, Plan, Hash> plans;
-  const Key key = key_of(request, device);
-  if (const auto found = plans.find(key); found != plans.end()) return found->second;
-  if (plans.size() == kMostPlans) plans.clear();
-  return plans.emplace(key, plan(request, device)).first->second;
+  return remembered(key_of(request, device), [&] { return plan(request, device); });
+}
+
+GroupedPlan plan_groups(const GroupedProblem& p, const Device& device, size_t workspace_cap) {
+  const float axis = p.axis == GroupedAxis::kRows;  // in the place of beta
+  const Problem batch{p.groups, p.m, p.n, p.k, 1, axis, p.a, p.b, {}, p.d};
+  return remembered(key_of({batch, {}, workspace_cap}, device),
+                    [&] { return group_candidates(p, device, workspace_cap).at(0); });
+}
+
+bool is_clear_win(const Problem& p, const Device& device) {
+  return remembered(key_of({p}, device), [&] {
+    return plan({p, {Policy::kIeee}}, device).seconds > kClearMargin * plan({p}, device).seconds;
+  });
 }
 
 }  // namespace sgemm

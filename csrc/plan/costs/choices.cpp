@@ -32,12 +32,7 @@ bool Contest::is_won(const Device& device) const {
          std::max(thresholds_of(op).weights(device)[margin], least) * ours.seconds(device);
 }
 
-bool is_clear_win(const Problem& p, const Device& device) {
-  return remembered_plan({p, {Policy::kIeee}}, device).seconds >
-         kClearMargin * remembered_plan({p}, device).seconds;
-}
-
-// cuBLAS cannot beat the FMA peak. We beat it on tensor cores, but only after making the copies.
+// cuBLAS stays under the FMA peak. We beat it on tensor cores, but only after making the copies.
 Contest complex_contest(const ComplexSizes& s, const Device& device) {
   static const auto& ours =
       *new Model("complex/ours", {{"launches", 30}, {"arithmetic", 1.4}, {"traffic", 2.5}});
