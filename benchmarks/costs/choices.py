@@ -3,7 +3,6 @@
 import re
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch_sgemm._extension import _C
 from torch_sgemm._tools.bench.gpu import Gpu
 from torch_sgemm._tools.linalg.decompositions import DECOMPOSITIONS
 from torch_sgemm._tools.ops import OPS
-from torch_sgemm._tools.plans import Device
+from torch_sgemm._tools.plans import Device, forced
 from torch_sgemm._tools.protocol import Op, Part
 
 from ..timing import LEAST_SPEEDUP
@@ -23,7 +22,6 @@ from .cases import Case, Model, Row, Subject, Weights
 Contest = Any  # see csrc/plan/costs/choices.h
 
 SECONDS_OF_EACH = 0.004
-TAKES_ALL = _C.Backend(take=True, unfuse=False)
 OPTIONS = ["ours", "torch"]
 
 
@@ -48,22 +46,13 @@ class Choice(Subject):
     def parts(self, shape: Any, device: torch.device) -> Iterator[Part]:
         return self.op.parts(self.op.inputs(shape, device))
 
-    @contextmanager
-    def taking_all(self) -> Iterator[None]:
-        """enable() takes all that it can."""
-        _C.replace_backend(TAKES_ALL)
-        try:
-            yield
-        finally:
-            _C.replace_backend(None)
-
     def is_taken(self, part: Part) -> bool:
         with torch_sgemm.enable() as counts:
             part.through_torch()
         return bool(re.search(rf"(?m)^({self.counted_as}).*: [1-9]\S* taken", counts.report()))
 
     def measure(self, card: Gpu, shape: Any) -> Iterator[Row]:
-        with self.op.settings(is_timed=True), self.taking_all():
+        with self.op.settings(is_timed=True), forced():
             for part in filter(self.is_taken, self.parts(shape, card.device)):
                 calls = [torch_sgemm.enable()(part.through_torch), part.through_torch]
                 seconds = [float(f"{x.seconds:.4g}") for x in card.time(calls, SECONDS_OF_EACH)]
@@ -172,8 +161,8 @@ class Solvers(Choice):
             return _C.solver_contest(shape.batch, shape.order, shape.columns, device)
         if kind == "SVD":
             return _C.svd_contest(shape.batch, *sorted(self._matrix(shape)), device)
-        number = {"qr": 1, "geqrf": 2, "lstsq": 3}.get(shape.group, 0)  # of linalg::Decomposition
-        return _C.decomposition_contest(number, shape.batch, *self._matrix(shape), device)
+        decomposition = getattr(_C.Decomposition, shape.group if kind == "QR" else "lu")
+        return _C.decomposition_contest(decomposition, shape.batch, *self._matrix(shape), device)
 
     def rules(self, cases: list[Case]) -> Weights:
         """Each least order rises past every call that was taken at a loss."""

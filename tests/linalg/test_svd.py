@@ -175,8 +175,8 @@ def outcome(call):
         ("float32's range", lambda a: a.mul_(1e-36)),
         ("diagonal", lambda a: a.zero_()),
         ("diagonal", lambda a: a.copy_(a[0].diag().flip(0))),
-        ("in scale", lambda a: a[:, 5].mul_(1e-5)),
-        ("in scale", lambda a: a[5].mul_(1e5)),
+        ("in scale", lambda a: a[:, 5].mul_(1e-7)),
+        ("in scale", lambda a: a[5].mul_(1e7)),
     ],
 )
 def test_one_matrix_can_leave_its_batch_to_torch(device, reason, change):
@@ -185,6 +185,39 @@ def test_one_matrix_can_leave_its_batch_to_torch(device, reason, change):
     torchs = outcome(lambda: linalg.svd(a))
     with at_any_size(device, reason):
         assert outcome(lambda: linalg.svd(a)) == torchs
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+@on_each_device
+def test_a_failing_eigh_leaves_the_call_to_torch(device):
+    (a,) = randn(device, (12, 12))
+    calls = [lambda: linalg.svd(a), lambda: [linalg.svdvals(a)]]
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for op in ("_linalg_eigh", "_linalg_eigh.eigenvalues"):  # which leaves them no kernel
+            library.impl(op, torch.library.fallthrough_kernel, device.upper())
+        with at_any_size(device, "eigh failed"):
+            outcomes = [outcome(call) for call in calls]
+    assert outcomes == [outcome(call) for call in calls]
+
+
+@on_each_device
+@of_each_dtype
+@pytest.mark.parametrize(("of_rows", "of_columns"), [(0, 5.5), (5.5, 0), (4, 3)])
+def test_graded_matrices_keep_the_relative_accuracy_of_small_values(
+    device, dtype, of_rows, of_columns
+):
+    """Their scales span so many decades. Of the other two matrices, one has a small column."""
+    order = 60 if device == "cpu" else 300
+    (a,) = randn(device, (3, order, order), dtype=dtype)
+    a[1, :, 3] *= 1e-5
+    rows, columns = (10 ** -(x * torch.rand(order, device=device)) for x in (of_rows, of_columns))
+    a[2] *= rows[:, None] * columns
+    with at_any_size(device):
+        factors, values = linalg.svd(a), linalg.svdvals(a)
+    assert_accurate(a, *factors)
+    exact = linalg.svdvals(precise(a))
+    for s in (factors.S, values):
+        assert ((s.cpu() - exact).abs() <= order * UNIT_ROUNDOFF * exact).all()
 
 
 @on_each_device

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch_sgemm._extension import _C
 from torch_sgemm._inspect import Device, Plan, Problem, describe, device_facts  # noqa: F401
 
-_TAKING_ALL = _C.Backend(take=True, take_depthwise=True)
+_TAKING_ALL = _C.Backend(take=True, take_depthwise=True, unfuse=False)
 
 
 @contextlib.contextmanager
 def forced() -> Iterator[None]:
-    """Our kernels take every convolution and solver, however small or depthwise."""
+    """enable() takes all that it can, however small or depthwise, and fuses all attention."""
     _C.replace_backend(_TAKING_ALL)
     try:
         yield

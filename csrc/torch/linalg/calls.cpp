@@ -103,18 +103,18 @@ bool ResultShape::suits(const Tensor& out, c10::Device device) const {
 }
 
 Tensor ResultShape::allocate(const Tensor& like) const {
-  return is_by_columns ? linalg::by_columns(sizes, like)
+  return is_by_columns ? linalg::empty_by_columns(sizes, like)
                        : at::empty(sizes, like.options().dtype(dtype));
 }
 
 Tensor ResultShape::place_for(const Tensor& out, at::TensorList inputs) const {
   if (!out.defined()) return allocate(inputs[0]);
-  if (out.numel() == 0) is_by_columns ? linalg::by_columns(sizes, out, out) : out.resize_(sizes);
-  bool serves = out.sizes() == sizes && linalg::transposed_if(is_by_columns, out).is_contiguous();
-  for (const Tensor& input : inputs) {
-    serves &= (&input == inputs.begin() && is_same_view(input, out)) || !overlap(out, input);
+  if (out.numel() == 0) {
+    is_by_columns ? linalg::empty_by_columns(sizes, out, out) : out.resize_(sizes);
   }
-  return serves ? out : allocate(out);
+  const bool is_dense =
+      out.sizes() == sizes && linalg::transposed_if(is_by_columns, out).is_contiguous();
+  return is_dense && linalg::may_work_in(out, inputs) ? out : allocate(out);
 }
 
 bool is_any_alias(at::TensorList outs, at::TensorList inputs) {

@@ -46,8 +46,7 @@ struct ResultShape {
 
   Tensor allocate(const Tensor& like) const;
 
-  // `out` if the kernels can work in it, and otherwise a new tensor. The first input is read before
-  // anything is written, so it may be the very same view.
+  // `out` if the kernels can work in it, and otherwise a new tensor.
   Tensor place_for(const Tensor& out, at::TensorList inputs) const;
 };
 

@@ -14,6 +14,7 @@
 #include <ATen/ops/linalg_qr.h>
 #include <ATen/ops/linalg_solve_triangular.h>
 #include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/linspace.h>
 #include <ATen/ops/real.h>
 #include <ATen/ops/stack.h>
 
@@ -52,16 +53,19 @@ struct Gram {
   }
 
   // kTaken, or why torch's Jacobi method is better on these values. It waits for the GPU.
-  Reason judge() const {
+  Reason judge(bool& is_graded) const {
     constexpr double kRange = 0x1p100;  // so that A V can be scaled in float32
-    constexpr double kWidestSpread = 0x1p10;
     const auto is_any = [](const Tensor& conditions) { return conditions.any().item<bool>(); };
     const Tensor nonzeros = matrix.count_nonzero(at::IntArrayRef{-2, -1}).cpu(),
                  all = lengths.cpu();
     const Tensor longest = all.slice(-1, 0, 1);
     if (is_any(nonzeros < 2 * matrix.size(-1))) return kDiagonal;
     if (is_any(~((longest > 1 / kRange) & (longest < kRange)))) return kNotFinite;
-    return is_any((all > 0) & (all < longest / kWidestSpread)) ? kGraded : kTaken;
+    const auto is_wider = [&](double spread) {
+      return is_any((all > 0) & (all * spread < longest));
+    };
+    is_graded = is_wider(0x1p10);
+    return is_graded && is_wider(0x1p20) ? kGraded : kTaken;
   }
 
   // Descending. Rounding makes some eigenvalues negative, and a zero in their place would make
@@ -71,6 +75,19 @@ struct Gram {
     return s.masked_fill_(lengths.amin(-2).eq(0), 0);
   }
 };
+
+// Where only the scales of the columns or rows differ, Jacobi's method finds even tiny singular
+// values to a few roundings of themselves. A second Gram matrix, of the part of A in which they
+// lie, gives 13 more bits of range. `values` ascend, and the large ones keep their places.
+inline void refine_small(const Tensor& a, Tensor& values, Tensor& vectors) {
+  const Tensor limit = values.slice(-1, -1) * 0x1p-26, is_small = values < limit;
+  const Tensor part = a.to(vectors.scalar_type()).matmul(vectors * is_small.unsqueeze(-2));
+  const Tensor gram = part.mH().matmul(part);
+  const Tensor places = at::linspace(2, 3, values.size(-1), values.options());
+  gram.diagonal(0, -2, -1).add_(~is_small * limit * places);
+  const auto [small, rotation] = at::linalg_eigh(gram);
+  values = small.where(is_small, values), vectors = vectors.matmul(rotation);
+}
 
 // The Q whose R has no negative diagonal entry. The columns of `w` are orthonormal, but for those
 // of singular values near the rounding of A, which may be anything.
@@ -103,10 +120,15 @@ inline Reason decompose(const Tensor& a, bool is_full, bool has_vectors, Factors
   auto& [u, s, v] = factors;
   try {
     const Gram gram(tall);
-    if (const Reason reason = gram.judge()) return reason;
-    if (!has_vectors) return s = gram.singular_values(at::linalg_eigvalsh(gram.matrix)), kTaken;
-    const auto [eigenvalues, eigenvectors] = at::linalg_eigh(gram.matrix);
+    bool is_graded;
+    if (const Reason reason = gram.judge(is_graded)) return reason;
+    if (!has_vectors && !is_graded) {
+      return s = gram.singular_values(at::linalg_eigvalsh(gram.matrix)), kTaken;
+    }
+    auto [eigenvalues, eigenvectors] = at::linalg_eigh(gram.matrix);
+    if (is_graded) refine_small(tall, eigenvalues, eigenvectors);
     s = gram.singular_values(eigenvalues);
+    if (!has_vectors) return kTaken;
     v = eigenvectors.to(a.scalar_type()).flip(-1);
   } catch (const c10::OutOfMemoryError&) {
     throw;

@@ -12,7 +12,6 @@ constexpr Reason kSlowFloat64 = "the GPU's float64 is slow";
 
 using Driver = std::optional<std::string_view>;
 using Results = std::tuple<Tensor, Tensor, Tensor>;
-using Outputs = std::tuple<Tensor&, Tensor&, Tensor&>;
 
 struct Call {
   const Tensor& a;
@@ -59,7 +58,7 @@ Reason judge(const Call& call) {
   return may_have_room(call.bytes(), a.device()) ? kTaken : kNoWorkspace;
 }
 
-Tensor by_columns(const Tensor& x) { return x.mT().contiguous().mT(); }
+Tensor column_major(const Tensor& x) { return x.mT().contiguous().mT(); }
 
 // cuSOLVER gives V by columns, of which torch makes a view. MAGMA and LAPACK give V^H by columns.
 Results as_in_torch(const Factors& factors, const Tensor& a) {
@@ -68,27 +67,7 @@ Results as_in_torch(const Factors& factors, const Tensor& a) {
   if (!u.defined()) return {at::empty({0}, a.options()), s, at::empty({0}, a.options())};
   const bool is_view =
       a.is_cuda() && at::globalContext().linalgPreferredBackend() != at::LinalgBackend::Magma;
-  return {by_columns(u), s, is_view ? by_columns(v).mH() : by_columns(v.mH()).resolve_conj()};
-}
-
-// None if the call is left to torch.
-template <class Result>
-std::optional<Results> try_ours(const Route<Result>& route, const Call& call) {
-  std::optional<Results> results;
-  const auto run = [&] {
-    Factors factors;
-    const Reason reason = decompose(call.a, call.is_full, call.has_vectors, factors);
-    if (reason == kTaken) results = as_in_torch(factors, call.a);
-    return reason;
-  };
-  route.takes(route.line, [&] { return judge(call); }, run);
-  return results;
-}
-
-Results to_new(const Route<Results>& route, const Tensor& a, bool is_full, bool has_vectors,
-               Driver driver) {
-  const std::optional<Results> results = try_ours(route, {a, is_full, has_vectors, driver});
-  return results ? *results : route.pass_on();
+  return {column_major(u), s, is_view ? column_major(v).mH() : column_major(v.mH()).resolve_conj()};
 }
 
 // An empty one gets the strides of the result.
@@ -99,20 +78,33 @@ Tensor& written(Tensor& out, const Tensor& result) {
   return out.copy_(result);
 }
 
-Outputs to_out(const Route<Outputs>& route, const Tensor& a, bool is_full, bool has_vectors,
-               Driver driver, Tensor& u, Tensor& s, Tensor& vh) {
-  const std::optional<Results> results =
-      try_ours(route, {a, is_full, has_vectors, driver, {u, s, vh}});
-  if (!results) return route.pass_on();
-  const auto& [our_u, our_s, our_vh] = *results;
-  return {written(u, our_u), written(s, our_s), written(vh, our_vh)};
+// Unlike the ops of route_results(), it may find only midway that the call is torch's, and so must
+// not touch `outs` before.
+template <class Result, class... Outs>
+Result svd(const Route<Result>& route, const Tensor& a, bool is_full, bool has_vectors,
+           Driver driver, Outs&... outs) {
+  Results results;
+  const auto judge_call = [&] { return judge({a, is_full, has_vectors, driver, {outs...}}); };
+  const auto run = [&] {
+    Factors factors;
+    const Reason reason = decompose(a, is_full, has_vectors, factors);
+    if (reason == kTaken) results = as_in_torch(factors, a);
+    return reason;
+  };
+  if (!route.takes(route.line, judge_call, run)) return route.pass_on();
+  if constexpr (sizeof...(outs) == 0) {
+    return results;
+  } else {
+    return std::apply([&](auto&... ours) { return Result(written(outs, ours)...); }, results);
+  }
 }
 
 }  // namespace
 }  // namespace sgemm::svd
 
 void sgemm::override_svd() {
+  using T = Tensor;
   static const Line line{"svd"};
-  override_op("_linalg_svd", line, svd::to_new);
-  override_op("_linalg_svd.U", line, svd::to_out);
+  override_op("_linalg_svd", line, svd::svd<svd::Results>);
+  override_op("_linalg_svd.U", line, svd::svd<std::tuple<T&, T&, T&>, T, T, T>);
 }

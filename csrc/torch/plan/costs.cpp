@@ -51,13 +51,14 @@ void bind_costs(pybind11::module_& module) {
   module.def("solver_contest", [](int64_t batch, int64_t order, int64_t columns, const Device& x) {
     return Contest{Op::kSolver, {}, {}, 0, linalg::beats_torch({batch, order, columns, batch}, x)};
   });
-  module.def("decomposition_contest", [](int kind, int64_t batch, int64_t rows, int64_t cols,
-                                         const Device& x) {
-    return Contest{Op::kSolver,
-                   {},
-                   {},
-                   0,
-                   linalg::beats_torch(linalg::Decomposition(kind), {batch, rows, cols}, x)};
+  py::enum_<linalg::Decomposition>(module, "Decomposition")
+      .value("lu", linalg::Decomposition::kLu)
+      .value("qr", linalg::Decomposition::kQr)
+      .value("geqrf", linalg::Decomposition::kReflectors)
+      .value("lstsq", linalg::Decomposition::kLeastSquares);
+  module.def("decomposition_contest", [](linalg::Decomposition kind, int64_t batch, int64_t rows,
+                                         int64_t cols, const Device& x) {
+    return Contest{Op::kSolver, {}, {}, 0, linalg::beats_torch(kind, {batch, rows, cols}, x)};
   });
   module.def("svd_contest", [](int64_t batch, int64_t order, int64_t length, const Device& x) {
     return Contest{Op::kSolver, {}, {}, 0, svd::beats_torch({batch, order, length}, x)};
