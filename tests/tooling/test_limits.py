@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torch_sgemm
-from benchmarks import everyday, scaling, sweep, worst
+from benchmarks import calls, everyday, scaling, sweep, worst
 from benchmarks.attention import masked
 from tests.support.backend import StandIn
 from tests.support.routes import run_python
@@ -187,3 +187,16 @@ def test_a_decomposition_is_judged_too(monkeypatch, benchmark, text, fault, stat
     first, *_ = op.by_name(op.inputs(op.parse(text), "cpu"))
     monkeypatch.setattr(op, "by_name", spoiled(op.by_name, first, fault))
     assert benchmark.main(["solvers"]) == status
+
+
+@pytest.mark.parametrize(
+    ("gain", "factor", "verdict"), [(2, 1, ""), (1.9, 1, "UNDER"), (2, 1.1, "WRONG")]
+)
+def test_calls(monkeypatch, capsys, gain, factor, verdict):
+    def step():
+        return {"result": torch.full([3], factor if torch_sgemm.is_enabled() else 1.0)}
+
+    monkeypatch.setattr(calls, "KINDS", {"one": lambda _: [calls.Row("ones", step, 2)]})
+    monkeypatch.setattr(calls, "loop_seconds", lambda *_: 1 if torch_sgemm.is_enabled() else gain)
+    assert calls.main([]) == bool(verdict)
+    assert capsys.readouterr().out.rstrip().endswith(verdict or "2x")

@@ -1,0 +1,103 @@
+"""Times calls that are more than one real product, in loops by the clock, without and with
+enable(). The exit status is 1 if one is wrong, or misses its target."""
+
+import argparse
+import statistics
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+import torch_sgemm
+from torch_sgemm._tools.bench.display import Table
+from torch_sgemm._tools.bench.gpu import Gpu
+from torch_sgemm._tools.convolution.settings import float32_cudnn
+from torch_sgemm._tools.ops import OPS
+from torch_sgemm._tools.timing import loop_seconds
+
+from .everyday import Step, step_of
+from .timing import LEAST_SPEEDUP, agree, run_benchmark
+
+ROUNDS, CALLS_IN_A_ROW = 3, 5
+
+
+class Row(NamedTuple):
+    name: str
+    step: Step
+    target: float = LEAST_SPEEDUP
+
+
+def distances(device: torch.device) -> Iterator[Row]:
+    randn = partial(torch.randn, device=device)
+    step = step_of(torch.cdist, randn(131072, 128), randn(1024, 128))
+    yield Row("cdist, 131072 and 1024 points of 128", step, 3.5)
+    for batch, m, n, k in [(1, 16384, 8192, 3), (1, 8192, 8192, 768), (32, 1024, 1024, 64)]:
+        step = step_of(torch.cdist, randn(batch, m, k), randn(batch, n, k))
+        yield Row(f"cdist, {batch} x {m} and {n} points of {k}", step)
+    step = step_of(torch.cdist, randn(8192, 50), randn(999, 50), gradient=randn(8192, 999))
+    yield Row("cdist, 8192 and 999 points of 50, and backward", step)
+
+
+def complex_products(device: torch.device) -> Iterator[Row]:
+    for batch, size, target in [
+        (100, 512, 2.2),
+        (100, 256, LEAST_SPEEDUP),
+        (8, 999, LEAST_SPEEDUP),
+    ]:
+        a, b, gradient = torch.randn(3, batch, size, size, dtype=torch.complex64, device=device)
+        name = f"{batch} complex products of {size}^3"
+        yield Row(name, step_of(torch.bmm, a, b), target)
+        yield Row(f"{name}, and backward", step_of(torch.bmm, a, b, gradient=gradient))
+
+
+def groups(device: torch.device) -> Iterator[Row]:
+    op = OPS["grouped"]
+    for text, target in [
+        ("128:8192x768x2048", 5),
+        ("128:16384x512x512", 5),
+        ("128:8192x256x256:backward", LEAST_SPEEDUP),
+        ("32:16384x1024x1024", LEAST_SPEEDUP),
+    ]:
+        step = partial(op.through_torch, op.inputs(op.parse(text), device))
+        yield Row(f"uneven groups, {text}", step, target)
+
+
+KINDS: dict[str, Callable[[torch.device], Iterator[Row]]] = {
+    "distances": distances,
+    "complex": complex_products,
+    "groups": groups,
+}
+
+
+@float32_cudnn()
+def run(card: Gpu, options: argparse.Namespace) -> bool:
+    torch.manual_seed(0)
+    table, verdicts = Table(["", "torch, ms", "enable(), ms", "gain", "target", ""]), []
+    for row in (row for kind in options.only or KINDS for row in KINDS[kind](card.device)):
+        with torch_sgemm.enable():
+            outputs = row.step()
+        is_right = agree(outputs, row.step())
+        del outputs
+        samples = []
+        for _ in range(ROUNDS):
+            theirs = loop_seconds(row.step, CALLS_IN_A_ROW)
+            with torch_sgemm.enable():
+                samples.append((theirs, loop_seconds(row.step, CALLS_IN_A_ROW)))
+        theirs, ours = map(statistics.median, zip(*samples, strict=True))
+        verdicts.append("WRONG" if not is_right else "UNDER" * (theirs < row.target * ours))
+        times = f"{theirs * 1e3:.3f}", f"{ours * 1e3:.3f}", f"{theirs / ours:.2f}x"
+        table.add(row.name, *times, f"{row.target}x", verdicts[-1])
+    table.print()
+    return not any(verdicts)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.calls", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=KINDS, help="these kinds of call")
+    return run_benchmark(parser, run, arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
