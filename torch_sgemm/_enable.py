@@ -65,10 +65,11 @@ class Enabled:
         return (_counts_so_far() if self._end is None else self._end) - self._start
 
     def _products(self, are_taken: bool) -> int:
+        ops = (*_PRODUCTS, "cdist") if are_taken else _PRODUCTS  # torch's cdist calls mm
         return sum(
             calls
             for (op, reason), calls in self._counts().items()
-            if op in _PRODUCTS and (reason == _TAKEN) == are_taken
+            if op in ops and (reason == _TAKEN) == are_taken
         )
 
     @property

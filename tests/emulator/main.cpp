@@ -8,6 +8,7 @@
 #include "attention_requests.h"
 #include "convolution_requests.h"
 #include "core/reshape.h"
+#include "gemm/real_forms.h"
 #include "ladder/memory_bound.h"
 #include "linalg_requests.h"
 #include "memory.h"
@@ -191,6 +192,26 @@ void add() {
   sum.send();
 }
 
+void complex_blocks() {
+  const float c = read_real(), t = read_real();
+  const bool makes_blocks = read_integer();
+  const Operand parts, blocks;
+  Output entries = parts.output();
+  entries.col_stride = 2;
+  launch_complex_blocks(
+      {parts.batch, parts.rows, parts.cols / 2, entries, blocks.output().data, c, t, makes_blocks},
+      {emulated_device(), nullptr});
+  (makes_blocks ? blocks : parts).send();
+}
+
+void lift() {
+  const bool is_left = read_integer();
+  const Operand x, lifted;
+  launch_lift({x.batch, x.rows, x.cols, x.input(), lifted.output().data, is_left},
+              {emulated_device(), nullptr});
+  lifted.send();
+}
+
 }  // namespace
 }  // namespace emulator
 
@@ -209,6 +230,8 @@ int main(int count, char** arguments) {
     if (request == "split") split();
     if (request == "transpose") transpose();
     if (request == "add") add();
+    if (request == "complex blocks") complex_blocks();
+    if (request == "lift") lift();
     if (request == "probe") serve_probe(emulated_device());
     if (request == "attention") attend(emulated_device());
     serve_convolutions(request, emulated_device);

@@ -100,6 +100,7 @@ PROGRAMS = {
         (20, 40),
         (40, 50),
     ),
+    "cdist": program("cdist", torch.cdist, (2, 70, 40), (50, 40)),
     "complex": program("mm", lambda a, b: a @ b.mH, (700, 900), (800, 900), dtype=torch.complex64),
     "nan in a product": program(
         "mm", lambda a, b: spoilt(a) @ spoilt(b, torch.inf), (70, 40), (40, 50)

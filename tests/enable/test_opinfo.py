@@ -57,6 +57,16 @@ def check_product(op, by_name, device):
         assert taken
 
 
+def check_distances(op, _, device):
+    taken = 0
+    for sample in samples_of(op, device):
+        with torch_sgemm.enable() as counts:
+            ours = outputs(op.op, sample)
+        taken += reasons_for("cdist", counts).get("", 0)
+        torch.testing.assert_close(ours, outputs(op.op, sample), rtol=1e-4, atol=1e-4)
+    assert taken
+
+
 def check_solver(op, by_name, device):
     run = functools.partial(outputs, has_gradients=op.supports_autograd)
 
@@ -132,6 +142,7 @@ CHECKS = {
         check_product,
         "mm bmm mv addmm baddbmm matmul nn.functional.linear addmv __rmatmul__ einsum",
     ),
+    "distances": (check_distances, "cdist"),
     "solvers": (
         check_solver,
         "linalg.cholesky linalg.cholesky_ex linalg.solve_triangular cholesky_solve "

@@ -91,7 +91,7 @@ def test_a_product_does_without_workspace_unless_its_kernel_is_named():
 @pytest.mark.parametrize("full_at", [1, 2])
 def test_torch_takes_over_only_while_no_operand_is_lost(call, is_in_place, full_at):
     def until_full(launch):
-        if len(gpu.launches) == full_at:
+        if len(gpu.problems) == full_at:
             raise MemoryError
         multiply(launch)
 

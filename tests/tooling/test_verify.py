@@ -83,6 +83,7 @@ CALLS = {
         lambda c, a, b: torch.addmm(c * 1j, (a + 1j).conj(), b * (1 - 2j), alpha=1j, beta=2).real,
         *[(7,), (6, 9), (9, 7)],
     ),
+    "cdist": (torch.cdist, (2, 1, 30, 9), (3, 7, 9)),
     "groups": (in_groups, (8, 4), (3, 4, 12)),
     "batches as groups": (F.grouped_mm, (3, 8, 4), (3, 4, 12)),
     "causal": (lambda *x: fused_op(*x, is_causal=True, scale=0.5), *HEADS),

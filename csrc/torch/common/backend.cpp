@@ -93,6 +93,8 @@ struct RunOnGpu {
     launch_transpose(x.from, x.to, x.batch, x.rows, x.cols, context);
   }
   void operator()(const AddLaunch& x) { launch_add(x.a, x.b, x.sum, x.count, context); }
+  void operator()(const ComplexBlocks& x) { launch_complex_blocks(x, context); }
+  void operator()(const Lift& x) { launch_lift(x, context); }
   void operator()(const linalg::System& x) { linalg::launch_substitution(x, context); }
   void operator()(const linalg::Factoring& x) { linalg::launch_cholesky(x, context); }
   void operator()(const linalg::Copy& x) { linalg::launch_copy(x, context); }

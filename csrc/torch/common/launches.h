@@ -6,6 +6,7 @@
 
 #include "attention/attention.h"
 #include "conv/convolution.h"
+#include "gemm/real_forms.h"
 #include "plan/grouped.h"
 #include "plan/solvers.h"
 
@@ -49,8 +50,9 @@ struct AddLaunch {
   int64_t count;
 };
 
-using Launch = std::variant<ProductLaunch, GroupedLaunch, AttentionLaunch, ConvolutionLaunch,
-                            TransposeLaunch, AddLaunch, linalg::System, linalg::Factoring,
-                            linalg::Copy, linalg::LuPanel, linalg::RowSwaps, linalg::QrPanel>;
+using Launch =
+    std::variant<ProductLaunch, GroupedLaunch, AttentionLaunch, ConvolutionLaunch, TransposeLaunch,
+                 AddLaunch, ComplexBlocks, Lift, linalg::System, linalg::Factoring, linalg::Copy,
+                 linalg::LuPanel, linalg::RowSwaps, linalg::QrPanel>;
 
 }  // namespace sgemm

@@ -37,7 +37,6 @@ inline constexpr auto& safe_softmax = at::_safe_softmax;            // a row of 
 inline constexpr auto& reshape_as_new =
     at::_unsafe_view_symint;  // which autograd takes for no view
 
-inline Tensor lazily_negated(const Tensor& x) { return x._neg_view(); }
 inline void note_write(const Tensor& x) { x.unsafeGetTensorImpl()->bump_version(); }
 inline bool has_static_sizes(const Tensor& x) {
   return !x.defined() || !x.unsafeGetTensorImpl()->has_symbolic_sizes_strides();

@@ -94,7 +94,8 @@ bool Stream::reserve(size_t bytes, Need need) {
 
 void Stream::launch(const Launch& launch) const {
   backend().launch(launch, context_, operands_);
-  ++launches;
+  const auto* copy = std::get_if<ComplexBlocks>(&launch);
+  launches += !(copy && copy->makes_blocks);  // which are scratch
 }
 
 int64_t Stream::launches_so_far() { return launches; }

@@ -7,13 +7,12 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/add.h>
-#include <ATen/ops/complex.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/empty_like.h>
 #include <ATen/ops/view_as_real.h>
 
 #include "plan/costs/choices.h"
 #include "torch/common/workspace.h"
+#include "torch/products/launch.h"
 #include "torch/products/panels.h"
 
 namespace sgemm {
@@ -29,10 +28,6 @@ Tensor stored_parts(const Tensor& x) { return at::view_as_real(x.is_conj() ? x.c
 // Rows x columns complex as rows x 2 columns real. A view, if the rows are contiguous.
 Tensor interleaved(const Tensor& x) { return stored_parts(x).flatten(-2); }
 
-Tensor negated_if(bool negate, const Tensor& x) {
-  return negate ? torch_private::lazily_negated(x) : x;
-}
-
 Tensor without_repeats(Tensor x) {
   for (int64_t dim = 0; dim < x.dim() - 2; ++dim) {
     if (x.stride(dim) == 0) x = x.slice(dim, 0, 1);
@@ -40,22 +35,33 @@ Tensor without_repeats(Tensor x) {
   return x;
 }
 
+bool is_one_run(const Tensor& x) { return batch_stride_of(x, x.sizes()).has_value(); }
+
+// Room for a block of 2 x 2 floats in the place of each entry.
+Tensor empty_blocks(const Tensor& x) {
+  at::DimVector sizes(x.sizes());
+  sizes.end()[-2] *= 2, sizes.end()[-1] *= 2;
+  return at::empty(sizes, x.options().dtype(at::kFloat));
+}
+
+void convert(const Tensor& x, const Tensor& blocks, float c, float t, bool makes_blocks) {
+  if (x.numel() == 0 || is_listing_problems()) return;
+  const int64_t rows = x.size(-2), cols = x.size(-1);
+  const Output entries{static_cast<float*>(const_cast<void*>(x.const_data_ptr())), 2 * x.stride(-2),
+                       2 * x.stride(-1), 2 * *batch_stride_of(x, x.sizes())};
+  Stream({&x, &blocks})
+      .launch(ComplexBlocks{x.numel() / (rows * cols), rows, cols, entries,
+                            blocks.mutable_data_ptr<float>(), c, t, makes_blocks});
+}
+
 // 2K x 2N real, laid out as B is: each entry x + iy becomes the block [x y; -y x]. Conjugating A
 // negates the imaginary parts, which meet the second row.
-//
-// A block's second row (or column) is made from its first, so that B is read only once, as in
-// torch. If its matrices are interleaved, a pass over it is slow.
 Tensor as_blocks(const Tensor& b, bool conjugate_a) {
   const bool by_rows = has_contiguous_rows(b) || !has_contiguous_columns(b);
-  const Tensor lines = by_rows ? b : conjugate_a ? b.mT() : b.mH();
-  at::DimVector sizes(lines.sizes());
-  sizes.insert(sizes.end() - 1, 2);
-  const Tensor pairs = at::empty(sizes, b.options());
-  const Tensor first = stored_parts(pairs.select(-2, 0).copy_(lines));
-  Tensor second = pairs.select(-2, 1);
-  at::complex_out(second, negated_if(!conjugate_a, first.select(-1, 1)),
-                  negated_if(conjugate_a, first.select(-1, 0)));
-  const Tensor blocks = interleaved(pairs.flatten(-3, -2));
+  Tensor lines = (by_rows ? b : conjugate_a ? b.mT() : b.mH()).resolve_neg();
+  if (!is_one_run(lines)) lines = lines.contiguous();
+  const Tensor blocks = empty_blocks(lines);
+  convert(lines, blocks, lines.is_conj() ? -1 : 1, conjugate_a ? -1 : 1, /*makes_blocks=*/true);
   return by_rows ? blocks : blocks.mT();
 }
 
@@ -82,25 +88,21 @@ RealForm with_blocks(const Product& p, const Tensor& d) {
 RealForm with_four_products(const Product& p, const Tensor& d) {
   const Tensor a = interleaved(p.a.mT()).mT(), b = interleaved(p.b.resolve_conj());
   const bool by_rows = has_contiguous_rows(d) && d.size(-1) > 1;
-  at::DimVector sizes(d.sizes().begin(), d.sizes().end() - 2);
-  sizes.append({by_rows ? a.size(-2) : b.size(-1), by_rows ? b.size(-1) : a.size(-2)});
-  Tensor four = at::empty(sizes, a.options());
-  if (!by_rows) four = four.mT();
-  const Tensor sum = stored_parts(p.c.defined() ? at::empty_like(d) : d);
+  const auto as_lines = [=](const Tensor& x) { return by_rows ? x : x.mT(); };
+  const Tensor lines = as_lines(d), four = empty_blocks(lines);
+  const bool is_direct = !p.c.defined() && is_one_run(d);
+  const Tensor sum = is_direct ? lines : at::empty(lines.sizes(), d.options());
 
   const auto combine = [=] {
-    const auto part = [&](int of_a, int of_b) {
-      return four.slice(-2, of_a, std::nullopt, 2).slice(-1, of_b, std::nullopt, 2);
-    };
-    const int sign = p.a.is_conj() ? -1 : 1;
-    Tensor real = sum.select(-1, 0), imaginary = sum.select(-1, 1);
-    at::add_out(real, part(0, 0), part(1, 1), -sign);
-    at::add_out(imaginary, part(0, 1), part(1, 0), sign);
-    if (!p.c.defined()) return;
-    Tensor result = stored_parts(d);
-    at::add_out(result, sum, stored_parts(p.c), p.beta);
+    const float sign = p.a.is_conj() ? -1 : 1;
+    convert(sum, four, by_rows ? 1 : sign, -sign, /*makes_blocks=*/false);
+    if (Tensor result = stored_parts(d); p.c.defined()) {
+      at::add_out(result, stored_parts(as_lines(sum)), stored_parts(p.c), p.beta);
+    } else if (!is_direct) {
+      lines.copy_(sum);
+    }
   };
-  return {{a, b, {}, p.alpha}, four, combine};
+  return {{a, b, {}, p.alpha}, as_lines(four), combine};
 }
 
 bool is_real(const Scalar& scalar) { return scalar.toComplexDouble().imag() == 0; }

@@ -1,4 +1,6 @@
 // enable(): our products in front of aten's.
+#include <ATen/ops/empty.h>
+
 #include "torch/common/route.h"
 #include "torch/common/scoped.h"
 #include "torch/products/complex.h"
@@ -143,6 +145,37 @@ Tensor& activate_out(const Route<Tensor&>& route, const Tensor& c, const Tensor&
   return route_product(route, {a, b, &c, alpha, beta, {}, activation_of(use_gelu)}, &out);
 }
 
+Tensor lifted(const Tensor& x, bool is_left) {
+  const Tensor points = batch_stride_of(x, x.sizes()) ? x : x.contiguous();
+  at::DimVector sizes(x.sizes());
+  const int64_t rows = x.size(-2), cols = std::exchange(sizes.back(), Lift::width(x.size(-1)));
+  const Tensor result = at::empty(sizes, x.options());
+  const Input from{points.const_data_ptr<float>(), points.stride(-2), points.stride(-1),
+                   *batch_stride_of(points, x.sizes())};
+  Stream({&points, &result})
+      .launch(Lift{x.numel() / (rows * cols), rows, cols, from, result.mutable_data_ptr<float>(),
+                   is_left});
+  return result;
+}
+
+// The very product that torch forms for cdist, without its passes before and after. A call that is
+// passed on still comes to our mm.
+Tensor distances(const Route<Tensor>& route, const Tensor& x, const Tensor& y) {
+  constexpr int64_t kMostCoordinates = 1 << 13;  // one warp lifts a whole point
+  std::optional<Call> call;
+  const auto check_and_judge = [&] {
+    if (x.scalar_type() != at::kFloat || y.scalar_type() != at::kFloat) return kNotFloat32;
+    if (judge_tensors({x, y}, nullptr) || std::min(x.dim(), y.dim()) < 2) return kUnusual;
+    call.emplace(find_form("matmul"), Product{x, y.mT()});
+    if (x.numel() == 0 || y.numel() == 0) return kEmptyOrHuge;
+    return x.size(-1) > kMostCoordinates ? kSmall : judge(*call, route);
+  };
+  return route(check_and_judge, [&] {
+    const Product product{lifted(x, true), lifted(y, false).mT(), {}, 1, 0, Activation::kRoot};
+    return multiply(product, C10_AS_INTARRAYREF_SLOW(call->sizes()), route.choice);
+  });
+}
+
 }  // namespace
 
 void override_products() {
@@ -172,6 +205,7 @@ void override_products() {
   const Line& line = line_of("_addmm_activation");
   override_op("_addmm_activation", line, &activate);
   override_op("_addmm_activation.out", line, &activate_out);
+  override_op("_euclidean_dist", *new Line{"cdist", kNeedsAuto, kNoRoomForCopies}, &distances);
 }
 
 }  // namespace sgemm

@@ -98,6 +98,18 @@ inline object of(const AddLaunch& x) {
                 "sum"_a = address_of(x.sum), "count"_a = x.count);
 }
 
+inline object of(const ComplexBlocks& x) {
+  return record("complex_blocks", "batch"_a = x.batch, "rows"_a = x.rows, "cols"_a = x.cols,
+                "entries"_a = view(x.entries), "blocks"_a = address_of(x.blocks), "c"_a = x.c,
+                "t"_a = x.t, "makes_blocks"_a = x.makes_blocks);
+}
+
+inline object of(const Lift& x) {
+  return record("lift", "batch"_a = x.batch, "rows"_a = x.rows, "cols"_a = x.cols,
+                "points"_a = view(x.points), "lifted"_a = address_of(x.lifted),
+                "is_left"_a = x.is_left);
+}
+
 inline object of(const linalg::System& x) {
   return record("substitute", "batch"_a = x.batch, "order"_a = x.order, "columns"_a = x.columns,
                 "triangle"_a = view(x.triangle), "x"_a = view(x.x), "is_upper"_a = x.is_upper,

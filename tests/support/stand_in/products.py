@@ -1,4 +1,4 @@
-"""As csrc/core/problem.h, csrc/core/groups.h and csrc/ladder/memory_bound.h describe them."""
+"""As csrc/core/{problem,groups}.h, gemm/real_forms.h and ladder/memory_bound.h describe them."""
 
 import itertools
 
@@ -62,4 +62,38 @@ def add(p):
         array_at(p.sum, [p.count])[...] = array_at(p.a, [p.count]) + array_at(p.b, [p.count])
 
 
-KERNELS = {"product": multiply, "groups": multiply_groups, "transpose": transpose, "add": add}
+def blocks_of(x, y, c, t):
+    """As (batch, rows, 2, cols, 2)."""
+    return np.stack([np.stack([x, c * y], -1), np.stack([-t * c * y, t * x], -1)], 2)
+
+
+def parts_of(blocks, c, t):
+    (p, q), (r, s) = blocks.transpose(2, 4, 0, 1, 3)
+    return p + t * s, c * (q - t * r)
+
+
+def complex_blocks(p):
+    (address, *strides), sizes = p.entries, (p.batch, p.rows, p.cols)
+    assert address % 8 == 0 and all(stride % 2 == 0 for stride in strides)
+    x, y = (matrices_at((address + offset, *strides), *sizes) for offset in (0, 4))
+    blocks = array_at(p.blocks, (p.batch, p.rows, 2, p.cols, 2))
+    if p.makes_blocks:
+        blocks[...] = blocks_of(x, y, p.c, p.t)
+    else:
+        x[...], y[...] = parts_of(blocks, p.c, p.t)
+
+
+def lifted(x, is_left):
+    norms = np.square(x.astype(float)).sum(-1, keepdims=True)
+    parts = [-2 * x, norms, np.ones_like(norms)] if is_left else [x, np.ones_like(norms), norms]
+    return np.concatenate(parts + [np.zeros_like(norms)] * (-(x.shape[-1] + 2) % 4), -1)
+
+
+def lift(p):
+    result = lifted(matrices_at(p.points, p.batch, p.rows, p.cols), p.is_left)
+    array_at(p.lifted, result.shape)[...] = result
+
+
+KERNELS = {"product": multiply, "groups": multiply_groups} | {
+    kernel.__name__: kernel for kernel in (transpose, add, complex_blocks, lift)
+}

@@ -191,6 +191,21 @@ def _product(call: RealCall) -> Iterator[Figures]:
     return _one_product(call, call.results[0], tensors[0], tensors[1], c)
 
 
+def _distances(call: RealCall) -> Iterator[Figures]:
+    """Their squares are a product, and have its contract."""
+    d = call.results[0]
+    d, x, y = (
+        z.expand(1, *d.shape[:-2], -1, -1).flatten(0, -3) for z in (d, *call.arguments.values())
+    )
+    d, x, y = call.part("bmn", 128, d=(d, "bmn"), x=(x, "bm"), y=(y, "bn")).values()
+    of_x, of_y = (z.double().square().sum(-1, keepdim=True).float() for z in (x, y))
+    a = torch.cat([-2 * x, of_x, torch.ones_like(of_x)], -1)
+    b = torch.cat([y, torch.ones_like(of_y), of_y], -1)
+    contract = _ProductContract(a, b.mT, None, 1, 0, functional.relu)
+    torchs = torch.cdist(x, y, compute_mode="use_mm_for_euclid_dist")
+    yield _figures(contract, {"result": d.double() ** 2}, {"result": torchs.double() ** 2})
+
+
 def _grouped(call: RealCall) -> Iterator[Figures]:
     a, b, offsets = (call.arguments[name] for name in ("self", "mat2", "offs"))
     groups = each_group(call.results[0], a, b, [] if offsets is None else offsets.tolist())
@@ -362,6 +377,7 @@ CHECKS: dict[str, Callable[[RealCall], Iterator[Figures]]] = {
     **dict.fromkeys(
         ["mm", "bmm", "mv", "addmm", "baddbmm", "addmv", "_addmm_activation"], _product
     ),
+    "cdist": _distances,
     "grouped_mm": _grouped,
     "scaled_dot_product_attention": _attention,
     "scaled_dot_product_attention_backward": _attention,
