@@ -63,7 +63,9 @@ def check_distances(op, _, device):
         with torch_sgemm.enable() as counts:
             ours = outputs(op.op, sample)
         taken += reasons_for("cdist", counts).get("", 0)
-        torch.testing.assert_close(ours, outputs(op.op, sample), rtol=1e-4, atol=1e-4)
+        sides = ours, outputs(op.op, sample), outputs(op.op, sample, torch.float64)
+        for x, torchs, exact in zip(*sides, strict=True):  # near points cancel in torch too
+            assert (x - exact).norm() <= 4 * (torchs - exact).norm() + 1e-4 * exact.norm()
     assert taken
 
 
