@@ -47,8 +47,9 @@ Tensor empty_blocks(const Tensor& x) {
 void convert(const Tensor& x, const Tensor& blocks, float c, float t, bool makes_blocks) {
   if (x.numel() == 0 || is_listing_problems()) return;
   const int64_t rows = x.size(-2), cols = x.size(-1);
-  const Output entries{static_cast<float*>(const_cast<void*>(x.const_data_ptr())), 2 * x.stride(-2),
-                       2 * x.stride(-1), 2 * *batch_stride_of(x, x.sizes())};
+  void* data = makes_blocks ? const_cast<void*>(x.const_data_ptr()) : x.mutable_data_ptr();
+  const Output entries{static_cast<float*>(data), 2 * x.stride(-2), 2 * x.stride(-1),
+                       2 * *batch_stride_of(x, x.sizes())};
   Stream({&x, &blocks})
       .launch(ComplexBlocks{x.numel() / (rows * cols), rows, cols, entries,
                             blocks.mutable_data_ptr<float>(), c, t, makes_blocks});
