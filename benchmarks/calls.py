@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from torch.nn import functional
 
 import torch_sgemm
 from torch_sgemm._tools.bench.display import Table
@@ -64,10 +65,44 @@ def groups(device: torch.device) -> Iterator[Row]:
         yield Row(f"uneven groups, {text}", step, target)
 
 
+def _packed(*values: torch.Tensor, offsets: torch.Tensor, most: int, mask: int) -> torch.Tensor:
+    """What attention on nested tensors comes to, without the time of their Python."""
+    return torch.ops.aten._efficient_attention_forward(
+        *values, None, offsets, offsets, most, most, 0.0, mask, values[0].requires_grad
+    )[0]
+
+
+def sequences(device: torch.device) -> Iterator[Row]:
+    for count, least, most, heads, size, is_causal, target in [
+        (64, 64, 512, 12, 64, False, 2),
+        (16, 256, 2048, 16, 64, True, 2),
+        (8, 512, 4096, 8, 128, True, 2),
+        (256, 16, 128, 12, 32, False, LEAST_SPEEDUP),
+        (512, 5, 40, 8, 64, False, LEAST_SPEEDUP),
+    ]:
+        ends = torch.randint(least, most + 1, [count]).cumsum(0)
+        *values, gradient = torch.randn(4, 1, int(ends[-1]), heads, size, device=device)
+        offsets = functional.pad(ends, (1, 0)).to(device, torch.int32)
+        attend = partial(_packed, offsets=offsets, most=most, mask=int(is_causal))
+        name = f"attention, {count} sequences of {least} to {most}, {heads} heads of {size}"
+        name += ", causal" * is_causal
+        yield Row(name, step_of(attend, *values), target)
+        yield Row(f"{name}, and backward", step_of(attend, *values, gradient=gradient), target)
+
+
+def decoding(device: torch.device) -> Iterator[Row]:
+    op = OPS["attention"]
+    for text in ["1x16x1x8192x256", "1x8x1x1024x256", "8x8x4x4096x256", "64x8x1x1024x256"]:
+        step = partial(op.through_torch, op.inputs(op.parse(text), device))
+        yield Row(f"decoding, {text}", step, 1.5)
+
+
 KINDS: dict[str, Callable[[torch.device], Iterator[Row]]] = {
     "distances": distances,
     "complex": complex_products,
     "groups": groups,
+    "sequences": sequences,
+    "decoding": decoding,
 }
 
 

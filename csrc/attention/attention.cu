@@ -5,6 +5,7 @@
 namespace sgemm::attention {
 
 Variant variant_for(const Problem& p, const Device& device) {
+  if (p.packing.is_on()) return Variant::kTiled;
   if (has_short_heads(p, device)) return Variant::kShortHeads;
   return is_for_decoding(p) ? Variant::kDecoding : Variant::kTiled;
 }

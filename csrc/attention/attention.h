@@ -48,6 +48,17 @@ struct Dropout {
   }
 };
 
+// Sequences of different lengths, which lie one after another as the rows of Q, K, V, the result
+// and the gradients. Those then have no batch stride, and a Problem's queries and keys count all
+// rows. There is no mask but the causal one, and no dropout.
+struct Packing {
+  // On the GPU, batch + 1 of each. A sequence may be empty.
+  const int *query_starts = nullptr, *key_starts = nullptr;
+  bool aligns_ends = false;  // a causal mask lets the last query see the last key
+
+  SGEMM_HOST_DEVICE bool is_on() const { return query_starts; }
+};
+
 // Every size is at least 1, batch * heads fits an int, and kv_heads divides heads. The GPU must
 // meet needs_of() it. Outputs overlap nothing.
 struct Problem {
@@ -63,8 +74,9 @@ struct Problem {
   // A column of each query's log-sum-exp; see log_sum.cuh. Forward writes it, unless it is null,
   // and backward reads it. Without it, forward has a faster way for a few queries.
   Heads<float> log_sums;
-  int kept_log_sums;  // its rows: 0 if it is null, else the queries and padding up to a multiple of
-                      // 32
+  // Its rows: 0 if it is null, else a sequence's most queries, and padding up to a multiple of 32.
+  int kept_log_sums;
+  Packing packing;
 };
 
 struct Gradients {
@@ -73,6 +85,7 @@ struct Gradients {
 };
 
 // Some of a problem's queries: a range of them in a range of heads, numbered batch * heads + head.
+// Packed sequences have one window.
 struct Window {
   int first_head, heads;
   int first_query, queries;  // the first is a multiple of kTile

@@ -54,6 +54,7 @@ template <int kSize>
 __global__ void __launch_bounds__(32 * kWarps, Slicing::kResident)
     attend_slice(const __grid_constant__ Problem p, const __grid_constant__ Slicing s) {
   constexpr int kLanes = kSize / 8, kSideBySide = 32 / kLanes;
+  static_assert(kKeysAtOnce * kSideBySide * kSize == Slicing::kFloatsInStep);
   let_next_kernel_start();
   const int64_t warp = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;
   if (warp >= s.warps) return;

@@ -3,9 +3,9 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
-#include "attention/attention.h"
-#include "core/arena.h"
+#include "attention/workspace.h"
 
 namespace sgemm::attention {
 
@@ -16,6 +16,7 @@ struct SliceSoftmax {
 struct Slicing {
   static constexpr int kRows = 4;  // of a warp
   static constexpr int kWarps = 4, kResident = 3;
+  static constexpr int kFloatsInStep = 1024;  // of K
 
   int group, rows, row_sets;  // of each head of K
   int keys, slices, slice_keys;
@@ -27,14 +28,19 @@ struct Slicing {
 
 inline Slicing slice_keys(const Problem& p, const Device& device, Arena arena) {
   // Longer slices would make long sums, and shorter ones too much to merge.
-  constexpr int kLeastKeys = 64, kMostKeys = 512, kWaves = 4;
+  constexpr int kUsualKeys = 64, kMostKeys = 512, kWaves = 4;
+  constexpr double kMergesInStep = 16;  // take as long
   Slicing s;
   s.group = p.heads / p.kv_heads, s.rows = s.group * p.queries;
   s.row_sets = ceil_div(s.rows, s.kRows);
   s.keys = p.is_causal ? std::min(p.keys, p.queries) : p.keys;
   const int64_t teams = int64_t{p.batch} * p.kv_heads * s.row_sets;
   const int64_t even_share = teams * s.keys / (kWaves * s.kWarps * s.kResident * device.sm_count);
-  s.slice_keys = round_up(at_most(even_share + 1, kMostKeys), kLeastKeys);
+  // A small call takes the time of one warp's steps and then of one merge, so it balances the two.
+  const int step_keys = s.kFloatsInStep / padded_size(p);
+  const int steps = std::ceil(std::sqrt(s.keys / (kMergesInStep * step_keys)));
+  const int least_keys = std::min(steps * step_keys, kUsualKeys);
+  s.slice_keys = round_up(at_most(even_share + 1, kMostKeys), least_keys);
   s.slices = ceil_div(s.keys, s.slice_keys);
   s.warps = teams * s.slices;
   const int64_t count = int64_t{p.batch} * p.heads * p.queries * s.slices;

@@ -23,9 +23,9 @@ __device__ __forceinline__ bool is_coarse(float log_sum) {
 
 // For any query: those in the padding get Inf.
 __device__ __forceinline__ void keep_log_sum(const Problem& p, Output of_head, int query,
-                                             float peak, float sum) {
+                                             int queries, float peak, float sum) {
   if (query < p.kept_log_sums)
-    of_head(query, 0) = query < p.queries ? log_sum_of(peak, sum) : INFINITY;
+    of_head(query, 0) = query < queries ? log_sum_of(peak, sum) : INFINITY;
 }
 
 }  // namespace sgemm::attention

@@ -18,14 +18,26 @@ __device__ __forceinline__ const Coverage* surveyed(const Workspace& w, TilePair
   return &w.coverage.of(at.batch, at.head)(at.query_tile, at.key_tile);
 }
 
-// Only passing tokens count as padding: rows beyond the end are never stored.
+// Under a causal mask, a tile's query i sees its keys 0 to i + this.
+__device__ __forceinline__ int diagonal_of(const Sequence& sequence, TilePair at) {
+  return (at.query_tile - at.key_tile) * kTile + sequence.shift;
+}
+
+// The passing tokens from this tile on. Only they count as padding: rows beyond the end are never
+// stored.
 template <Owns kOwns>
-__device__ __forceinline__ Coverage coverage_of(const Problem& p, const Workspace& w, TilePair at) {
-  if (p.is_causal && at.key_tile > at.query_tile) return Coverage::kHidden;
+__device__ __forceinline__ int columns_of(const Sequence& sequence, TilePair at) {
+  return kOwns == Owns::kQueries ? sequence.keys.tokens - at.key_tile * kTile
+                                 : sequence.queries.tokens - at.query_tile * kTile;
+}
+
+template <Owns kOwns>
+__device__ __forceinline__ Coverage coverage_of(const Problem& p, const Workspace& w,
+                                                const Sequence& sequence, TilePair at) {
+  const int diagonal = p.is_causal ? diagonal_of(sequence, at) : kTile;
+  if (diagonal <= -kTile) return Coverage::kHidden;
   const Coverage coverage = w.coverage.data ? *surveyed(w, at) : Coverage::kClear;
-  const bool is_ragged = kOwns == Owns::kQueries ? p.keys - at.key_tile * kTile < kTile
-                                                 : p.queries - at.query_tile * kTile < kTile;
-  const bool is_cut = is_ragged || (p.is_causal && at.key_tile == at.query_tile);
+  const bool is_cut = columns_of<kOwns>(sequence, at) < kTile || diagonal < kTile - 1;
   return coverage == Coverage::kClear && is_cut ? Coverage::kMixed : coverage;
 }
 
@@ -53,7 +65,7 @@ __device__ __forceinline__ void read_mask(Heads<const T> mask, const Problem& p,
 // For a tile of kMixed coverage. With kMayBeNan, a masked logit becomes -Inf even if it was NaN.
 template <Owns kOwns, bool kMayBeNan>
 __device__ __forceinline__ void apply_masks(Scores& logits, const Problem& p, const Workspace& w,
-                                            TilePair at) {
+                                            const Sequence& sequence, TilePair at) {
   const auto add = [&](int row, int col, float addend) {
     logits(row, col) = kMayBeNan && addend == -INFINITY ? addend : logits(row, col) + addend;
   };
@@ -72,15 +84,14 @@ __device__ __forceinline__ void apply_masks(Scores& logits, const Problem& p, co
   }
 
   constexpr bool kByQueries = kOwns == Owns::kQueries;
-  const int query = at.query_tile * kTile, key = at.key_tile * kTile;
-  const int cols = kByQueries ? p.keys - key : p.queries - query;
+  const int cols = columns_of<kOwns>(sequence, at);
   if (!p.is_causal && cols >= kTile) return;
   const int own_cols = cols - logits.first_col();
   int begin[2], end[2];
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const int diagonal = (kByQueries ? query - key : key - query) + logits.first_row() + 8 * row -
-                         logits.first_col();
+    const int diagonal = (kByQueries ? 1 : -1) * diagonal_of(sequence, at) + logits.first_row() +
+                         8 * row - logits.first_col();
     begin[row] = p.is_causal && !kByQueries ? diagonal : 0;
     end[row] = p.is_causal && kByQueries ? min(own_cols, diagonal + 1) : own_cols;
   }

@@ -283,7 +283,7 @@ __global__ void __launch_bounds__(kMostThreads, 5)
   Head<kColumns> head(args, args.layout);
   head.finish_loading();
   const auto keep = [&](int query, float peak, float sum) {
-    keep_log_sum(p, head.of(p.log_sums), query, peak, sum);
+    keep_log_sum(p, head.of(p.log_sums), query, p.queries, peak, sum);
   };
   if (threadIdx.x < 32) keep(p.queries + threadIdx.x, 0, 0);
   if (!head.has_queries()) return;

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "attention/attention.h"
+#include "attention/sides.h"
 #include "core/arena.h"
 
 namespace sgemm::attention {
@@ -86,12 +86,11 @@ struct Operand {
   char* memory;
   Summary* summaries;
   Scrutiny* scrutiny;  // for each head of K
-  int tiles;           // of each head
+  int64_t tiles;       // numbered as its Side's runs are
 
-  // Heads are numbered through the batch.
   template <int kSize>
-  SGEMM_HOST_DEVICE Tokens<kSize>& at(int64_t head, int tile) const {
-    return reinterpret_cast<Tokens<kSize>*>(memory)[head * tiles + tile];
+  SGEMM_HOST_DEVICE Tokens<kSize>& at(unsigned tile) const {
+    return reinterpret_cast<Tokens<kSize>*>(memory)[tile];
   }
 };
 
@@ -126,8 +125,8 @@ struct Workspace {
   size_t bytes;
 
   SGEMM_HOST_DEVICE bool is_for_backward() const { return g.tiles > 0; }
-  SGEMM_HOST_DEVICE float* inverse_sums_of(int64_t head, int tile) const {
-    return inverse_sums + (head * g.tiles + tile) * kTile;
+  SGEMM_HOST_DEVICE float* inverse_sums_of(unsigned tile) const {
+    return inverse_sums + size_t{tile} * kTile;
   }
 };
 
@@ -142,7 +141,7 @@ void lay_out_mask(const Problem& p, Heads<T> mask, Direction direction, Arena& a
   w.coverage = {arena.take<Coverage>(batch * w.mask.batch), mask.batch_stride ? batch : 0,
                 mask.head_stride ? head : 0, mask.row_stride ? row : 0, mask.col_stride ? 1 : 0};
   const int64_t tiles = batch * w.mask.batch;
-  const double uses = 1.0 * p.batch * p.heads * w.q.tiles * w.k.tiles / tiles;
+  const double uses = 1.0 * w.q.tiles * ceil_div(p.keys, kTile) / tiles;
   if (tiles > kMostCopiedTiles || uses < kLeastUses) return;
   w.mask_tiles[0] = arena.take<MaskTile>(tiles);
   if (direction == Direction::kBackward) w.mask_tiles[1] = arena.take<MaskTile>(tiles);
@@ -150,16 +149,15 @@ void lay_out_mask(const Problem& p, Heads<T> mask, Direction direction, Arena& a
 
 inline Workspace lay_out_workspace(const Problem& p, Direction direction, Arena arena) {
   const size_t tile_bytes = kTile * padded_size(p) * sizeof(float) + sizeof(Notes);
-  const auto operand = [&](int64_t heads, int tokens) -> Operand {
-    const int tiles = ceil_div(tokens, kTile);
-    const int64_t count = p.batch * heads * tiles;
-    return {arena.take<char>(count * tile_bytes), arena.take<Summary>(count),
+  const auto operand = [&](int64_t tiles) -> Operand {
+    return {arena.take<char>(tiles * tile_bytes), arena.take<Summary>(tiles),
             arena.take<Scrutiny>(p.batch * p.kv_heads), tiles};
   };
-  Workspace w{operand(p.heads, p.queries), operand(p.kv_heads, p.keys), operand(p.kv_heads, p.keys),
-              operand(p.heads, direction == Direction::kBackward ? p.queries : 0),
+  const int64_t of_queries = queries_of(p).runs(kTile), of_keys = keys_of(p).runs(kTile);
+  Workspace w{operand(of_queries), operand(of_keys), operand(of_keys),
+              operand(direction == Direction::kBackward ? of_queries : 0),
               arena.take<uint8_t>(p.batch * p.kv_heads)};
-  w.inverse_sums = arena.take<float>(int64_t{p.batch} * p.heads * w.g.tiles * kTile);
+  w.inverse_sums = arena.take<float>(w.g.tiles * kTile);
   if (p.bias.data) lay_out_mask(p, p.bias, direction, arena, w);
   if (p.allowed.data) lay_out_mask(p, p.allowed, direction, arena, w);
   w.bytes = arena.bytes;

@@ -89,10 +89,11 @@ def test_the_outputs_lie_as_torchs_meta_functions_say(device, keeps_log_sums, kv
     assert layouts([*(x.transpose(1, 2) for x in grads), of_bias]) == layouts(meta)
 
 
-def with_lengths(q, k, v):
+def with_lengths(q, k, v, dropout_p=0.0, **options):
     ends = torch.tensor([0, 3, q.shape[2]], dtype=torch.int32, device=q.device)
     inner = (x[:1].transpose(1, 2) for x in (q, k, v))
-    return aten._efficient_attention_forward(*inner, None, ends, ends, *[q.shape[2]] * 2, 0.0, 0)[0]
+    lengths = ends, ends, q.shape[2], q.shape[2]
+    return aten._efficient_attention_forward(*inner, None, *lengths, dropout_p, 0, **options)[0]
 
 
 def with_shared_keys(q, k, v):
@@ -106,7 +107,8 @@ LEFT_TO_TORCH = [
     ("TF32 is allowed", within(lambda: torch_precision("tf32"), fused_op)),
     ("only kernel='auto'", within(lambda: enable("ieee"), fused_op)),
     ("over 256", lambda q, k, v: fused_op(q, k, v[..., :1].repeat(1, 1, 1, 260))),
-    ("differ in length", with_lengths),
+    ("have gaps", lambda *x: with_lengths(*x, seqlen_k=x[0].new_full([2], 2).int())),
+    ("different masks", lambda *x: with_lengths(*x, dropout_p=0.5)),
     ("is shifted", lambda q, k, v: fused_op(q[:, :, 1:], k, v, is_causal=2)),
     ("slides", lambda *x: fused_op(*x, is_causal=True, window_size=3)),
     ("different masks", lambda q, k, v: fused_op(q[:, :, :1], k, v, dropout_p=0.5)),

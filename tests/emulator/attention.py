@@ -17,10 +17,15 @@ def _blank(*shape):
 
 class EmulatedAttention:
     """After a call, `kept` is dropout's mask, and backward will read `log_sums`. `plain_forward`
-    and `plain_backward` are the guard's verdicts on each head of K, or NaN where it did not run."""
+    and `plain_backward` are the guard's verdicts on each head of K, or NaN where it did not run.
+    With a `packing` of tests/attention/packed.py, its tensors have a batch of one."""
 
-    def __init__(self, emulator, seed=1, offset=0):
-        self._emulator, self._state = emulator, (seed, offset)
+    def __init__(self, emulator, seed=1, offset=0, packing=None):
+        self._emulator, self._state, self._packing = emulator, (seed, offset), packing
+
+    def batch_and_most_queries(self, q):
+        packing = self._packing
+        return (len(packing.query_starts) - 1, packing.most_queries) if packing else q.shape[::2]
 
     def __call__(
         self, q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False
@@ -43,13 +48,16 @@ class EmulatedAttention:
             allowed = span_of(mask).float().as_strided(mask.shape, mask.stride())
         elif mask is not None:
             bias = mask
-        sizes = *q.shape[:2], k.shape[1], q.shape[2], *k.shape[2:], v.shape[3]
-        request = b"attention\n" + struct.pack(
-            "7qd3qd", *sizes, scale, is_causal, *self._state, dropout_p
-        )
+        *starts, aligns_ends, _ = self._packing or (ABSENT, ABSENT, False, None)
+        starts = [x.view(torch.float32).reshape(1, 1, 1, x.numel()) for x in starts]
+        batch, _ = self.batch_and_most_queries(q)
+        sizes = batch, q.shape[1], k.shape[1], q.shape[2], *k.shape[2:], v.shape[3]
+        numbers = *sizes, scale, is_causal, *self._state, dropout_p, aligns_ends
+        request = b"attention\n" + struct.pack("7qd3qd2q", *numbers, outputs["log_sums"].shape[2])
         written = [outputs.get(name, ABSENT) for name in OUTPUTS]
-        for x in (q, k, v, bias, allowed, gradient, *written):
-            request += encode(span_of(x.detach())) + struct.pack("4q", *x.stride())
+        for x in (q, k, v, bias, allowed, gradient, *starts, *written):
+            strides = x.stride(0) if len(x) == batch else 0, *x.stride()[1:]
+            request += encode(span_of(x.detach())) + struct.pack("4q", *strides)
         spans = [span_of(x.detach()) for x in written]
         lengths = [len(span) for span in spans]
         answer = self._emulator.ask(request, torch.empty(sum(lengths)))
@@ -60,11 +68,11 @@ class EmulatedAttention:
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx, attention, options, needs_log_sums, q, k, v, mask):
-        batch, heads, queries, _ = q.shape
-        out = _blank(batch, queries, heads, v.shape[3]).transpose(1, 2)
-        log_sums = _blank(batch, heads, queries + -queries % 32, 1) if needs_log_sums else ABSENT
+        (batch, most), (heads, queries) = attention.batch_and_most_queries(q), q.shape[1:3]
+        out = _blank(len(q), queries, heads, v.shape[3]).transpose(1, 2)
+        log_sums = _blank(batch, heads, most + -most % 32, 1) if needs_log_sums else ABSENT
         kept = _blank(batch, heads, queries, k.shape[2]) if options[2] else ABSENT
-        is_plain = _blank(*k.shape[:2], 1, 1)
+        is_plain = _blank(batch, k.shape[1], 1, 1)
         attention.launch(
             options, q, k, v, mask, out=out, log_sums=log_sums, kept=kept, is_plain=is_plain
         )
@@ -79,7 +87,7 @@ class _Function(torch.autograd.Function):
         names = ["of_q", "of_k", "of_v", "of_logits"]
         wanted = zip(names, (q, k, v, mask), ctx.needs_input_grad[3:], strict=True)
         gradients = {name: _blank(*x.shape) for name, x, is_needed in wanted if is_needed}
-        is_plain = _blank(*k.shape[:2], 1, 1)
+        is_plain = _blank(len(log_sums), k.shape[1], 1, 1)
         attention.launch(
             options,
             q,

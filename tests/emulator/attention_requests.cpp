@@ -38,13 +38,16 @@ void attend(const Device& device) {
   const uint64_t offset = read_integer();
   const float probability = read_real();
   if (probability > 0) p.dropout = {probability, {0, &seed}, {offset}, 0, p.heads};
-  const Tensor q, k, v, bias, allowed, out_gradient, out, log_sums, of_q, of_k, of_v, of_logits,
-      kept, is_plain;
+  p.packing.aligns_ends = read_integer(), p.kept_log_sums = read_size();
+  const Tensor q, k, v, bias, allowed, out_gradient, query_starts, key_starts, out, log_sums, of_q,
+      of_k, of_v, of_logits, kept, is_plain;
   const Allocation allowed_bytes(allowed.memory.cols), kept_bytes(kept.memory.cols);
   std::copy_n(allowed.input().data, allowed.memory.cols, allowed_bytes.data());
   p.q = q.input(), p.k = k.input(), p.v = v.input(), p.bias = bias.input(), p.out = out.output();
   p.allowed = allowed.at(reinterpret_cast<const uint8_t*>(allowed_bytes.data()));
-  p.log_sums = log_sums.output(), p.kept_log_sums = p.log_sums.data ? round_up(p.queries, 32) : 0;
+  p.log_sums = log_sums.output();
+  p.packing.query_starts = reinterpret_cast<const int*>(query_starts.input().data);
+  p.packing.key_starts = reinterpret_cast<const int*>(key_starts.input().data);
 
   const Gradients gradients{out_gradient.input(), of_q.output(), of_k.output(), of_v.output()};
   const auto direction = gradients.out.data ? Direction::kBackward : Direction::kForward;

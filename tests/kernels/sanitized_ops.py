@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 import torch_sgemm
+from tests.attention.packed import BOTTOM_RIGHT, Packed
 from tests.kernels.cases import Case
 from tests.kernels.machines import with_fewer_sms
 from tests.support.backend import adjusted
@@ -74,6 +75,12 @@ def run_attention(size):
         inputs = each.inputs()
         assert Contract(inputs).failures(inputs.run(on_gpu)) == {}, each
     assert small.inputs().but(dropout_p=0.5).run(on_gpu)["dQ"].isfinite().all()
+
+    lengths, case = [(0, 3), (200, 70), (5, 0), (9, 130)], case.but(size=size, mask="none")
+    packed = Packed.of(lengths, case, BOTTOM_RIGHT)
+    with adjusted(take=True), torch_sgemm.enable():
+        outputs = packed.run(lambda *x, **_: packed.fused_op(*(y.cuda() for y in x)).cpu())
+    packed.check(outputs)
 
 
 # Under 64 channels and over, on either side. An unstrided 1 x 1 filter is a product.

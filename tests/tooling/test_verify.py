@@ -66,6 +66,13 @@ def grouped_queries(*inputs):
         return F.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
 
 
+def packed(*inputs):
+    starts = torch.tensor([[0, 0, 14, 24], [0, 2, 12, 24]]).to(inputs[0].device, torch.int32)
+    return torch.ops.aten._efficient_attention_forward(*inputs, None, *starts, 14, 12, 0, 2, True)[
+        0
+    ]
+
+
 def in_place(function):
     return lambda *inputs: function(*(x.detach().clone() for x in inputs))
 
@@ -89,6 +96,7 @@ CALLS = {
     "causal": (lambda *x: fused_op(*x, is_causal=True, scale=0.5), *HEADS),
     "bias": (fused_op, *HEADS, (4, 24, 24)),
     "dropout": (lambda *x: fused_op(*x, dropout_p=0.3), *HEADS),
+    "packed": (packed, *[(1, 24, 4, 8)] * 3),
     "grouped queries": (grouped_queries, HEADS[0], *[(2, 2, 24, 8)] * 2),
     "conv1d": (lambda *x: F.conv1d(*x, dilation=2, groups=2), (4, 4, 9), (6, 2, 3), (6,)),
     "conv2d": (lambda *x: F.conv2d(*x, stride=2, padding=(1, 0)), (4, 4, 7, 6), (6, 4, 3, 2)),

@@ -49,7 +49,7 @@ __device__ __forceinline__ bool differentiate(const Pass& pass, const BackwardAr
   Totals<S::kSize> of_own = {}, of_values = {};
   RowSums row_sums;
 
-  pipeline.for_each_step([&](Step step) {
+  pipeline.for_each_step([&](auto step) {
     Scores weights, gradients;
     Logits<Products, kOwns> logits;
     typename Products::template Product<kOwns, kGradientRun> g_times_v;
@@ -64,7 +64,7 @@ __device__ __forceinline__ bool differentiate(const Pass& pass, const BackwardAr
     }
     if constexpr (kOverlaps) start_logits();
     Kept<kOwns> kept;
-    if (p.dropout.is_on()) kept.draw(p, step.at);
+    if (p.dropout.is_on()) kept.draw(p, step.at());
     if constexpr (kSums & kOfOwn) {
       g_times_v.template finish<kOverlaps>(gradients);
       Scores products = gradients;
@@ -89,49 +89,47 @@ __device__ __forceinline__ bool differentiate(const Pass& pass, const BackwardAr
       if (p.dropout.is_on()) kept.drop_others(weights);
       if constexpr (kIsReversed) value_tile = &pipeline.template take<1>();
       const auto passing =
-          pipeline.template passing<0>(*value_tile, step.at, to.out_gradient, p.value_size);
+          pipeline.template passing<0>(*value_tile, step.at(), to.out_gradient, p.value_size);
       Products::template add_weighted<false>(of_values, weights, passing, [] {});
       pipeline.template release<0>();
     }
     if constexpr (kSums & kOfOwn) {
       if (kChecksRows && to.window.logits) {
-        const int query = step.at.query_tile * kTile - to.window.first_query,
-                  key = step.at.key_tile * kTile;
-        gradients.store(to.window.logits_of(pipeline.head()).from(0, query, key),
+        const TilePair at = step.at();
+        const int query = at.query_tile * kTile - to.window.first_query, key = at.key_tile * kTile;
+        gradients.store(to.window.logits_of(at.batch * p.heads + at.head).from(0, query, key),
                         to.window.queries - query, p.keys - key, {factor_of(0), factor_of(1)});
       }
       const auto passing =
-          pipeline.template passing<1>(*logit_tile, step.at, kByQueries ? p.k : p.q, p.head_size);
+          pipeline.template passing<1>(*logit_tile, step.at(), kByQueries ? p.k : p.q, p.head_size);
       Products::template add_weighted<true>(of_own, gradients, passing, [] {});
     }
     pipeline.template release<1>();
   });
 
-  const int first = pipeline.tile() * kTile;
-  const int rows = to.window.first_query + to.window.queries - first;
+  const int rows = pipeline.rows();
   bool is_off = false;
   if constexpr (kChecksRows) {
     const RowSums::Verdict verdict = row_sums.correct(own.value.extra, own.inverse_sum, rows);
     is_off = to.window.logits ? verdict.moves_mean || verdict.moves_sum
                               : verdict.moves_mean && to.of_own.data;
-    write_query_notes<S::kSize>(pass.w, pipeline.head(), pipeline.tile(), rows, own.value,
-                                own.inverse_sum);
+    write_query_notes<S::kSize>(pass.w, pipeline.stored_tile(), rows, own.value, own.inverse_sum);
   }
   const auto destination = [&](Heads<float> x, int size, float scale, float loss) -> Destination {
-    return {pipeline.own_matrix_of(x).from(0, first, 0),
+    return {pipeline.rows_of(x),
             rows,
             size,
             {scale * factor_of(0), scale * factor_of(1)},
             {loss, loss}};
   };
   if (kSums & kOfOwn && to.of_own.data) {
-    const float loss = pass.losses.of_weighted + pass.losses.of_g_times_v;
+    const float loss = pipeline.loss_of_weighted() + pass.losses.of_g_times_v;
     pipeline.template deliver<Products, 1>(of_own,
                                            destination(to.of_own, p.head_size, p.scale, loss));
   }
   if (kSums & kOfValues && to.of_values.data) {
     pipeline.template deliver<Products, 0>(
-        of_values, destination(to.of_values, p.value_size, 1, pass.losses.of_weighted));
+        of_values, destination(to.of_values, p.value_size, 1, pipeline.loss_of_weighted()));
   }
   return is_off;
 }
@@ -153,6 +151,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
     backward(const __grid_constant__ Pass pass, const __grid_constant__ BackwardArguments to) {
   if constexpr (S::kIsCompiled) {
     Backward<S, kOwns, kSums> pipeline(pass);
+    if (pipeline.is_spare()) return;
     pipeline.start_loading();
     OwnNotes own{pipeline.own_notes(0), pipeline.own_notes(1)};
     if (pipeline.is_plain()) {
@@ -171,12 +170,12 @@ void launch_backward(S shape, const Problem& p, const BackwardArguments& to,
                      const Context& context) {
   const Workspace w = lay_out_workspace(p, Direction::kBackward, {context.workspace});
   const auto schedule = Schedule::of(shape, kOwns, p, to.window, context.device);
-  const Losses losses(p, kOwns, context.device);
+  const Losses losses(p, context.device);
   const Pass pass =
       kOwns == Owns::kQueries
           ? Pass{p, w, schedule, losses, {w.q, w.g}, {w.v, w.k}, to.window.logits != nullptr}
           : Pass{p, w, schedule, losses, {w.k, w.v}, {w.g, w.q}, false};
-  launch(backward<S, kOwns, kSums>, Backward<S, kOwns, kSums>::grid_of(schedule.blocks()), context,
+  launch(backward<S, kOwns, kSums>, Backward<S, kOwns, kSums>::grid_of(schedule.blocks), context,
          pass, to);
 }
 

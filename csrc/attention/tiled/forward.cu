@@ -52,13 +52,13 @@ __device__ __forceinline__ void attend(const Pass& pass, Forward<S>& pipeline) {
   const RowNotes queries = pipeline.own_notes(0);
   OnlineSoftmax softmax;
   Totals<S::kSize> totals = {};
-  pipeline.for_each_step([&](Step step) {
+  pipeline.for_each_step([&](auto step) {
     Scores scores;
     Logits<Products, Owns::kQueries> logits;
     const auto& keys = pipeline.template take<0>();
     logits.start(scores, pipeline.own(0), keys.entries);
     Kept<Owns::kQueries> kept;
-    if (!kIsForBackward && p.dropout.is_on()) kept.draw(p, step.at);
+    if (!kIsForBackward && p.dropout.is_on()) kept.draw(p, step.at());
     logits.finish(scores, pass, step, queries, keys.notes);
     pipeline.template release<0>();
     softmax.add(scores);
@@ -66,7 +66,7 @@ __device__ __forceinline__ void attend(const Pass& pass, Forward<S>& pipeline) {
 
     const auto& values = pipeline.template take<1>();
     if constexpr (!kIsForBackward) {
-      const auto passing = pipeline.template passing<1>(values, step.at, p.v, p.value_size);
+      const auto passing = pipeline.template passing<1>(values, step.at(), p.v, p.value_size);
       Products::template add_weighted<false>(totals, scores, passing, [&] {
         if (__all_sync(~0u, softmax.fade[0] == 1 && softmax.fade[1] == 1)) return;
         totals.for_each([&](float& x, int row, int) { x *= softmax.fade[row]; });
@@ -76,21 +76,21 @@ __device__ __forceinline__ void attend(const Pass& pass, Forward<S>& pipeline) {
     pipeline.template release<1>();
   });
 
-  const int first_query = pipeline.tile() * kTile;
-  Destination out{pipeline.own_matrix_of(p.out).from(0, first_query, 0), p.queries - first_query,
-                  p.value_size};
+  Destination out{pipeline.rows_of(p.out), pipeline.rows(), p.value_size};
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const float peak = softmax.finite_peak(row), sum = softmax.sum(row);
     out.factor[row] = (sum == 0 ? 0 : 1 / sum) * scale_of_kept(p) / Products::kExcess;
-    out.loss[row] = sum == 1 ? 0 : pass.losses.of_weighted;  // a lone term loses nothing
+    out.loss[row] = sum == 1 ? 0 : pipeline.loss_of_weighted();  // a lone term loses nothing
     const int token = totals.first_row() + 8 * row;
     if (totals.first_col() > 0 || Products::kRepeats) continue;
     if (!kIsForBackward) {
-      keep_log_sum(p, pipeline.own_matrix_of(p.log_sums), first_query + token, peak, sum);
+      const Task& task = pipeline.task();
+      keep_log_sum(p, p.log_sums.of(task.batch, task.head), pipeline.tile() * kTile + token,
+                   task.sequence.queries.tokens, peak, sum);
     } else if (token < out.rows) {
       const float log_sum = log_sum_of(peak, sum);
-      pass.w.q.template at<S::kSize>(pipeline.head(), pipeline.tile()).notes.extra[token] =
+      pass.w.q.template at<S::kSize>(pipeline.stored_tile()).notes.extra[token] =
           is_coarse(log_sum) ? peak : log_sum;
     }
   }
@@ -102,6 +102,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
     forward(const __grid_constant__ Pass pass) {
   if constexpr (S::kIsCompiled) {
     Forward<S> pipeline(pass);
+    if (pipeline.is_spare()) return;
     pipeline.start_loading();
     if (pipeline.is_plain()) return attend<Plain<S>, false>(pass, pipeline);
     attend<Halves<S>, false>(pass, pipeline);
@@ -122,7 +123,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
       verdicts |= pass.w.verdicts[head];
     if (!__syncthreads_or(verdicts & kIsCoarse)) return;
 
-    for (int64_t block = pass.schedule.blocks() - 1 - blockIdx.x; block >= 0; block -= gridDim.x) {
+    for (int64_t block = pass.schedule.blocks - 1 - blockIdx.x; block >= 0; block -= gridDim.x) {
       Forward<S> pipeline(pass, block);
       const RowNotes notes = pipeline.own_notes(0);
       const bool needs_it = is_coarse(notes.extra[0]) || is_coarse(notes.extra[1]);
@@ -144,11 +145,10 @@ void launch_weighted_sums(const Problem& p, const Workspace& w, const Context& c
     const auto schedule = Schedule::of(shape, Owns::kQueries, p,
                                        {0, p.batch * p.heads, 0, p.queries}, context.device);
     const int64_t blocks = w.is_for_backward()
-                               ? at_most(schedule.blocks(), S::kResident * context.device.sm_count)
-                               : schedule.blocks();
+                               ? at_most(schedule.blocks, S::kResident * context.device.sm_count)
+                               : schedule.blocks;
     launch(w.is_for_backward() ? find_coarse_softmaxes<S> : forward<S>, Forward<S>::grid_of(blocks),
-           context,
-           {p, w, schedule, Losses(p, Owns::kQueries, context.device), {w.q}, {w.k, w.v}, false});
+           context, {p, w, schedule, Losses(p, context.device), {w.q}, {w.k, w.v}, false});
   });
 }
 

@@ -8,6 +8,7 @@ namespace sgemm::attention {
 template <class Products, Owns kOwns>
 struct Logits : Products::template Product<kOwns, kLogitRun> {
   // All but one of the factors are powers of two, so their order changes no bit.
+  template <class Step>
   __device__ __forceinline__ void finish(Scores& scores, const Pass& pass, Step step,
                                          const RowNotes& own, const Notes& passing) {
     Products::template Product<kOwns, kLogitRun>::finish(scores);
@@ -18,7 +19,7 @@ struct Logits : Products::template Product<kOwns, kLogitRun> {
       x = __fmul_rn(x * of_column(passing.unit, col), factor[row]);
     });
     if (step.coverage == Coverage::kMixed) {
-      apply_masks<kOwns, Products::kIsPlain>(scores, pass.p, pass.w, step.at);
+      apply_masks<kOwns, Products::kIsPlain>(scores, pass.p, pass.w, step.sequence(), step.at());
     }
   }
 };

@@ -10,45 +10,16 @@
 
 #include "attention/mask.cuh"
 #include "attention/tiled/products.cuh"
+#include "attention/tiled/schedule.cuh"
 #include "kit/copy/stage_ring.cuh"
 #include "kit/lanes.cuh"
-#include "kit/schedule/divisor.cuh"
 #include "kit/team.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/grid_dependency.cuh"
+#include "ptx/pinned.cuh"
 #include "runtime/launch.cuh"
 
 namespace sgemm::attention {
-
-// Gives each block its head and tiles. Blocks of one head run together, so that they share the
-// passing tiles in L2. Under a causal mask, the longest blocks of a section of heads start first.
-struct Schedule {
-  int first_head, heads, first_tile, end_tile;
-  int blocks_per_head, section_heads;
-  Divisor group;  // the heads of Q that share one of K
-  Divisor per_section, per_batch;
-
-  template <class S>
-  static Schedule of(S, Owns owns, const Problem& p, Window window, const Device& device) {
-    const int first_tile = window.first_query / kTile, tiles = ceil_div(window.queries, kTile);
-    const int blocks = ceil_div(tiles, S::kGroups);
-    // A long mask that differs between queries is most often the causal one, written out.
-    const bool is_uneven =
-        p.is_causal || (tiles >= 16 && (p.bias.row_stride || p.allowed.row_stride));
-    const int section = is_uneven ? ceil_div(2 * S::kResident * device.sm_count, blocks) : 1;
-    return {window.first_head,
-            window.heads,
-            first_tile,
-            first_tile + tiles,
-            blocks,
-            section,
-            Divisor(p.heads / p.kv_heads),
-            Divisor(section * blocks),
-            Divisor(owns == Owns::kQueries ? p.heads : p.kv_heads)};
-  }
-
-  SGEMM_HOST_DEVICE int64_t blocks() const { return int64_t{heads} * blocks_per_head; }
-};
 
 struct Pass {
   Problem p;
@@ -57,11 +28,6 @@ struct Pass {
   Losses losses;
   Operand own[2], passing[2];
   bool visits_hidden;  // tiles that are wholly masked
-};
-
-struct Step {
-  TilePair at;
-  Coverage coverage;
 };
 
 // How a step uses its two passing tiles: one after the other, the first still while it takes the
@@ -89,9 +55,22 @@ class Pipeline {
   };
 
  public:
-  using Storage = std::conditional_t<S::kUsesWgmma, TilesAndBarriers,
-                                     std::conditional_t<S::kCopiesOwn, Tiles, Slots>>;
+  struct Storage : std::conditional_t<S::kUsesWgmma, TilesAndBarriers,
+                                      std::conditional_t<S::kCopiesOwn, Tiles, Slots>> {
+    Task task;  // which would otherwise take registers from every step
+  };
   static_assert(S::kUsesWgmma || sizeof(Storage) <= kNeedsOfTiled.shared_bytes);
+
+  struct Step {
+    const Pipeline& pipeline;
+    int number;
+    Coverage coverage;
+
+    __device__ __forceinline__ TilePair at() const {
+      return pipeline.place_of(number, pipeline.tile());
+    }
+    __device__ __forceinline__ const Sequence& sequence() const { return pipeline.task_.sequence; }
+  };
 
   static Grid grid_of(int64_t blocks) {
     return starting_early({blocks, dim3(S::kThreads), sizeof(Storage)});
@@ -100,34 +79,19 @@ class Pipeline {
   // Blocks count backwards, so that a section with fewer heads is not the last.
   __device__ __forceinline__ explicit Pipeline(const Pass& pass,
                                                unsigned block = gridDim.x - 1 - blockIdx.x)
-      : pass_(pass), shared_(dynamic_shared<Storage>()) {
-    const Schedule& schedule = pass.schedule;
-    unsigned section = block;
-    const unsigned inside = schedule.per_section.divide(section);
-    const unsigned earlier_heads = section * schedule.section_heads;
-    const unsigned heads = min(schedule.section_heads, int(schedule.heads - earlier_heads));
-    const int length = heads == 1 ? inside : inside / heads;
-    batch_ = head_ = schedule.first_head + earlier_heads + inside - length * heads;
-    head_in_batch_ = schedule.per_batch.divide(batch_);
-    first_tile_ =
-        schedule.first_tile +
-        S::kGroups * (kOwns == Owns::kQueries ? length : schedule.blocks_per_head - 1 - length);
-    unsigned kv_head = head_;
-    if (kOwns == Owns::kQueries) schedule.group.divide(kv_head);
-    kv_head_ = kv_head;
-    if constexpr (S::kResident >= 4) {  // short of registers, it would find these in every step
-      kv_head_ = uniform(kv_head_), batch_ = uniform(batch_);
-      head_in_batch_ = uniform(head_in_batch_);
-    }
-    warp_ = uniform(threadIdx.x / 32);
-    if constexpr (S::kUsesWgmma) {
-      if (threadIdx.x == 0) {
+      : pass_(pass),
+        shared_(dynamic_shared<Storage>()),
+        task_(pinned_shared(shared_.task)),
+        warp_(uniform(threadIdx.x / 32)) {
+    if (threadIdx.x == 0) {
+      shared_.task = pass.schedule.task_of<kOwns, S::kGroups>(pass.p, block);
+      if constexpr (S::kUsesWgmma) {
         shared_.ring.init(S::kThreads);
         shared_.own_are_in.init(1);
         publish_barriers();
       }
-      __syncthreads();
     }
+    __syncthreads();
     let_next_kernel_start();
     wait_for_previous_kernel();
   }
@@ -141,32 +105,44 @@ class Pipeline {
     }
   }
 
-  // Of the own tokens, and numbered through the batch.
-  __device__ __forceinline__ int head() const { return head_; }
-  __device__ __forceinline__ Output own_matrix_of(Heads<float> x) const {
-    return x.of(batch_, head_in_batch_);
-  }
-  __device__ __forceinline__ int tile() const { return first_tile_ + group(); }
-  __device__ __forceinline__ bool has_tile() const { return tile() < pass_.schedule.end_tile; }
+  __device__ __forceinline__ const Task& task() const { return task_; }
+  __device__ __forceinline__ bool is_spare() const { return task_.end_tile == 0; }
   __device__ __forceinline__ bool is_plain() const {
-    return __any_sync(~0u, pass_.w.verdicts[kv_head_] & kIsPlain);
+    return __any_sync(~0u, pass_.w.verdicts[task_.kv_head] & kIsPlain);
+  }
+
+  // The warpgroup's own, in its head and in the workspace.
+  __device__ __forceinline__ int tile() const { return task_.first_tile + group(); }
+  __device__ __forceinline__ unsigned stored_tile() const { return own_span().first_tile + tile(); }
+  __device__ __forceinline__ bool has_tile() const { return tile() < task_.end_tile; }
+
+  // The own tokens from that tile on.
+  __device__ __forceinline__ int rows() const {
+    return has_tile() ? own_span().tokens - tile() * kTile : 0;
+  }
+  __device__ __forceinline__ Output rows_of(Heads<float> x) const {
+    return x.of(task_.batch, task_.head).from(0, own_span().first_token + tile() * kTile, 0);
+  }
+  __device__ __forceinline__ float loss_of_weighted() const {
+    return pass_.losses.of_weighted(passing_span().tokens);
   }
 
   __device__ __forceinline__ const Entries<kSize>& own(int which) const {
     if constexpr (S::kCopiesOwn) {
       return shared_.own[group()][which];
     } else {
-      return pass_.own[which].at<kSize>(head_, tile()).entries;
+      return pass_.own[which].at<kSize>(stored_tile()).entries;
     }
   }
   __device__ __forceinline__ RowNotes own_notes(int which) const {
-    return has_tile() ? RowNotes(pass_.own[which].at<kSize>(head_, tile()).notes) : RowNotes();
+    return has_tile() ? RowNotes(pass_.own[which].at<kSize>(stored_tile()).notes) : RowNotes();
   }
 
   __device__ __forceinline__ void start_loading() {
-    const int tiles = min(S::kGroups, pass_.schedule.end_tile - first_tile_);
+    const int tiles = S::kGroups == 1 ? 1 : min(S::kGroups, task_.end_tile - task_.first_tile);
+    const unsigned first = own_span().first_tile + task_.first_tile;
     const auto own_tile = [&](int i) {
-      return &pass_.own[i % kOwnTiles].at<kSize>(head_, first_tile_ + i / kOwnTiles).entries;
+      return &pass_.own[i % kOwnTiles].at<kSize>(first + i / kOwnTiles).entries;
     };
     if constexpr (S::kUsesWgmma) {
       if (loads() && threadIdx.x % 32 == 0) {
@@ -193,7 +169,7 @@ class Pipeline {
       Fragment<kSize> restored = totals;
       restored.for_each([&](float& x, int row, int) { x = fmaf(x, d.factor[row], x * lost[row]); });
       restored.store(d.to, d.rows, d.cols, {1, 1});
-      failed_[kWhich] = audit(totals, d, pass_.passing[kWhich].scrutiny[kv_head_]);
+      failed_[kWhich] = audit(totals, d, pass_.passing[kWhich].scrutiny[task_.kv_head]);
     }
   }
 
@@ -216,7 +192,7 @@ class Pipeline {
     if constexpr (S::kUsesWgmma) shared_.own_are_in.wait(0);
     for (; walk.step >= 0; advance(walk)) {
       if (S::kGroups == 1 || walk.own >> walk.step % 32 & 1) {
-        work(Step{place_of(walk.step, tile()),
+        work(Step{*this, walk.step,
                   walk.mixed >> walk.step % 32 & 1 ? Coverage::kMixed : Coverage::kClear});
       } else if constexpr (!S::kUsesWgmma && kUse == Use::kTogether) {
         take<0>(), take<1>(), release<0>(), release<1>();
@@ -247,18 +223,14 @@ class Pipeline {
   __device__ __forceinline__ Passing<kSize> passing(const Tokens<kSize>& tile, TilePair at,
                                                     Heads<const float> x, int size) const {
     constexpr bool kAreKeys = kOwns == Owns::kQueries;
-    const Problem& p = pass_.p;
-    const int first = kTile * (kAreKeys ? at.key_tile : at.query_tile);
-    const int head = kAreKeys ? kv_head_ - at.batch * p.kv_heads : at.head;
-    const float* inverse_sums =
-        !kAreKeys && kWhich == 0 ? pass_.w.inverse_sums_of(at.batch * p.heads + head, at.query_tile)
-                                 : nullptr;
+    const int first = passing_span().first_token + kTile * (kAreKeys ? at.key_tile : at.query_tile);
+    const int head = kAreKeys ? task_.kv_head - at.batch * pass_.p.kv_heads : at.head;
     return {tile,
             failed_[kWhich],
             x.of(at.batch, head).from(0, first, 0),
-            (kAreKeys ? p.keys : p.queries) - first,
+            columns_of<kOwns>(task_.sequence, at),
             size,
-            inverse_sums};
+            !kAreKeys && kWhich == 0 ? pass_.w.inverse_sums_of(stored_passing_tile(at)) : nullptr};
   }
 
   template <int kWhich>
@@ -282,24 +254,43 @@ class Pipeline {
   __device__ __forceinline__ int group() const { return S::kGroups == 1 ? 0 : warp_ / 4; }
   __device__ __forceinline__ bool loads() const { return warp_ == S::kThreads / 32 - 1; }
 
+  __device__ __forceinline__ const Span& own_span() const {
+    return kOwns == Owns::kQueries ? task_.sequence.queries : task_.sequence.keys;
+  }
+  __device__ __forceinline__ const Span& passing_span() const {
+    return kOwns == Owns::kQueries ? task_.sequence.keys : task_.sequence.queries;
+  }
+
   // Queries pass from the last to the first, so that causal blocks keep in step.
   __device__ __forceinline__ TilePair place_of(unsigned step, int own_tile) const {
-    if (kOwns == Owns::kQueries) return {int(batch_), head_in_batch_, own_tile, int(step)};
+    if (kOwns == Owns::kQueries) return {task_.batch, task_.head, own_tile, int(step)};
     const int member = pass_.schedule.group.divide(step);
-    return {int(batch_), head_in_batch_ * int(pass_.schedule.group.value()) + member,
-            pass_.w.q.tiles - 1 - int(step), own_tile};
+    return {task_.batch, first_member() + member, passing_span().tiles - 1 - int(step), own_tile};
+  }
+
+  // Of the heads of Q that share the own keys.
+  __device__ __forceinline__ int first_member() const {
+    return task_.head * pass_.schedule.group.value();
+  }
+
+  __device__ __forceinline__ unsigned stored_passing_tile(TilePair at) const {
+    const Span& span = passing_span();
+    if (kOwns == Owns::kQueries) return span.first_tile + at.key_tile;
+    return span.first_tile + (at.head - first_member()) * span.tiles + at.query_tile;
+  }
+
+  __device__ __forceinline__ int steps() const {
+    return passing_span().tiles * (kOwns == Owns::kKeys ? pass_.schedule.group.value() : 1);
   }
 
   __device__ __forceinline__ void advance(Walk& walk) const {
-    const int steps =
-        pass_.passing[0].tiles * (kOwns == Owns::kKeys ? pass_.schedule.group.value() : 1);
-    for (; !walk.needed && walk.seen < steps; walk.seen += 32) {
+    for (; !walk.needed && walk.seen < steps(); walk.seen += 32) {
       const int step = walk.seen + threadIdx.x % 32;
 #pragma unroll 1
       for (int i = 0; i < S::kGroups; ++i) {
         Coverage coverage = Coverage::kHidden;
-        if (step < steps && first_tile_ + i < pass_.schedule.end_tile) {
-          coverage = coverage_of<kOwns>(pass_.p, pass_.w, place_of(step, first_tile_ + i));
+        if (const int tile = task_.first_tile + i; step < steps() && tile < task_.end_tile) {
+          coverage = coverage_of<kOwns>(pass_.p, pass_.w, task_.sequence, place_of(step, tile));
           if (pass_.visits_hidden && coverage == Coverage::kHidden) coverage = Coverage::kMixed;
         }
         const unsigned needed = __ballot_sync(~0u, coverage != Coverage::kHidden);
@@ -318,10 +309,7 @@ class Pipeline {
   }
 
   __device__ __forceinline__ const Tokens<kSize>* tile_ahead(int which) const {
-    const TilePair at = place_of(ahead_.step, 0);
-    const Operand& from = pass_.passing[which];
-    return kOwns == Owns::kKeys ? &from.at<kSize>(at.batch * pass_.p.heads + at.head, at.query_tile)
-                                : &from.at<kSize>(kv_head_, at.key_tile);
+    return &pass_.passing[which].at<kSize>(stored_passing_tile(place_of(ahead_.step, 0)));
   }
 
   __device__ __forceinline__ void refill(int which) {
@@ -367,8 +355,9 @@ class Pipeline {
 
   const Pass& pass_;
   Storage& shared_;
-  unsigned batch_;
-  int head_, kv_head_, head_in_batch_, first_tile_, warp_;
+  const Task&
+      task_;  // pinned, or the address of all shared memory would leave its uniform register
+  const int warp_;
   typename Ring::Cursor taking_, filling_;
   Walk ahead_;
   unsigned failed_[2] = {};  // what audit() gave for each passing operand

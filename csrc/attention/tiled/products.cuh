@@ -19,12 +19,18 @@ namespace sgemm::attention {
 // The shares by which truncation shrinks the halves' sums of ordinary data; see docs/accuracy.md.
 struct Losses {
   float restored_scale;  // of the logits
-  float of_weighted, of_g_times_v;
+  float of_g_times_v;
+  float of_eights[kTile / 8];  // weighted sums of up to 8 tokens, 16, and so on
 
-  Losses(const Problem& p, Owns owns, const Device& device)
+  Losses(const Problem& p, const Device& device)
       : restored_scale(p.scale * (1.0 + along_channels(p.head_size, kLogitRun, device))),
-        of_weighted(of_sum(owns == Owns::kQueries ? p.keys : p.queries, kTile, device)),
-        of_g_times_v(along_channels(p.value_size, kGradientRun, device)) {}
+        of_g_times_v(along_channels(p.value_size, kGradientRun, device)) {
+    for (int i = 0; i < kTile / 8; ++i) of_eights[i] = of_sum(8 * (i + 1), kTile, device);
+  }
+
+  __device__ __forceinline__ float of_weighted(int tokens) const {
+    return of_eights[min(tokens - 1u, kTile - 1u) / 8];
+  }
 
   // A term loses in its own step of the tensor cores, and in those that follow it in its run.
   static float of_sum(int terms, int wgmma_run, const Device& device) {

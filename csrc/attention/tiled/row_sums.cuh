@@ -59,17 +59,17 @@ class RowSums {
 
 // For the pass that owns the keys.
 template <int kSize>
-__device__ __forceinline__ void write_query_notes(const Workspace& w, int head, int tile, int rows,
+__device__ __forceinline__ void write_query_notes(const Workspace& w, unsigned tile, int rows,
                                                   const RowNotes& g,
                                                   const float (&inverse_sum)[2]) {
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const int token = Scores::first_row() + 8 * row;
     if (Scores::first_col() > 0 || token >= rows) continue;
-    Notes& notes = w.g.at<kSize>(head, tile).notes;
+    Notes& notes = w.g.at<kSize>(tile).notes;
     notes.unit[token] = g.unit[row] * inverse_sum[row];
     notes.extra[token] = g.extra[row] * inverse_sum[row];
-    w.inverse_sums_of(head, tile)[token] = inverse_sum[row];
+    w.inverse_sums_of(tile)[token] = inverse_sum[row];
   }
 }
 

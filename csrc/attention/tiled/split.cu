@@ -18,9 +18,23 @@ enum Name { kQ, kK, kV, kG, kNames };
 
 struct Source {
   Heads<const float> from;
-  int heads, tokens, size;
+  Side side;
+  int size;
   Operand to;
-  unsigned tiles, tiles_for_kv_head;
+  unsigned group;  // its heads for each of K's
+};
+
+// Where one of a source's tiles lies.
+struct Origin {
+  Side::Run run;
+  Span span;
+
+  __device__ __forceinline__ Origin(const Source& source, unsigned tile)
+      : run(source.side.find(tile, kTile)), span(source.side.span(run.batch, run.head)) {}
+
+  // The thread's, in its sequence.
+  __device__ __forceinline__ int token() const { return run.index * kTile + threadIdx.x / 4; }
+  __device__ __forceinline__ bool has_token() const { return token() < span.tokens; }
 };
 
 struct Arguments {
@@ -40,10 +54,10 @@ struct Share {
   static __device__ __forceinline__ int eight(int i) { return 4 * i + threadIdx.x % 4; }
 
   // Padding is zeros.
-  __device__ __forceinline__ Share(Heads<const float> x, const Source& source, int head, int tile) {
-    const int row = tile * kTile + token();
-    const int size = row < source.tokens ? source.size : 0;
-    const Input matrix = x.of(head / source.heads, head % source.heads);
+  __device__ __forceinline__ Share(Heads<const float> x, const Source& source, Origin origin) {
+    const int row = origin.span.first_token + origin.token();
+    const int size = origin.has_token() ? source.size : 0;
+    const Input matrix = x.of(origin.run.batch, origin.run.head);
     const bool is_aligned = matrix.has_rows_of_fours(source.size);
 #pragma unroll
     for (int i = 0; i < 2 * kEights; ++i) {
@@ -64,10 +78,10 @@ struct Share {
   };
 
   // The token's product with its row of the result, as it was before dropout's scale.
-  __device__ __forceinline__ Sums times_result(const Arguments& args, int head, int tile) const {
+  __device__ __forceinline__ Sums times_result(const Arguments& args, Origin origin) const {
     const Heads<float>& out = args.p.out;
     const Share other({out.data, out.batch_stride, out.head_stride, out.row_stride, out.col_stride},
-                      args.sources[kG], head, tile);
+                      args.sources[kG], origin);
     float sum = 0, sizes = 0;
 #pragma unroll
     for (int i = 0; i < 8 * kEights; ++i) {
@@ -159,28 +173,30 @@ template <int kSize>
 __device__ __forceinline__ void split_tile(const Arguments& args) {
   __shared__ Summary of_warps[kWarps];
   let_next_kernel_start();
+  if (blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();  // so that the survey ends first
   unsigned index = blockIdx.x;
   int name = 0;
-  while (index >= args.sources[name].tiles) index -= args.sources[name++].tiles;
+  while (index >= args.sources[name].to.tiles) index -= args.sources[name++].to.tiles;
   const Source& source = args.sources[name];
-  const int head = index / source.to.tiles, tile = index % source.to.tiles;
+  const Origin origin(source, index);
+  if (origin.run.is_spare) return;
 
-  const Share<kSize> x(source.from, source, head, tile);
+  const Share<kSize> x(source.from, source, origin);
   Summary summary = summary_of(x, name, args.direction);
   const float unit = unit_of(__uint_as_float(summary.largest));
 
-  const int row = tile * kTile + x.token();
   float extra = INFINITY;  // gives the padding no weights
   if (name == kG) {
-    const auto sums = x.times_result(args, head, tile);
+    const auto sums = x.times_result(args, origin);
     extra = sums.of_terms * (kHalvesScale * kHalvesScale);
     summary.largest_terms = __float_as_uint(sums.of_sizes);
-  } else if (args.direction == Direction::kBackward && name == kQ && row < source.tokens) {
-    extra = args.p.log_sums.of(head / source.heads, head % source.heads)(row, 0);
+  } else if (args.direction == Direction::kBackward && name == kQ && origin.has_token()) {
+    const Output log_sums = args.p.log_sums.of(origin.run.batch, origin.run.head);
+    extra = origin.token() < args.p.kept_log_sums ? log_sums(origin.token(), 0) : 0;
     summary.fineness =
         __float_as_uint(is_coarse(extra) ? INFINITY : __fdividef(1, fmaxf(fabsf(extra), 1)));
   }
-  Tokens<kSize>& to = source.to.at<kSize>(head, tile);
+  Tokens<kSize>& to = source.to.at<kSize>(index);
   write_halves(x, unit, to.entries);
   if (threadIdx.x % 4 == 0) {
     to.notes.unit[x.token()] = unit;
@@ -205,9 +221,9 @@ __device__ __forceinline__ void split_tile(const Arguments& args) {
 template <int kSize>
 __device__ __forceinline__ void write_plain(const Arguments& args, int name, unsigned index) {
   const Source& source = args.sources[name];
-  const int head = index / source.to.tiles, tile = index % source.to.tiles;
-  const Share<kSize> x(source.from, source, head, tile);
-  Tokens<kSize>& to = source.to.at<kSize>(head, tile);
+  const Origin origin(source, index);
+  const Share<kSize> x(source.from, source, origin);
+  Tokens<kSize>& to = source.to.at<kSize>(index);
 #pragma unroll
   for (int i = 0; i < x.kEights; ++i) {
     Eight<float> eight;
@@ -216,11 +232,23 @@ __device__ __forceinline__ void write_plain(const Arguments& args, int name, uns
     to.entries.plain[x.eight(i)][to.entries.plain_slot(x.token())] = eight;
   }
   // Forward may have run on the halves, with other logits, so Q gets a log-sum-exp that is coarse.
-  const float extra = name == kG ? x.times_result(args, head, tile).of_terms
-                      : tile * kTile + x.token() < source.tokens ? 0
-                                                                 : INFINITY;
+  const float extra = name == kG           ? x.times_result(args, origin).of_terms
+                      : origin.has_token() ? 0
+                                           : INFINITY;
   if (threadIdx.x % 4 == 0) to.notes.unit[x.token()] = 1, to.notes.extra[x.token()] = extra;
 }
+
+// Those of a source that meet a head of K, which is numbered through the batch.
+struct Tiles {
+  unsigned first, count;
+
+  __device__ __forceinline__ Tiles(const Arguments& args, int name, unsigned kv_head) {
+    const Source& source = args.sources[name];
+    const unsigned heads = args.p.kv_heads;
+    const Span span = source.side.span(kv_head / heads, kv_head % heads * source.group);
+    first = span.first_tile, count = span.tiles * source.group;
+  }
+};
 
 // The whole warp calls it.
 template <int kSize>
@@ -228,11 +256,10 @@ __device__ __forceinline__ bool needs_plain(const Arguments& args, unsigned kv_h
   Summary of[kNames] = {};
 #pragma unroll
   for (int name = 0; name < kNames; ++name) {
-    const Source& source = args.sources[name];
+    const Tiles tiles(args, name, kv_head);
 #pragma unroll 4
-    for (unsigned i = threadIdx.x % 32; i < source.tiles_for_kv_head; i += 32) {
-      of[name] =
-          merged<kSize>(of[name], source.to.summaries[kv_head * source.tiles_for_kv_head + i]);
+    for (unsigned i = threadIdx.x % 32; i < tiles.count; i += 32) {
+      of[name] = merged<kSize>(of[name], args.sources[name].to.summaries[tiles.first + i]);
     }
   }
   for (Summary& summary : of) summary = merged_over_warp<kSize>(summary);
@@ -260,12 +287,14 @@ __device__ __forceinline__ void judge_heads(const Arguments& args, unsigned team
       has_head && needs_plain<kSize>(args, first_head + warp, blockIdx.x % team == 0);
   if (threadIdx.x % 32 == 0) is_plain[warp] = verdict;
   if (!__syncthreads_or(verdict)) return;
+  unsigned i = blockIdx.x % team;
 #pragma unroll 1
-  for (int name = 0; name < kNames; ++name) {
-    const unsigned tiles = args.sources[name].tiles_for_kv_head;
-    for (unsigned i = blockIdx.x % team; i < kWarps * tiles; i += team) {
-      if (is_plain[i / tiles]) write_plain<kSize>(args, name, first_head * tiles + i);
-    }
+  for (int part = 0; part < kWarps * kNames; ++part) {
+    const int head = part / kNames, name = part % kNames;
+    if (!is_plain[head]) continue;
+    const Tiles tiles(args, name, first_head + head);
+    for (; i < tiles.count; i += team) write_plain<kSize>(args, name, tiles.first + i);
+    i -= tiles.count;
   }
 }
 
@@ -286,23 +315,22 @@ __global__ void __launch_bounds__(kThreads)
 
 void launch_split(const Problem& p, Heads<const float> out_gradient, const Workspace& w,
                   const Context& context) {
-  const auto source = [&](Heads<const float> from, int heads, int tokens, int size, Operand to) {
-    const unsigned tiles = heads * to.tiles;
-    return Source{from, heads, tokens, size, to, p.batch * tiles, tiles / p.kv_heads};
-  };
-  const Arguments args{p,
-                       {source(p.q, p.heads, p.queries, p.head_size, w.q),
-                        source(p.k, p.kv_heads, p.keys, p.head_size, w.k),
-                        source(p.v, p.kv_heads, p.keys, p.value_size, w.v),
-                        source(out_gradient, p.heads, p.queries, p.value_size, w.g)},
-                       w.verdicts,
-                       w.is_for_backward() ? Direction::kBackward : Direction::kForward};
+  const unsigned group = p.heads / p.kv_heads;
+  const Arguments args{
+      p,
+      {{p.q, queries_of(p), p.head_size, w.q, group},
+       {p.k, keys_of(p), p.head_size, w.k, 1},
+       {p.v, keys_of(p), p.value_size, w.v, 1},
+       {out_gradient, queries_of(p), p.value_size, w.g, w.is_for_backward() ? group : 0}},
+      w.verdicts,
+      w.is_for_backward() ? Direction::kBackward : Direction::kForward};
   int64_t tiles = 0;
-  for (const Source& each : args.sources) tiles += each.tiles;
+  for (const Source& each : args.sources) tiles += each.to.tiles;
   const int64_t teams = ceil_div(p.batch * p.kv_heads, kWarps);
   const unsigned team = ceil_div(at_most(tiles / kNames + 1, context.device.sm_count), teams);
   with_padded_size(p, [&](auto size) {
-    launch(split<size>, {tiles, dim3(kThreads)}, context, args);
+    const Grid grid{tiles, dim3(kThreads)};  // which runs beside the survey of a mask
+    launch(split<size>, w.coverage.data ? starting_early(grid) : grid, context, args);
     launch(guard<size>, starting_early({teams * team, dim3(kThreads)}), context, args, team);
   });
 }

@@ -2,6 +2,7 @@
 // skipped and the second need not be read again. A small mask that many tiles share is
 // also copied, in the order that is fastest to read.
 #include "attention/mask.cuh"
+#include "ptx/grid_dependency.cuh"
 #include "runtime/launch.cuh"
 
 namespace sgemm::attention {
@@ -13,6 +14,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads)
     survey(Heads<const T> mask, const __grid_constant__ Problem p,
            const __grid_constant__ Workspace w) {
+  let_next_kernel_start();
   const MaskShape shape = w.mask;
   unsigned index = blockIdx.x;
   const auto take = [&](unsigned count) {

@@ -122,10 +122,13 @@ Estimate decoding(Tally t, bool torch_fuses) {
   static const auto& models = models_of(
       "attention/decoding",
       after_walk(kOfKeys, {{"slices", 0.1}, {"merged rows", 0.1}, {"merged totals", 3}}), {});
-  constexpr int kFloatsInStep = 1024;
-  const Slicing s = slice_keys(t.p, t.device, {});
+  Slicing s = slice_keys(t.p, t.device, {});
+  // The weights were fitted on slices of whole tiles, and shorter ones are no slower.
+  const int64_t teams = s.warps / s.slices;
+  s.slice_keys = round_up(s.slice_keys, kTile), s.slices = ceil_div(s.keys, s.slice_keys);
+  s.warps = teams * s.slices;
   const double rows = t.heads * t.p.queries, slices = s.slices;
-  const double steps = tiles(std::min(s.slice_keys, s.keys) * t.padded, kFloatsInStep);
+  const double steps = tiles(std::min(s.slice_keys, s.keys) * t.padded, s.kFloatsInStep);
   t.begin(models, torch_fuses, t.keys_touched());
   t.walk({tiles(s.warps, s.kWarps), steps, 1, s.kResident, t.fma_pace()});
   t.count({slices, rows / t.device.sm_count, t.traffic(rows * t.size * slices)});
@@ -204,11 +207,20 @@ Estimate unfused(Tally t, bool walks) {
   return t.estimate;
 }
 
+// The host knows only the mean lengths of packed sequences. Uneven ones have more of their work in
+// long walks, where we gain most.
+Problem with_mean_lengths(Problem p) {
+  if (!p.packing.is_on()) return p;
+  for (int* tokens : {&p.queries, &p.keys}) *tokens = ceil_div(int64_t{*tokens}, p.batch);
+  return p;
+}
+
 Margin margin_of_tiled(const Tally& t) { return t.size > 64 ? kOfWideTiles : kOfNarrowTiles; }
 
 }  // namespace
 
-Contest contest(const Problem& p, bool torch_fuses, const Device& device) {
+Contest contest(const Problem& call, bool torch_fuses, const Device& device) {
+  const Problem p = with_mean_lengths(call);
   const Tally t{p, device};
   const auto against_torch = [&](const Estimate& ours, Margin margin) {
     Contest contest{Op::kAttention, ours, torch_fuses ? fused(t) : unfused(t, true), margin};

@@ -71,6 +71,12 @@ attention::Dropout dropout_of(double probability, const Tensor& seed, const Tens
   return {static_cast<float>(probability), counter(seed), counter(offset)};
 }
 
+void add_packing(attention::Problem& p, const AttentionInputs& x, const AttentionOptions& options) {
+  if (!x.query_starts.defined()) return;
+  p.batch = x.query_starts.numel() - 1;
+  p.packing = {data_of<int>(x.query_starts), data_of<int>(x.key_starts), options.aligns_ends};
+}
+
 // Whether its rows, through all heads, are evenly spaced and each is contiguous.
 bool has_one_pitch(const Tensor& x) {
   return x.stride(-1) == 1 &&
@@ -107,6 +113,7 @@ class Lowering {
  public:
   Lowering(AttentionPart whole, const AttentionInputs& inputs, const AttentionOptions& options)
       : dropout_(dropout_of(options.dropout_p, inputs.seed, inputs.offset)),
+        inputs_(inputs),
         options_(options),
         is_backward_(whole.grad.defined()),
         whole_(std::move(whole)) {}
@@ -174,7 +181,8 @@ class Lowering {
                             heads_of<float>(part.dk), heads_of<float>(part.dv)}};
     Tensor logits;
     Stream stream({&part.q, &part.k, &part.v, &part.mask, &part.out, &part.log_sums, &part.grad,
-                   &part.dq, &part.dk, &part.dv, &part.dmask, &logits});
+                   &part.dq, &part.dk, &part.dv, &part.dmask, &logits, &inputs_.query_starts,
+                   &inputs_.key_starts});
 
     const bool needs_logits = part.dmask.defined() && (sums_logits_ || !has_one_pitch(part.dmask));
     const auto window = needs_logits ? largest_window(problem) : std::array<int64_t, 3>{};
@@ -224,6 +232,7 @@ class Lowering {
     p.is_causal = options_.is_causal;
     p.dropout = dropout_;
     p.dropout.first_head = part.first_head, p.dropout.heads_per_batch = heads_apart_.end()[-2];
+    add_packing(p, inputs_, options_);
     return p;
   }
 
@@ -268,6 +277,7 @@ class Lowering {
   }
 
   attention::Dropout dropout_;
+  const AttentionInputs& inputs_;
   const AttentionOptions& options_;
   bool is_backward_;
   AttentionPart whole_;
@@ -287,6 +297,7 @@ attention::Problem problem_for_estimates(const AttentionInputs& x, const Attenti
   p.kept_log_sums = has_backward ? p.queries : 0;
   static const float any_bias = 0;  // a traced mask has no address
   if (x.mask.defined()) p.bias.data = &any_bias;
+  add_packing(p, x, options);
   return p;
 }
 

@@ -13,12 +13,15 @@ namespace sgemm {
 struct AttentionInputs {
   Tensor q, k, v;
   Tensor mask, seed, offset;  // each may be undefined; our own ops have no offset
+  // Of packed sequences, which torch's fused ops alone have. The batch is then one entry.
+  Tensor query_starts, key_starts;
 };
 
 struct AttentionOptions {
   double dropout_p;  // under 1
   bool is_causal;
   std::optional<double> scale;
+  bool aligns_ends = false;  // as in attention::Packing
 };
 
 struct ForwardOptions {

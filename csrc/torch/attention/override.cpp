@@ -17,15 +17,13 @@ namespace {
 using c10::SymInt;
 
 constexpr Reason kOtherMask =
-    "the sequences differ in length, or the causal mask is shifted or slides";
+    "the causal mask is shifted or slides, or packed sequences have gaps or a bias";
 constexpr Reason kOtherDropout = "torch's versions draw different masks for dropout at these sizes";
 
 // As torch pads them.
 constexpr int64_t kLogSumMultiple = 32, kBiasGradientMultiple = 16;
 
 enum MaskType { kNoMask, kCausalFromTopLeft, kCausalFromBottomRight };
-
-bool is_given(const OptionalTensor& x) { return x && x->defined(); }
 
 // These ops' tensors are (batch, tokens, heads, size).
 Tensor heads_first(const Tensor& x) {
@@ -40,6 +38,26 @@ bool is_aligned(const Tensor& x) {
   return aligned;
 }
 
+// torch's cu_seqlens. Its forward pass ignores the most keys, so we never rely on them.
+struct Lengths {
+  Tensor query_starts, key_starts;
+  int64_t most_queries;
+
+  bool are_given() const { return query_starts.defined() || key_starts.defined(); }
+
+  bool suit(const Tensor& query) const {
+    const auto are_starts = [&](const Tensor& x) {
+      return x.defined() && x.scalar_type() == at::kInt && x.device() == query.device() &&
+             x.layout() == at::kStrided && x.dim() == 1 && x.is_contiguous();
+    };
+    constexpr int64_t kMost = 1 << 30;
+    return are_starts(query_starts) && are_starts(key_starts) && query.size(0) == 1 &&
+           query_starts.numel() == key_starts.numel() && query_starts.numel() > 1 &&
+           query_starts.numel() * query.size(2) <= kMost && most_queries > 0 &&
+           most_queries <= kMost;
+  }
+};
+
 // What both directions have.
 struct FusedCall {
   const Tensor &query, &key, &value;
@@ -47,10 +65,16 @@ struct FusedCall {
   double dropout_p;
   int64_t mask_type;
   std::optional<double> scale;
-  bool has_lengths_or_window;
+  Lengths lengths;
+  bool has_gaps_or_window;
   AttentionInputs inputs = {};  // which judge() sets
 
-  AttentionOptions options() const { return {dropout_p, mask_type != kNoMask, scale}; }
+  AttentionOptions options() const {
+    return {dropout_p, mask_type != kNoMask, scale, mask_type == kCausalFromBottomRight};
+  }
+  int64_t most_queries() const {
+    return lengths.are_given() ? lengths.most_queries : query.size(1);
+  }
   std::array<int64_t, 4> logit_sizes() const {
     return {query.size(0), query.size(2), query.size(1), key.size(1)};
   }
@@ -58,24 +82,28 @@ struct FusedCall {
     return {query.size(0), query.size(1), query.size(2), value.size(3)};
   }
   std::array<int64_t, 3> log_sum_sizes(bool is_kept) const {
-    return {query.size(0), query.size(2), is_kept ? round_up(query.size(1), kLogSumMultiple) : 0};
+    return {lengths.are_given() ? lengths.query_starts.numel() - 1 : query.size(0), query.size(2),
+            is_kept ? round_up(most_queries(), kLogSumMultiple) : 0};
   }
 
   // Some versions of torch overflow an index, or take the heads for rows where a block has one
-  // query.
+  // query. Packed sequences overlap in its stream of numbers.
   bool has_one_dropout_mask() const {
     const bool shares_keys = key.stride(2) == 0 && value.stride(2) == 0;
-    return query.size(1) > 1 && !(shares_keys && query.size(1) % 32 == 1) &&
+    return !lengths.are_given() && query.size(1) > 1 && !(shares_keys && query.size(1) % 32 == 1) &&
            1.0 * query.numel() / query.size(3) * key.size(1) <= 0x1p32;
   }
 
   Reason judge(bool has_backward) {
     if (query.scalar_type() != at::kFloat) return kNotFloat32;
     if (query.dim() != 4 || key.dim() != 4 || value.dim() != 4) return kUnusual;
-    inputs = {heads_first(query), heads_first(key), heads_first(value), bias};
+    inputs = {heads_first(query),   heads_first(key),  heads_first(value), bias, {}, {},
+              lengths.query_starts, lengths.key_starts};
     if (const Reason reason = coverage_under_enable(inputs.q, inputs.k, inputs.v)) return reason;
     const bool is_shifted = mask_type == kCausalFromBottomRight && query.size(1) != key.size(1);
-    if (has_lengths_or_window || is_shifted) return kOtherMask;
+    if (has_gaps_or_window || (lengths.are_given() ? bias.defined() : is_shifted))
+      return kOtherMask;
+    if (lengths.are_given() && !lengths.suit(query)) return kUnusual;
     const bool bias_fits =
         !bias.defined() || (bias.is_floating_point() &&
                             bias.sizes() == at::IntArrayRef(logit_sizes()) && is_aligned(bias));
@@ -117,8 +145,9 @@ ForwardResults fused_forward(const Route<ForwardResults>& route, const Tensor& q
                  dropout_p,
                  mask_type,
                  scale,
-                 is_given(cu_seqlens_q) || is_given(cu_seqlens_k) || is_given(seqlen_k) ||
-                     window_size.value_or(0)};
+                 {or_undefined(cu_seqlens_q), or_undefined(cu_seqlens_k),
+                  max_seqlen_q.value_or(0).expect_int()},
+                 or_undefined(seqlen_k).defined() || window_size.value_or(0)};
   const auto judge = [&] { return call.judge(keeps_log_sums); };
   return route(judge, [&]() -> ForwardResults {
     const Tensor out = at::empty(call.result_sizes(), query.options());
@@ -132,7 +161,12 @@ ForwardResults fused_forward(const Route<ForwardResults>& route, const Tensor& q
     };
     const int64_t draws = dropout_p > 0 ? c10::multiply_integers(call.logit_sizes()) : 0;
     draws > 0 ? backend().with_random_numbers(draws, query.device(), run) : run({}, {});
-    return {out, log_sums, inputs.seed, inputs.offset, query.size(1), key.size(1)};
+    return {out,
+            log_sums,
+            inputs.seed,
+            inputs.offset,
+            call.most_queries(),
+            max_seqlen_k.value_or(call.lengths.are_given() ? 0 : key.size(1))};
   });
 }
 
@@ -147,10 +181,15 @@ BackwardResults fused_backward(const Route<BackwardResults>& route, const Tensor
                                std::optional<int64_t> num_splits_key,
                                std::optional<int64_t> window_size, bool shares_storage) {
   FusedCall call{
-      query,     key,
-      value,     or_undefined(bias),
-      dropout_p, mask_type,
-      scale,     is_given(cu_seqlens_q) || is_given(cu_seqlens_k) || window_size.value_or(0)};
+      query,
+      key,
+      value,
+      or_undefined(bias),
+      dropout_p,
+      mask_type,
+      scale,
+      {or_undefined(cu_seqlens_q), or_undefined(cu_seqlens_k), max_seqlen_q.expect_int()},
+      window_size.value_or(0) != 0};
   const auto judge = [&] {
     const auto has = [&](const Tensor& x, at::IntArrayRef sizes) {
       return x.defined() && x.sizes() == sizes && x.scalar_type() == at::kFloat &&
@@ -161,7 +200,11 @@ BackwardResults fused_backward(const Route<BackwardResults>& route, const Tensor
              (x.is_cpu() || x.device() == query.device());
     };
     if (const Reason reason = call.judge(/*has_backward=*/true)) return reason;
-    const bool is_usual = has(grad, call.result_sizes()) && has(out, call.result_sizes()) &&
+    const bool bounds_fit =
+        !call.lengths.are_given() ||
+        (max_seqlen_q <= query.size(1) && max_seqlen_k > 0 && max_seqlen_k <= key.size(1));
+    const bool is_usual = bounds_fit && has(grad, call.result_sizes()) &&
+                          has(out, call.result_sizes()) &&
                           has(log_sums, call.log_sum_sizes(true)) && !shares_storage &&
                           (!bias_requires_grad || call.bias.defined()) &&
                           (dropout_p == 0 || (is_counter(seed) && is_counter(offset)));

@@ -64,10 +64,12 @@ inline object of(const AttentionLaunch& x) {
       "is_causal"_a = p.is_causal, "q"_a = view(p.q), "k"_a = view(p.k), "v"_a = view(p.v),
       "bias"_a = view(p.bias), "allowed"_a = view(p.allowed), "out"_a = view(p.out),
       "log_sums"_a = view(p.log_sums), "kept_log_sums"_a = p.kept_log_sums,
-      "dropout_p"_a = p.dropout.probability, "seed"_a = p.dropout.seed.get(),
-      "offset"_a = p.dropout.offset.get(), "first_head"_a = p.dropout.first_head,
-      "heads_per_batch"_a = p.dropout.heads_per_batch, "grad"_a = view(x.gradients.out),
-      "dq"_a = view(x.gradients.q), "dk"_a = view(x.gradients.k), "dv"_a = view(x.gradients.v),
+      "starts"_a = std::pair(address_of(p.packing.query_starts), address_of(p.packing.key_starts)),
+      "aligns_ends"_a = p.packing.aligns_ends, "dropout_p"_a = p.dropout.probability,
+      "seed"_a = p.dropout.seed.get(), "offset"_a = p.dropout.offset.get(),
+      "first_head"_a = p.dropout.first_head, "heads_per_batch"_a = p.dropout.heads_per_batch,
+      "grad"_a = view(x.gradients.out), "dq"_a = view(x.gradients.q), "dk"_a = view(x.gradients.k),
+      "dv"_a = view(x.gradients.v),
       "window"_a = std::tuple(w.first_head, w.heads, w.first_query, w.queries),
       "logits"_a = address_of(w.logits), "pitch"_a = w.pitch, "kept"_a = address_of(x.kept));
 }

@@ -1,5 +1,7 @@
 """As csrc/attention/attention.h describes them."""
 
+import copy
+
 import numpy as np
 
 from tests.support.stand_in.memory import array_at, workspace_of
@@ -17,6 +19,33 @@ def _kept(p):
     heads = (p.first_head + b * p.heads_per_batch + h for b, h in np.ndindex(shape[:2]))
     draws = [np.random.default_rng([p.seed, p.offset, head]).random(shape[2:]) for head in heads]
     return np.reshape(draws, shape) >= p.dropout_p
+
+
+def _as_one_entry(launch):
+    """Packed sequences become one with a mask. `places` says where its log-sum-exps are kept."""
+    p = copy.copy(launch)
+    p.sequences, p.seen = p.batch, True
+    p.places = np.arange(p.batch)[:, None], np.arange(p.queries)
+    if not p.starts[0]:
+        return p
+    assert not (p.bias[0] or p.allowed[0] or p.dropout_p or p.logits)
+    assert not any(view[1] for view in (p.q, p.k, p.v, p.out, p.grad, p.dq, p.dk, p.dv))
+    queries, keys = (np.diff(array_at(x, [p.batch + 1], dtype=np.int32)) for x in p.starts)
+    assert (queries.sum(), keys.sum()) == (p.queries, p.keys)
+    of_query, of_key = (np.arange(p.batch).repeat(x) for x in (queries, keys))
+    query, key = (np.concatenate([*map(np.arange, x)]) for x in (queries, keys))
+    last_key = query + p.aligns_ends * (keys - queries)[of_query]
+    p.seen = (of_query[:, None] == of_key) & ((key <= last_key[:, None]) | (not p.is_causal))
+    if p.step == "query_gradients":
+        assert p.window == (0, p.batch * p.heads, 0, p.queries)
+    p.batch, p.is_causal, p.window = 1, False, (0, p.heads, 0, p.queries)
+    p.places = of_query[None], query
+    return p
+
+
+def _log_sums(p):
+    """Indexed by `places`, they have the heads after the queries."""
+    return _heads(p.log_sums, p.sequences, p.heads, p.kept_log_sums, 1).swapaxes(1, 2)
 
 
 class _Operands:
@@ -39,6 +68,7 @@ class _Operands:
             self.logits[~_heads(p.allowed, *self.rows, p.keys, dtype=bool)] = -np.inf
         if p.is_causal:
             self.logits[..., ~np.tri(p.queries, p.keys, dtype=bool)] = -np.inf
+        self.logits = np.where(p.seen, self.logits, -np.inf)
 
 
 class Kernels:
@@ -48,7 +78,7 @@ class Kernels:
         self._passes = 0
 
     def __call__(self, launch):
-        getattr(self, launch.step)(launch)
+        getattr(self, launch.step)(_as_one_entry(launch))
 
     def forward(self, p):
         x = _Operands(p)
@@ -59,13 +89,12 @@ class Kernels:
         inverse_sum = np.divide(1, sums, out=np.zeros_like(sums), where=sums != 0)
         x.out[...] = (weights * inverse_sum * x.factors) @ x.v
         if p.log_sums[0]:
-            log_sums = _heads(p.log_sums, p.batch, p.heads, p.kept_log_sums, 1)
-            log_sums[:, :, : p.queries] = peak + np.log(np.where(sums == 0, 1, sums))
-            log_sums[:, :, p.queries :] = np.inf
+            _log_sums(p)[...] = np.inf
+            _log_sums(p)[p.places] = (peak + np.log(np.where(sums == 0, 1, sums))).swapaxes(1, 2)
 
     def _backward(self, p):
         x = _Operands(p)
-        weights = np.exp(x.logits - _heads(p.log_sums, *x.rows, 1))
+        weights = np.exp(x.logits - _log_sums(p)[p.places].swapaxes(1, 2))
         grad = _heads(p.grad, *x.rows, p.value_size).astype(float)
         of_weights = grad @ x.v.swapaxes(2, 3) * x.factors
         of_logits = weights * (of_weights - (grad * x.out).sum(3, keepdims=True))

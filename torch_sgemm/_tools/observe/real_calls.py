@@ -216,6 +216,8 @@ def _grouped(call: RealCall) -> Iterator[Figures]:
 
 # Attention
 
+_CAUSAL_FROM_BOTTOM_RIGHT = 2
+
 
 def _kept(seed: int, offset: int, first_head: int, scores: Tensor, dropout_p: float) -> Tensor:
     """torch's own mask for these heads. It is one stream of numbers, whatever its shape."""
@@ -223,6 +225,21 @@ def _kept(seed: int, offset: int, first_head: int, scores: Tensor, dropout_p: fl
     offset += first_head * scores[0, 0].numel()
     fill_as_attentions_dropout(numbers, dropout_p, seed, offset)
     return numbers.flatten()[: scores.numel()].view(scores.shape) > dropout_p
+
+
+def _one_sequence(call: RealCall, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Of those that are packed, one that has queries and keys."""
+    queries, keys = (call.arguments[f"cu_seqlens_{side}"].cpu() for side in "qk")
+    chances = queries.diff() * (keys.diff() > 0)
+    if not chances.any():
+        raise Unchecked("its result is empty")
+    (i,) = call.rng.choices(range(len(chances)), chances.tolist())
+    return {
+        name: y[
+            :, :, slice(*(keys if name in ("key", "value", "dK", "dV") else queries)[i : i + 2])
+        ]
+        for name, y in tensors.items()
+    }
 
 
 def _attention(call: RealCall) -> Iterator[Figures]:
@@ -241,8 +258,13 @@ def _attention(call: RealCall) -> Iterator[Figures]:
     else:
         tensors["result"] = results[0]
     tensors = {name: y.transpose(1, 2) if is_fused else y for name, y in tensors.items()}
+    if x.get("cu_seqlens_q") is not None:
+        tensors = _one_sequence(call, tensors)
     query, mask, dropout_p = tensors["query"], given("bias", "attn_mask", "mask"), x["dropout_p"]
     shape = (*query.shape[:3], tensors["key"].size(2))
+    is_causal = bool(given("custom_mask_type", "is_causal"))
+    if x.get("custom_mask_type") == _CAUSAL_FROM_BOTTOM_RIGHT and (shift := shape[3] - shape[2]):
+        mask, is_causal = query.new_ones(shape[2:], dtype=torch.bool).tril(shift), False
     if mask is not None:
         tensors["mask"] = mask.expand(shape)
     if x.get("bias_requires_grad"):
@@ -256,7 +278,7 @@ def _attention(call: RealCall) -> Iterator[Figures]:
     inputs = attention.Inputs(
         **{name: part.get(name) for name in ("query", "key", "value", "gradient", "mask")},  # type: ignore[arg-type]
         mask_is_learned="dMask" in part,
-        is_causal=bool(given("custom_mask_type", "is_causal")),
+        is_causal=is_causal,
         scale=x["scale"],
         dropout_p=dropout_p,
     )
