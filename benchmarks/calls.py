@@ -14,8 +14,10 @@ from torch.nn import functional
 import torch_sgemm
 from torch_sgemm._tools.bench.display import Table
 from torch_sgemm._tools.bench.gpu import Gpu
+from torch_sgemm._tools.convolution import Inputs
 from torch_sgemm._tools.convolution.settings import float32_cudnn
 from torch_sgemm._tools.ops import OPS
+from torch_sgemm._tools.protocol import Outputs
 from torch_sgemm._tools.timing import loop_seconds
 
 from .everyday import Step, step_of
@@ -97,16 +99,52 @@ def decoding(device: torch.device) -> Iterator[Row]:
         yield Row(f"decoding, {text}", step, 1.5)
 
 
+def convolutions(device: torch.device) -> Iterator[Row]:
+    op = OPS["convolutions"]
+    for text, target in [
+        ("48x96x96:56x56:7:groups=96:channels_last", 3),
+        ("48x96x96:56x56:7:groups=96", LEAST_SPEEDUP),
+        ("64x240x240:28x28:5:groups=240", LEAST_SPEEDUP),
+        ("32x512x512:500:31:groups=512", LEAST_SPEEDUP),
+        ("32x96x96:56x56:5", 1.5),
+        ("64x96x96:32x32:5", 1.5),
+        ("32x96x96:28x28:5", LEAST_SPEEDUP),  # cuDNN's FFT fits it exactly
+        ("16x64x64:64x64:7", LEAST_SPEEDUP),
+        ("64x128x256:28x28:3:stride=2", LEAST_SPEEDUP),
+    ]:
+        step = partial(op.through_torch, op.inputs(op.parse(f"{text}:backward"), device))
+        yield Row(f"convolution {text}, and backward", step, target)
+
+
+def penalties(device: torch.device) -> Iterator[Row]:
+    def step(inputs: Inputs) -> Outputs:
+        x, weight = (y.detach().requires_grad_() for y in (inputs.input, inputs.weight))
+        score = inputs.bound(functional)(x, weight / 32).tanh().sum()
+        (slope,) = torch.autograd.grad(score, x, create_graph=True)
+        return {"dWeight": torch.autograd.grad(slope.square().sum(), weight)[0]}
+
+    op = OPS["convolutions"]
+    for text, target in [
+        ("128x64x64:32x32:3", 3),
+        ("64x128x256:16x16:4:stride=2", LEAST_SPEEDUP),
+        ("32x128x128:1024:5", LEAST_SPEEDUP),
+    ]:
+        inputs = op.inputs(op.parse(text), device)
+        yield Row(f"gradient penalty through {text}", partial(step, inputs), target)
+
+
 KINDS: dict[str, Callable[[torch.device], Iterator[Row]]] = {
     "distances": distances,
     "complex": complex_products,
     "groups": groups,
     "sequences": sequences,
     "decoding": decoding,
+    "convolutions": convolutions,
+    "penalties": penalties,
 }
 
 
-@float32_cudnn()
+@float32_cudnn(benchmark=False)
 def run(card: Gpu, options: argparse.Namespace) -> bool:
     torch.manual_seed(0)
     table, verdicts = Table(["", "torch, ms", "enable(), ms", "gain", "target", ""]), []

@@ -1,7 +1,7 @@
 """torch's convolutions, with its signatures, on our kernels.
 
 torch computes what the kernels do not cover: tensors that are not on a GPU with tensor cores,
-depthwise filters, other dtypes and subclasses. It also refuses most bad input, in its own words.
+most depthwise sums, other dtypes and subclasses. It also refuses most bad input, in its own words.
 """
 
 from collections.abc import Callable, Sequence

@@ -66,7 +66,7 @@ class Subject(ABC):
     thresholds: Model | None = None  # if it chooses between us and torch
     steps: int = 1000  # of the fit
     pull: float = 0.3  # of a guess on its weight, against that of one case
-    caution: float = 1  # how much more an error counts if it favours us over torch
+    caution: float = 1  # how much more an error counts if it overrates torch's time
 
     @abstractmethod
     def shapes(self, seed: int) -> Iterator[Any]:

@@ -1,8 +1,11 @@
 """The ops that enable() takes or leaves: each call is timed in torch, and as ours."""
 
+import random
 import re
+import zlib
 from abc import abstractmethod
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -11,10 +14,13 @@ from torch.backends.cuda import SDPAParams, can_use_efficient_attention
 import torch_sgemm
 from torch_sgemm._extension import _C
 from torch_sgemm._tools.bench.gpu import Gpu
+from torch_sgemm._tools.convolution.op import MOST_BYTES, MOST_FLOPS
+from torch_sgemm._tools.convolution.settings import cudnn_benchmark
 from torch_sgemm._tools.linalg.decompositions import DECOMPOSITIONS
 from torch_sgemm._tools.ops import OPS
 from torch_sgemm._tools.plans import Device, forced
 from torch_sgemm._tools.protocol import Op, Part
+from torch_sgemm._tools.sizes import log_uniform
 
 from ..timing import LEAST_SPEEDUP
 from .cases import Case, Model, Row, Subject, Weights
@@ -23,6 +29,7 @@ Contest = Any  # see csrc/plan/costs/choices.h
 
 SECONDS_OF_EACH = 0.004
 OPTIONS = ["ours", "torch"]
+SEARCHED = ", searched"  # ends the name of a part that was timed with cudnn.benchmark on
 
 
 class Choice(Subject):
@@ -46,13 +53,16 @@ class Choice(Subject):
     def parts(self, shape: Any, device: torch.device) -> Iterator[Part]:
         return self.op.parts(self.op.inputs(shape, device))
 
+    def settings(self, shape: Any) -> AbstractContextManager[None]:
+        return self.op.settings(is_timed=True)
+
     def is_taken(self, part: Part) -> bool:
         with torch_sgemm.enable() as counts:
             part.through_torch()
         return bool(re.search(rf"(?m)^({self.counted_as}).*: [1-9]\S* taken", counts.report()))
 
     def measure(self, card: Gpu, shape: Any) -> Iterator[Row]:
-        with self.op.settings(is_timed=True), forced():
+        with self.settings(shape), forced():
             for part in filter(self.is_taken, self.parts(shape, card.device)):
                 calls = [torch_sgemm.enable()(part.through_torch), part.through_torch]
                 seconds = [float(f"{x.seconds:.4g}") for x in card.time(calls, SECONDS_OF_EACH)]
@@ -98,15 +108,39 @@ class Convolutions(Choice):
     name, counted_as, share = "convolutions", "convolution", 5
     op = OPS[name]
     part_names = ("result", "dInput", "dWeight")
-    caution = 10
+    caution = 8
+    depthwise_share = 0.3
 
     def shapes(self, seed: int) -> Iterator[Any]:
-        """Without those that are plain products."""
-        return (x for x in self.op.random_shapes(seed) if max(x.filter, x.stride) > 1)
+        """Without those that are plain products. Some have a depthwise twin."""
+        rng = random.Random(seed)
+        for shape in (x for x in self.op.random_shapes(seed) if max(x.filter, x.stride) > 1):
+            yield shape
+            channels, axes = 8 * log_uniform(rng, 256), shape.size.count("x") + 1
+            twin = shape.but(
+                in_channels=channels,
+                out_channels=channels * rng.choice([1, 1, 1, 1, 2]),
+                groups=channels,
+                filter=rng.choice([3, 3, 5, 7, 7, 4, 13, 31][: 5 if axes == 3 else None]),
+            )
+            is_quick = twin.bytes <= MOST_BYTES and twin.flops <= MOST_FLOPS / 20
+            if is_quick and rng.random() < self.depthwise_share:
+                yield twin
+
+    @contextmanager
+    def settings(self, shape: Any) -> Iterator[None]:
+        """Most users leave cuDNN to its heuristics, and a search is slow."""
+        with super().settings(shape), cudnn_benchmark(zlib.crc32(str(shape).encode()) % 16 == 0):
+            yield
+
+    def parts(self, shape: Any, device: torch.device) -> Iterator[Part]:
+        for part in super().parts(shape, device):
+            if shape.groups < shape.in_channels or part.name == "dWeight":
+                yield part._replace(name=part.name + SEARCHED * torch.backends.cudnn.benchmark)
 
     def floors(self, device: Device) -> Weights:
         """No sum here is large enough to show that cuBLAS stays under 80% of the FMA peak."""
-        return {("convolutions/cudnn/transformed/weight", "arithmetic"): 1 / 0.8}
+        return {("convolutions/cudnn/winograd/weight", "arithmetic"): 1 / 0.8}
 
     def contest(self, shape: Any, part: str, device: Device) -> Contest:
         case = shape.case
@@ -115,9 +149,10 @@ class Convolutions(Choice):
             for inputs, outputs in zip(case.input_shape[2:], case.result_shape[2:], strict=True)
         ]
         channels = shape.in_channels // shape.groups, shape.out_channels // shape.groups
-        result = self.part_names.index(part)
+        result = self.part_names.index(part.removesuffix(SEARCHED))
+        flags = shape.layout != "contiguous", part.endswith(SEARCHED)
         return _C.convolution_contest(
-            result, shape.batch, shape.groups, *channels, axes, shape.layout != "contiguous", device
+            result, shape.batch, shape.groups, *channels, axes, *flags, device
         )
 
 

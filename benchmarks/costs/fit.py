@@ -118,7 +118,7 @@ def loss_of(contests: Contests, predictor: Predictor, choosing: float, caution: 
     care = contests.exists * (-2 * regret).exp()  # the times of poor options matter little
     total = care.sum()
     timing = smooth_l1_loss(error, torch.zeros_like(error), reduction="none", beta=0.1)
-    flatters_us = error * torch.where(torch.arange(error.shape[1]) == 0, -1, 1) > 0
+    flatters_us = (error > 0) & (torch.arange(error.shape[1]) > 0)
     care = care * torch.where(flatters_us, caution, 1)
     chances = (-predicted / CLOSE_CALL).masked_fill(~contests.exists, -math.inf).softmax(1)
     choice = (chances * (regret + 2 * regret**2)).sum(1).mean()

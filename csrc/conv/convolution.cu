@@ -1,4 +1,5 @@
 // Runs a convolution panel by panel.
+#include "conv/forms.h"
 #include "conv/panels.h"
 #include "conv/products.cuh"
 
@@ -42,6 +43,10 @@ bool for_each_panel(const Problem& p, size_t cap, const Context& context, Visit 
 }  // namespace
 
 std::optional<size_t> workspace_bytes(const Problem& p, size_t cap, const Device& device) {
+  if (depthwise::suits(p)) {
+    const size_t bytes = depthwise::work_of(p, device).workspace_bytes;
+    return bytes <= cap ? std::optional(bytes) : std::nullopt;
+  }
   size_t most = 0;
   const bool fits = for_each_panel(p, cap, {device}, [&](const auto&, const Panel& panel) {
     most = std::max(most, panel.workspace_bytes);
@@ -50,6 +55,7 @@ std::optional<size_t> workspace_bytes(const Problem& p, size_t cap, const Device
 }
 
 void launch_convolution(const Problem& p, size_t cap, const Context& context) {
+  if (depthwise::suits(p)) return depthwise::launch_weight_sums(p, context);
   for_each_panel(p, cap, context, [&](const auto& product, const Panel& panel) {
     launch_split(product, context);
     context.device.has(kWgmma) ? launch_multiply(product, context)

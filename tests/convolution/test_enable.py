@@ -105,6 +105,20 @@ def test_a_plain_product_of_small_images_is_judged_once():
     assert len(run.problems) == loses.call_count == 1
 
 
+@on_convolution_routes
+@pytest.mark.parametrize("arrange", [torch.clone, channels_last])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_of_a_large_depthwise_layer_only_the_weights_gradient_is_taken(device, arrange, transposed):
+    options = {"channels": (1, 1), "groups": 32, "padding": 3, "transposed": transposed}
+    layer = Layer([40, 40], [7, 7], batch=16, **options)
+    tensors = layer.tensors(device, arrange)
+    results, reasons = step(layer, tensors)
+    assert reasons == [{"torch is faster on this depthwise sum": 1}] * 2 + [{"": 1}]
+    assert_near(results, with_gradients(layer.torchs, *map(precise, tensors)))
+    torchs = with_gradients(layer.torchs, *tensors)
+    assert strides_that_count(results[2]) == strides_that_count(torchs[2])
+
+
 def test_why_a_convolution_is_left_to_torch():
     layer = LAYERS["2d"]
     assert_left_to_torch("depthwise", Layer([5, 5], [3, 3], channels=(1, 2), groups=4))

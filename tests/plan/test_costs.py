@@ -53,7 +53,7 @@ def estimates():
     for shape in islice(SUBJECTS["products"].shapes(0), 48):
         yield from (x.estimate for x in _plans.candidates(problem_of(shape), "auto", HOPPER))
     for name in ("attention", "convolutions", "complex"):
-        for *_, contest in random_contests(name, 500 if name == "attention" else 40):
+        for *_, contest in random_contests(name, 40 if name == "complex" else 500):
             yield from (contest.ours, contest.torchs)
 
 
@@ -94,7 +94,7 @@ def test_the_weights_choose_well_on_the_sweep_that_they_come_from():
     ("name", "weights", "gain"),
     [
         ("attention", "Hopper", 1.8),
-        ("convolutions", "Hopper", 1.3),
+        ("convolutions", "Hopper", 1.4),
         ("attention", "Hopper from PTX", 1.6),
         ("convolutions", "Hopper from PTX", 1.03),
         ("solvers", "Hopper from PTX", 2),
@@ -112,10 +112,28 @@ def test_no_call_of_the_stored_sweep_is_taken_at_a_loss(name, weights, gain):
 def test_the_shapes_of_bench_are_taken_unless_they_are_thin(name, device):
     subject = SUBJECTS[name]
     for shape in (shape for named in subject.op.suite() for shape in subject.op.modes(named)):
-        is_thin = shape.name in ("stem", "depthwise")
+        expected = {"stem": (), "depthwise": ("dWeight",)}.get(shape.name, subject.part_names)
         if shape.name != "bottleneck":  # a plain product, which has no contest
-            wins = {subject.contest(shape, x, device).is_won(device) for x in subject.part_names}
-            assert wins == {not is_thin}, shape
+            wins = [
+                x for x in subject.part_names if subject.contest(shape, x, device).is_won(device)
+            ]
+            assert wins == [*expected], shape
+
+
+@needs_kernels
+def test_a_tiled_fft_is_expected_of_cudnn_only_if_it_searches():
+    subject = SUBJECTS["convolutions"]
+    shape = subject.op.parse("32x96x96:56x56:5")
+    parts = "result", "result" + choices.SEARCHED
+    assert [subject.contest(shape, x, HOPPER).is_won(HOPPER) for x in parts] == [True, False]
+
+
+@needs_kernels
+@pytest.mark.parametrize("device", [HOPPER, AMPERE, GEFORCE, TURING], ids=lambda x: x.name)
+def test_a_large_depthwise_gradient_needs_no_tensor_cores_to_win(device):
+    subject = SUBJECTS["convolutions"]
+    shape = subject.op.parse("48x96x96:56x56:7:groups=96:channels_last")
+    assert subject.contest(shape, "dWeight", device).is_won(device)
 
 
 @needs_kernels

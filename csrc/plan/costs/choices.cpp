@@ -5,23 +5,39 @@
 #include "plan/planner.h"
 
 namespace sgemm {
+namespace {
+
+std::vector<Term> margins_of_convolutions() {
+  std::vector<Term> margins;
+  for (const std::string method : {"direct", "grouped", "transformed"}) {
+    for (const char* width : {" wide", " thin"}) {
+      for (const char* sum : {" output", " input", " weight"}) {
+        margins.push_back({(new std::string(method + width + sum))->c_str(), kClearMargin});
+      }
+    }
+  }
+  margins.push_back({"depthwise weight", kClearMargin});
+  return margins;
+}
+
+}  // namespace
 
 const Model& thresholds_of(Op op) {
-  static const auto& by_op = *new std::vector<Model>{
-      {"products against torch", {{"margin", kClearMargin}}},
-      {"complex", {{"margin", 1.25}}},
-      {"attention",
-       {{"margin of short heads", 1.25},
-        {"margin of decoding", 1.25},
-        {"margin of narrow tiles", 1.25},
-        {"margin of wide tiles", 1.25}}},
-      {"convolutions", {{"margin against direct", 1.25}, {"margin against transformed", 1.25}}},
-      {"solvers",
-       {{"least order", 128},
-        {"columns that fill the GPU", 4096},
-        {"least order of LU", 512},
-        {"least order of QR", 256},
-        {"least order of SVD", 128}}}};
+  static const auto& by_op =
+      *new std::vector<Model>{{"products against torch", {{"margin", kClearMargin}}},
+                              {"complex", {{"margin", 1.25}}},
+                              {"attention",
+                               {{"margin of short heads", 1.25},
+                                {"margin of decoding", 1.25},
+                                {"margin of narrow tiles", 1.25},
+                                {"margin of wide tiles", 1.25}}},
+                              {"convolutions", margins_of_convolutions()},
+                              {"solvers",
+                               {{"least order", 128},
+                                {"columns that fill the GPU", 4096},
+                                {"least order of LU", 512},
+                                {"least order of QR", 256},
+                                {"least order of SVD", 128}}}};
   return by_op[static_cast<int>(op)];
 }
 

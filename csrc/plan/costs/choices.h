@@ -140,9 +140,9 @@ bool is_faster_unfused(const Problem& p, const Device& device);
 
 namespace conv {
 
-// Against cuDNN in float32.
-Contest contest(const Problem& p, const Device& device);
-bool beats_torch(const Problem& p, const Device& device);
+// Against cuDNN in float32. It searches for its best kernel where torch's `benchmark` flag is on.
+Contest contest(const Problem& p, bool cudnn_searches, const Device& device);
+bool beats_torch(const Problem& p, bool cudnn_searches, const Device& device);
 
 }  // namespace conv
 }  // namespace sgemm

@@ -57,7 +57,7 @@ std::optional<GpuMemory> gpu_memory(c10::Device, bool) { return {}; }
 Needs attention::needs_of(const attention::Problem&, const Device&) { return kNeedsOfTiled; }
 bool attention::beats_torch(const attention::Problem&, bool, const Device&) { return false; }
 bool attention::is_faster_unfused(const attention::Problem&, const Device&) { return false; }
-bool conv::beats_torch(const conv::Problem&, const Device&) { return false; }
+bool conv::beats_torch(const conv::Problem&, bool, const Device&) { return false; }
 
 #else
 

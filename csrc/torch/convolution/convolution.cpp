@@ -1,7 +1,9 @@
 #include "torch/convolution/convolution.h"
 
+#include <ATen/Context.h>
 #include <ATen/ops/empty_strided.h>
 
+#include "conv/forms.h"
 #include "plan/costs/choices.h"
 #include "torch/common/workspace.h"
 #include "torch/convolution/pointwise.h"
@@ -68,8 +70,13 @@ at::DimVector for_each_axis(c10::SymIntArrayRef values, size_t axes, int64_t lea
 
 }  // namespace
 
-bool is_left_as_depthwise(at::IntArrayRef weight_sizes, int64_t groups) {
-  return is_depthwise(weight_sizes, groups) && !backend().decide(Decision::kTakeDepthwise, false);
+bool beats_cudnn(const conv::Problem& p, const Device& facts) {
+  return conv::beats_torch(p, at::globalContext().benchmarkCuDNN(), facts);
+}
+
+bool is_left_as_depthwise(Result sum, at::IntArrayRef weight_sizes, int64_t groups) {
+  return sum != Result::kWeight && is_depthwise(weight_sizes, groups) &&
+         !backend().decide(Decision::kTakeDepthwise, false);
 }
 
 Tensor bias_gradient(const Tensor& grad) {
@@ -216,16 +223,20 @@ Tensor Convolution::without_terms(const Tensor& result) const {
 Reason Convolution::try_ours(bool must_beat_torch, Tensor& result) const {
   const conv::Problem p = problem_of(*this);
   const Device& facts = backend().facts(first_operand().device());
-  const std::optional<pointwise::Matrices> matrices = pointwise::as_product(p, facts);
-  if (must_beat_torch && matrices) {
+  const bool is_depthwise_weight = p.result == Result::kWeight && conv::is_depthwise(p);
+  const std::optional<pointwise::Matrices> matrices =
+      is_depthwise_weight ? std::nullopt : pointwise::as_product(p, facts);
+  if (is_depthwise_weight) {
+    if (!backend().decide(Decision::kTakeDepthwise, beats_cudnn(p, facts))) return kDepthwise;
+  } else if (must_beat_torch && matrices) {
     const auto wins = [&] { return is_clear_win(pointwise::sizes_of(p, *matrices), facts); };
     if (const Reason reason = judge_product(facts, wins)) return reason;
-  } else if (must_beat_torch && !backend().decide(Decision::kTake, conv::beats_torch(p, facts))) {
+  } else if (must_beat_torch && !backend().decide(Decision::kTake, beats_cudnn(p, facts))) {
     return why_lost(Op::kConvolution, facts, kThinOrSmall);
   }
   const Tensor d = new_result();
-  const bool had_room =
-      matrices ? pointwise::multiply(*this, *matrices, d) : launch_into(d, *this, p);
+  const bool had_room = matrices ? pointwise::multiply(*this, *matrices, d)
+                                 : launch_into(d, *this, conv::with_small_filter(p));
   if (!had_room) return kNoWorkspace;
   result = d;
   return kTaken;

@@ -72,8 +72,12 @@ Tensor call_convolution_sum(const Convolution& c, std::optional<c10::DispatchKey
 // That op's autograd kernel.
 Tensor with_derivatives(c10::DispatchKeySet keys, const Convolution& c);
 
-// Whether a convolution with such a weight is left to torch, whose kernels for it are faster.
-bool is_left_as_depthwise(at::IntArrayRef weight_sizes, int64_t groups);
+// By the estimates, under cuDNN's present flags.
+bool beats_cudnn(const conv::Problem& p, const Device& facts);
+
+// Of a depthwise convolution's sums, we have a kernel only for the weight's.
+constexpr Reason kDepthwise = "torch is faster on this depthwise sum";
+bool is_left_as_depthwise(Result sum, at::IntArrayRef weight_sizes, int64_t groups);
 
 // A view of the bias that broadcasts to a result of so many dimensions.
 Tensor along_channels(const Tensor& bias, int64_t dims);

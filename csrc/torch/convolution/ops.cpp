@@ -21,8 +21,9 @@ Tensor compute(DispatchKeySet, const Convolution& c) {
   for (const Result which : {Result::kOutput, Result::kInput, Result::kWeight}) {
     if (c10::multiply_integers(c.sizes_of(which)) == 0) return c.without_terms(c.new_result());
   }
-  const bool is_ours = can_run(conv::kNeeds, c.first_operand().device()) &&
-                       !is_left_as_depthwise(c.sizes_of(Result::kWeight), c.geometry.groups);
+  const bool is_ours =
+      can_run(conv::kNeeds, c.first_operand().device()) &&
+      !is_left_as_depthwise(c.result(), c.sizes_of(Result::kWeight), c.geometry.groups);
   Tensor result;
   if (is_ours) c.try_ours(/*must_beat_torch=*/false, result);
   return result.defined() ? result : c.run_in_torch();

@@ -13,7 +13,6 @@ using c10::SymIntArrayRef;
 
 constexpr Reason kCudnnTf32 =
     "cuDNN may use TF32, as it does by default: set torch.backends.cudnn.allow_tf32 = False";
-constexpr Reason kDepthwise = "the convolution is depthwise";
 
 constexpr Line kForwardLine{"convolution"}, kInputLine{"convolution, input's gradient"},
     kWeightLine{"convolution, weight's gradient"};
@@ -25,9 +24,8 @@ struct LayerCall {
   const Tensor* grad = nullptr;  // of the layer's result
   std::optional<Convolution> forward = {};
 
-  // What its sums have in common. It sets `forward`.
-  Reason judge() {
-    if (forward) return kTaken;
+  // What needs no estimate. It sets `forward`.
+  Reason judge(Result sum) {
     const Tensor &input = layer.input, &weight = layer.weight;
     if (!input.defined() || !weight.defined()) return kUnusual;
     if (!layer.is_float32()) return kNotFloat32;
@@ -38,9 +36,10 @@ struct LayerCall {
     if (uses_cudnn && cudnn_may_use_tf32 && !tf32_is_overridden()) return kCudnnTf32;
     if (!uses_cudnn && user_allows_tf32()) return kTf32;
     if (layer.is_empty()) return kEmptyOrHuge;
-    if (weight.dim() > 2 && is_left_as_depthwise(weight.sizes(), layer.groups.expect_int())) {
+    if (weight.dim() > 2 && is_left_as_depthwise(sum, weight.sizes(), layer.groups.expect_int())) {
       return kDepthwise;
     }
+    if (forward) return kTaken;
     forward = layer.forward();
     if (forward && grad &&
         !(grad->options().type_equal(input.options()) && grad->device() == input.device() &&
@@ -58,7 +57,7 @@ struct LayerCall {
       return operand ? forward->gradient_of(*operand, *grad).try_ours(kMustBeatTorch, result)
                      : forward->try_ours(kMustBeatTorch, result);
     };
-    attempt.takes(line, [&] { return judge(); }, run);
+    attempt.takes(line, [&] { return judge(operand.value_or(Result::kOutput)); }, run);
     return result;
   }
 };

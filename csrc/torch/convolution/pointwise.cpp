@@ -50,9 +50,8 @@ std::optional<Matrices> as_product(const conv::Problem& p, const Device& facts) 
   const bool is_of_weight = p.result == Result::kWeight;
   const bool is_large = product_for_each_image_pays(image, weights, is_of_weight);
   const bool pays =
-      is_of_weight
-          ? is_large && p.batch * weights * sizeof(float) <= room_for_copies()
-          : is_large || !backend().decide(Decision::kSpanImages, conv::beats_torch(p, facts));
+      is_of_weight ? is_large && p.batch * weights * sizeof(float) <= room_for_copies()
+                   : is_large || !backend().decide(Decision::kSpanImages, beats_cudnn(p, facts));
   return pays ? by_image : std::nullopt;
 }
 

@@ -5,6 +5,19 @@
 #include "torch/plan/module.h"
 
 namespace sgemm {
+namespace {
+
+// Only the strides. `channels` are those of one group.
+[[maybe_unused]] conv::Strided dense_images(const conv::Problem& p, int64_t channels,
+                                            int64_t conv::Axis::* size, bool channels_last) {
+  conv::Strided x;
+  int64_t step = channels_last ? p.groups * channels : 1;
+  for (int i = conv::kAxes - 1; i >= 0; --i) x.strides[i] = step, step *= p.axes[i].*size;
+  x.channel_stride = channels_last ? 1 : step;
+  return x;
+}
+
+}  // namespace
 
 void bind_costs(pybind11::module_& module) {
   namespace py = pybind11;
@@ -75,13 +88,14 @@ void bind_costs(pybind11::module_& module) {
   module.def("convolution_contest",
              [](int result, int64_t batch, int64_t groups, int64_t ins, int64_t outs,
                 const std::vector<std::array<int64_t, 6>>& axes, bool channels_last,
-                const Device& device) {
+                bool cudnn_searches, const Device& device) {
                conv::Problem p{static_cast<conv::Result>(result), batch, groups, ins, outs};
-               p.input.channel_stride = channels_last;
                if (axes.size() > conv::kAxes) throw py::value_error("too many axes");
                conv::Axis* next = std::end(p.axes) - axes.size();
                for (const auto& x : axes) *next++ = {x[0], x[1], x[2], x[3], x[4], x[5]};
-               return conv::contest(p, device);
+               p.input = dense_images(p, ins, &conv::Axis::inputs, channels_last);
+               p.output = dense_images(p, outs, &conv::Axis::outputs, channels_last);
+               return conv::contest(p, cudnn_searches, device);
              });
 #endif
 }
