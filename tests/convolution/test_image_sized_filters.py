@@ -1,6 +1,7 @@
 """torch's double backward filters the input by the output, which we run as a weight's sum."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -112,3 +113,19 @@ def test_a_penalty_takes_the_shortcut_for_each_group(layer):
     with enable():
         run = lowered(lambda: gradients_of_penalty(layer, layer.tensors()))
     assert run.sums.count("weight") == 1 + layer.options.get("groups", 1)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_penalty_through_every_small_axis(transposed):
+    shortcuts = 0
+    for size, taps, stride, padding, dilation in itertools.product(
+        [16, 17, 18], [1, 2, 3], [1, 2, 3], [0, 1, 2], [1, 2]
+    ):
+        options = {"stride": stride, "padding": padding, "dilation": dilation}
+        layer = Layer([size], [taps], transposed=transposed, **options)
+        tensors = layer.tensors()
+        with enable():
+            run = lowered(partial(gradients_of_penalty, layer, tensors))
+        assert_near(run.result, gradients_of_penalty(layer, list(map(precise, tensors))))
+        shortcuts += run.sums.count("weight") == 2
+    assert shortcuts > 81  # of 162
