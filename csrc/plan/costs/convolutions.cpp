@@ -198,7 +198,7 @@ Contest depthwise_contest(const Problem& p, const Device& device) {
   const auto model = [](const std::string& name, double arithmetic) {
     return Model("convolutions/depthwise/torch/" + name, {
         {"launches", 5}, {"arithmetic", arithmetic, kThroughput}, {"traffic", 1.2, kMemory},
-        {"chain", 0.0002, kLatency}});
+        {"chain", 0.00005, kLatency}});
   };
   static const Model* const torchs = new Model[3]{model("own", 42), model("cudnn", 70),
                                                   model("cudnn, tuned", 8)};
