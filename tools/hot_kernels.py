@@ -19,9 +19,9 @@ MOST_SPILLED = {
     "csrc/gemm/fp16x3/multiply.cu": 292,
     "csrc/gemm/fp16x3/multiply_direct.cu": 0,
     "csrc/conv/multiply.cu": 0,
-    "csrc/attention/tiled/forward.cu": 2304,
-    "csrc/attention/tiled/query_gradients.cu": 2308,
-    "csrc/attention/tiled/key_gradients.cu": 3696,
+    "csrc/attention/tiled/forward.cu": 1900,
+    "csrc/attention/tiled/query_gradients.cu": 1550,
+    "csrc/attention/tiled/key_gradients.cu": 3000,
 }
 
 

@@ -89,10 +89,10 @@ struct ByWgmma {
                                                Add add) {
     constexpr int kChannelsAtOnce = kSize < 64 ? kSize : 64;
     const CoreMatrices<128> b(&passing);
+    Fragment<kChannelsAtOnce> sum;  // one for all, or ptxas starts the next early, and spills
+    forget_registers(sum.at);
 #pragma unroll
     for (int first = 0; first < kSize; first += kChannelsAtOnce) {
-      Fragment<kChannelsAtOnce> sum;
-      forget_registers(sum.at);
       wgmma_fence();
 #pragma unroll
       for (int term = 0; term < 3; ++term) {

@@ -38,10 +38,15 @@ bool is_aligned(const Tensor& x) {
   return aligned;
 }
 
-// torch's cu_seqlens. Its forward pass ignores the most keys, so we never rely on them.
+// torch's cu_seqlens. Its forward pass ignores max_seqlen_k, so we never rely on that.
 struct Lengths {
   Tensor query_starts, key_starts;
   int64_t most_queries;
+
+  Lengths(const OptionalTensor& of_queries, const OptionalTensor& of_keys, const SymInt& most)
+      : query_starts(or_undefined(of_queries)),
+        key_starts(or_undefined(of_keys)),
+        most_queries(most.maybe_as_int().value_or(0)) {}
 
   bool are_given() const { return query_starts.defined() || key_starts.defined(); }
 
@@ -97,8 +102,8 @@ struct FusedCall {
   Reason judge(bool has_backward) {
     if (query.scalar_type() != at::kFloat) return kNotFloat32;
     if (query.dim() != 4 || key.dim() != 4 || value.dim() != 4) return kUnusual;
-    inputs = {heads_first(query),   heads_first(key),  heads_first(value), bias, {}, {},
-              lengths.query_starts, lengths.key_starts};
+    inputs = {heads_first(query), heads_first(key), heads_first(value), bias};
+    inputs.query_starts = lengths.query_starts, inputs.key_starts = lengths.key_starts;
     if (const Reason reason = coverage_under_enable(inputs.q, inputs.k, inputs.v)) return reason;
     const bool is_shifted = mask_type == kCausalFromBottomRight && query.size(1) != key.size(1);
     if (has_gaps_or_window || (lengths.are_given() ? bias.defined() : is_shifted))
@@ -145,8 +150,7 @@ ForwardResults fused_forward(const Route<ForwardResults>& route, const Tensor& q
                  dropout_p,
                  mask_type,
                  scale,
-                 {or_undefined(cu_seqlens_q), or_undefined(cu_seqlens_k),
-                  max_seqlen_q.value_or(0).expect_int()},
+                 {cu_seqlens_q, cu_seqlens_k, max_seqlen_q.value_or(0)},
                  or_undefined(seqlen_k).defined() || window_size.value_or(0)};
   const auto judge = [&] { return call.judge(keeps_log_sums); };
   return route(judge, [&]() -> ForwardResults {
@@ -180,16 +184,15 @@ BackwardResults fused_backward(const Route<BackwardResults>& route, const Tensor
                                bool bias_requires_grad, std::optional<double> scale,
                                std::optional<int64_t> num_splits_key,
                                std::optional<int64_t> window_size, bool shares_storage) {
-  FusedCall call{
-      query,
-      key,
-      value,
-      or_undefined(bias),
-      dropout_p,
-      mask_type,
-      scale,
-      {or_undefined(cu_seqlens_q), or_undefined(cu_seqlens_k), max_seqlen_q.expect_int()},
-      window_size.value_or(0) != 0};
+  FusedCall call{query,
+                 key,
+                 value,
+                 or_undefined(bias),
+                 dropout_p,
+                 mask_type,
+                 scale,
+                 {cu_seqlens_q, cu_seqlens_k, max_seqlen_q},
+                 window_size.value_or(0) != 0};
   const auto judge = [&] {
     const auto has = [&](const Tensor& x, at::IntArrayRef sizes) {
       return x.defined() && x.sizes() == sizes && x.scalar_type() == at::kFloat &&
