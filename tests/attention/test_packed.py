@@ -270,10 +270,11 @@ def test_jagged_tensors_are_taken(device, is_causal):
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 @torch.no_grad()
 def test_a_padded_encoder_is_taken(device):
+    """With a sequence of one token, torch would not fuse it."""
     layer = torch.nn.TransformerEncoderLayer(512, 8, 64, batch_first=True)
     encoder = torch.nn.TransformerEncoder(layer, 2).eval().to(device)
     (x,), twin = randn(device, (8, 700, 512)), copy.deepcopy(encoder).double().cpu()
-    is_padding = torch.arange(700) >= torch.tensor([700, 1, 64, 650, 513, 400, 699, 555])[:, None]
+    is_padding = torch.arange(700) >= torch.tensor([700, 2, 64, 650, 513, 400, 699, 555])[:, None]
     with enable() as counts:
         result = encoder(x, src_key_padding_mask=is_padding.to(device))
     assert outcomes(counts) == {"": 2} and not result[is_padding].any()
