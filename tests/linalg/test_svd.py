@@ -249,6 +249,13 @@ def test_sizes_and_gpus_decide(reason, shape, dtype, gpu):
     assert reason in counts.report()
 
 
+@pytest.mark.parametrize(("order", "reason"), [(128, "in scale"), (512, "1 taken")])
+def test_only_large_graded_matrices_are_worth_a_second_pass(order, reason):
+    with StandIn(take=None), enable() as counts:
+        linalg.svdvals(torch.randn(order, order) * torch.logspace(0, -5, order))
+    assert reason in counts.report()
+
+
 @pytest.mark.gpu
 def test_torch_takes_over_on_a_full_gpu(gpu_memory):
     a = torch.randn(2048, 2048, device="cuda")

@@ -53,7 +53,7 @@ struct Gram {
   }
 
   // kTaken, or why torch's Jacobi method is better on these values. It waits for the GPU.
-  Reason judge(bool& is_graded) const {
+  Reason judge(bool may_refine, bool& is_graded) const {
     constexpr double kRange = 0x1p100;  // so that A V can be scaled in float32
     const auto is_any = [](const Tensor& conditions) { return conditions.any().item<bool>(); };
     const Tensor nonzeros = matrix.count_nonzero(at::IntArrayRef{-2, -1}).cpu(),
@@ -65,7 +65,7 @@ struct Gram {
       return is_any((all > 0) & (all * spread < longest));
     };
     is_graded = is_wider(0x1p10);
-    return is_graded && is_wider(0x1p20) ? kGraded : kTaken;
+    return is_graded && (!may_refine || is_wider(0x1p20)) ? kGraded : kTaken;
   }
 
   // Descending. Rounding makes some eigenvalues negative, and a zero in their place would make
@@ -111,7 +111,8 @@ inline Tensor orthonormalised(const Tensor& w, bool is_full) {
 }
 
 // `a` is valid and not empty. Gives kTaken, or why there are no factors.
-inline Reason decompose(const Tensor& a, bool is_full, bool has_vectors, Factors& factors) {
+inline Reason decompose(const Tensor& a, bool is_full, bool has_vectors, bool may_refine,
+                        Factors& factors) {
   const at::AutoDispatchBelowADInplaceOrView no_views;
   const torch_private::NoAutocast no_autocast;
   const torch_private::NoTf32InCublas no_tf32;
@@ -121,7 +122,7 @@ inline Reason decompose(const Tensor& a, bool is_full, bool has_vectors, Factors
   try {
     const Gram gram(tall);
     bool is_graded;
-    if (const Reason reason = gram.judge(is_graded)) return reason;
+    if (const Reason reason = gram.judge(may_refine, is_graded)) return reason;
     if (!has_vectors && !is_graded) {
       return s = gram.singular_values(at::linalg_eigvalsh(gram.matrix)), kTaken;
     }

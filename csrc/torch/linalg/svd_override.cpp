@@ -10,6 +10,9 @@ constexpr Reason kDriver = "a driver is named";
 constexpr Reason kCaptured = "a CUDA graph is being captured";
 constexpr Reason kSlowFloat64 = "the GPU's float64 is slow";
 
+// With the second eigh of a graded matrix, an H100 runs at 0.6x at order 128, and 2.4x at 1024.
+constexpr int64_t kLeastOrderToRefine = 512;
+
 using Driver = std::optional<std::string_view>;
 using Results = std::tuple<Tensor, Tensor, Tensor>;
 
@@ -87,7 +90,9 @@ Result svd(const Route<Result>& route, const Tensor& a, bool is_full, bool has_v
   const auto judge_call = [&] { return judge({a, is_full, has_vectors, driver, {outs...}}); };
   const auto run = [&] {
     Factors factors;
-    const Reason reason = decompose(a, is_full, has_vectors, factors);
+    const bool pays = std::min(a.size(-2), a.size(-1)) >= kLeastOrderToRefine;
+    const Reason reason =
+        decompose(a, is_full, has_vectors, backend().decide(Decision::kTake, pays), factors);
     if (reason == kTaken) results = as_in_torch(factors, a);
     return reason;
   };
