@@ -60,6 +60,7 @@ def groups(device: torch.device) -> Iterator[Row]:
     for text, target in [
         ("128:8192x768x2048", 5),
         ("128:16384x512x512", 5),
+        ("128:32768x768x2048", LEAST_SPEEDUP),
         ("128:8192x256x256:backward", LEAST_SPEEDUP),
         ("32:16384x1024x1024", LEAST_SPEEDUP),
     ]:
