@@ -18,6 +18,7 @@ MOST_SPILLED = {
     "csrc/gemm/tf32x3/tf32x3.cu": 0,
     "csrc/gemm/fp16x3/multiply.cu": 292,
     "csrc/gemm/fp16x3/multiply_direct.cu": 0,
+    "csrc/gemm/fp16x3/multiply_short.cu": 36,
     "csrc/conv/multiply.cu": 0,
     "csrc/attention/tiled/forward.cu": 1900,
     "csrc/attention/tiled/query_gradients.cu": 1550,

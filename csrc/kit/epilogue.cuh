@@ -35,12 +35,13 @@ struct Activate {
 template <class Functor, int kRows, int kCols>
 __device__ __forceinline__ void apply_to_all(const Problem& p, float (&x)[kRows][kCols]) {
   const auto apply_if = [&](Activation activation) {
-    if (std::is_same_v<Functor, Identity> || p.activation != activation) return;
+    if (p.activation != activation) return;
 #pragma unroll
     for (int i = 0; i < kRows * kCols; ++i)
       x[i / kCols][i % kCols] = activated(activation, x[i / kCols][i % kCols]);
   };
-  apply_if(Activation::kRelu), apply_if(Activation::kGelu), apply_if(Activation::kRoot);
+  if (!std::is_same_v<Functor, Identity>)
+    apply_if(Activation::kRelu), apply_if(Activation::kGelu), apply_if(Activation::kRoot);
 }
 
 // Calls use(the problem's functor). A kernel that is compiled for each spares plain products the

@@ -1,6 +1,7 @@
 #include "plan/execute.h"
 
 #include "core/reshape.h"
+#include "gemm/fp16x3/fp16x3.h"
 #include "gemm/list_pieces.h"
 #include "gemm/sum_slices.h"
 #include "plan/grouped.h"
@@ -65,8 +66,11 @@ void execute(const Problem& problem, const Plan& plan, Context context) {
   if (plan.rest) {
     const auto [first, rest] = parts_of(p, plan.cut);
     run_panels(simplified(first), plan, context);
+    context.prepared_b = context.workspace;
+    context.workspace = static_cast<char*>(context.workspace) + plan.bytes_left_to_rest;
     return run_panels(simplified(rest), *plan.rest, context);
   }
+  if (plan.uses_prepared_b) launch_fp16x3_check_prepared(p, context);
   run_panels(p, plan, context);
 }
 

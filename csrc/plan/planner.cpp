@@ -89,6 +89,7 @@ struct Search {
   const Device& device;
   std::function<void(const Plan&)> visit;
   double seconds_to_beat = INFINITY;
+  OfB of_ready_b = OfB::kPrepared;
 
   void run() const {
     const Choice choice = request.choice;
@@ -134,8 +135,8 @@ struct Search {
     }
   }
 
-  static OfB of_b(const Plan& plan, const Problem& whole, const Problem& panel) {
-    if (plan.uses_prepared_b) return OfB::kPrepared;
+  OfB of_b(const Plan& plan, const Problem& whole, const Problem& panel) const {
+    if (plan.uses_prepared_b) return of_ready_b;
     return whole.is_gram() && panel.m == whole.m && panel.n == whole.n ? OfB::kIsA : OfB::kSplit;
   }
 
@@ -145,7 +146,7 @@ struct Search {
     const auto own_bytes = plan.kernel->workspace_bytes;
     plan.uses_prepared_b = request.b_is_prepared && own_bytes && !plan.transposed &&
                            whole.b.batch_stride == 0 && panel.n == whole.n &&
-                           slices.length == whole.k;
+                           (of_ready_b == OfB::kLeft ? panel.k : slices.length) == whole.k;
     const bool b_needs_no_room = of_b(plan, whole, panel) != OfB::kSplit;
     plan.workspace_bytes =
         partials_bytes(panel, slices) +
@@ -181,9 +182,11 @@ struct Search {
   }
 };
 
-std::optional<Plan> best_uncut_plan(const Request& request, const Device& device) {
+std::optional<Plan> best_uncut_plan(const Request& request, const Device& device,
+                                    OfB of_ready_b = OfB::kPrepared) {
   std::optional<Plan> best;
   Search search{request, device};
+  search.of_ready_b = of_ready_b;
   search.visit = [&](const Plan& plan) {
     if (best && !is_better(plan, *best)) return;
     best = plan;
@@ -193,12 +196,18 @@ std::optional<Plan> best_uncut_plan(const Request& request, const Device& device
   return best;
 }
 
+// The bytes of the B that this plan splits in one piece, if it does.
+size_t bytes_of_whole_b(const Plan& plan, const Problem& p) {
+  const auto bytes = plan.kernel->workspace_bytes;
+  if (!bytes || plan.k_slices > 1 || plan.panel.n < p.n || plan.panel.k < p.k) return 0;
+  return bytes(p, *plan.variant, {1, p.k}, false) - bytes(p, *plan.variant, {1, p.k}, true);
+}
+
 // A last wave that leaves most SMs idle takes as long as a full one. Slicing all of K would fill
 // it, but sends every result through memory several times. So the tiles of that wave may become a
-// product of their own. Returns such a plan only if it beats `uncut`.
+// product of their own, as in stream-K, which uses the B that the first part has split.
 std::optional<Plan> plan_with_cut(const Request& request, const Device& device, const Plan& uncut) {
   constexpr int kMostWaves = 8;
-  constexpr double kLeastGain = 1.05;
   const Problem p = simplified(request.problem);
   // A square result may have to be symmetric.
   if (p.batch != 1 || p.m == p.n || p.k < kDeepEnough || uncut.uses_prepared_b ||
@@ -212,22 +221,33 @@ std::optional<Plan> plan_with_cut(const Request& request, const Device& device, 
     return std::nullopt;
 
   std::optional<Plan> best;
-  double seconds_to_beat = handicapped_seconds(uncut) / kLeastGain;
   for (const Cut cut :
        {Cut{true, in_waves / cols * tile.m}, Cut{false, in_waves / rows * tile.n}}) {
     const auto [first, rest] = parts_of(p, cut);
     // A square part could be a Gram matrix, whose plan would not suit the next call of this shape.
     if (cut.at == 0 || first.m == first.n || rest.m == rest.n) continue;
     auto plan = best_uncut_plan({first, request.choice, request.workspace_cap}, device);
-    const auto of_rest = best_uncut_plan({rest, request.choice, request.workspace_cap}, device);
-    if (!plan || !of_rest) continue;
+    if (!plan) continue;
+    const auto as_run = [&](const Problem& x) { return plan->transposed ? x.transposed() : x; };
+    const size_t of_b =
+        cut.is_of_rows != plan->transposed ? bytes_of_whole_b(*plan, as_run(first)) : 0;
+    auto of_rest = best_uncut_plan(
+        {as_run(rest), request.choice, request.workspace_cap - of_b, of_b > 0}, device, OfB::kLeft);
+    if (!of_rest) continue;
+    of_rest->transposed ^= plan->transposed;
     plan->seconds += of_rest->seconds;
-    plan->workspace_bytes = std::max(plan->workspace_bytes, of_rest->workspace_bytes);
+    plan->bytes_left_to_rest = of_rest->uses_prepared_b ? of_b : 0;
+    plan->workspace_bytes =
+        std::max(plan->workspace_bytes, plan->bytes_left_to_rest + of_rest->workspace_bytes);
     plan->rest = std::make_shared<Plan>(*of_rest), plan->cut = cut;
-    if (handicapped_seconds(*plan) >= seconds_to_beat) continue;
-    seconds_to_beat = handicapped_seconds(*plan), best = plan;
+    if (!best || is_better(*plan, *best)) best = plan;
   }
   return best;
+}
+
+bool pays(const Plan& cut, const Plan& uncut) {
+  constexpr double kLeastGain = 1.05;
+  return kLeastGain * handicapped_seconds(cut) < handicapped_seconds(uncut);
 }
 
 }  // namespace
@@ -265,13 +285,15 @@ std::vector<Plan> candidates(const Request& request, const Device& device) {
   std::stable_sort(plans.begin(), plans.end(), is_better);
   if (plans.empty()) return plans;
   if (const auto cut = plan_with_cut(request, device, plans.front()))
-    plans.insert(plans.begin(), *cut);
+    plans.insert(pays(*cut, plans.front()) ? plans.begin() : plans.end(), *cut);
   return plans;
 }
 
 Plan plan(const Request& request, const Device& device) {
-  if (const auto uncut = best_uncut_plan(request, device))
-    return plan_with_cut(request, device, *uncut).value_or(*uncut);
+  if (const auto uncut = best_uncut_plan(request, device)) {
+    const auto cut = plan_with_cut(request, device, *uncut);
+    return cut && pays(*cut, *uncut) ? *cut : *uncut;
+  }
   const Choice choice = request.choice;
   const Kernel& kernel = choice.kernel ? *choice.kernel : kernel_table().front();
   std::string reason = why_unusable(kernel, device);

@@ -55,6 +55,7 @@ struct Plan {
   // both parts, and the other fields only the first.
   std::shared_ptr<const Plan> rest;
   Cut cut;
+  size_t bytes_left_to_rest;  // at the start of the workspace: a split B that the rest uses too
 };
 
 // Whether that arithmetic is fast enough on this GPU for a policy to consider it.

@@ -5,6 +5,13 @@
 
 namespace sgemm {
 
+// Whether this lane is the one that acts for its warp, which is always the same. All call it.
+__device__ __forceinline__ bool is_elected() {
+  unsigned elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
 // Addresses and size are multiples of 16 bytes. The writer calls publish_shared_writes() first.
 __device__ __forceinline__ void bulk_store(void* to, const void* from, unsigned bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to),

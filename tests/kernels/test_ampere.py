@@ -13,6 +13,7 @@ from tests.convolution import test_emulated as convolutions
 from tests.emulator import Emulator
 from tests.emulator.convolution import EmulatedConvolution
 from tests.kernels import test_bias as biases
+from tests.kernels import test_cuts as cuts
 from tests.kernels import test_exactness as exactness
 from tests.kernels import test_groups as groups
 from tests.kernels import test_repair as repair
@@ -74,6 +75,10 @@ def test_value_families(ada, name, k):
 )
 def test_every_kind_of_plan(emulated, gpu, case):
     assert check(emulated(gpu), "fp16x3", [case], each_kind)
+
+
+def test_slices_that_share_a_split_b(ada):
+    cuts.test_slices_of_the_last_wave_use_the_b_of_the_first(ada, "fp16x3", cuts.SHARING_B[0])
 
 
 def test_an_activation(ada):

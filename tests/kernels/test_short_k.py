@@ -12,7 +12,11 @@ from torch_sgemm._tools.products.families import FAMILIES
 pytestmark = pytest.mark.parametrize(
     "kernel, tile", [("fp16x3", (128, 128, 64, 1)), ("fp16x3", (64, 128, 64, 1))], ids=str
 )
-PLAIN_AND_BIASED = [{}, {"c": "same_rows", "beta": -1.5, "alpha": 0.75}]
+PLAIN_AND_BIASED = [
+    {},
+    {"c": "same_rows", "beta": -1.5, "alpha": 0.75},
+    {"c": "same_rows", "beta": 1},
+]
 
 
 def test_every_ragged_edge(machine, kernel, tile):
@@ -20,7 +24,7 @@ def test_every_ragged_edge(machine, kernel, tile):
     sizes = itertools.product(rows, cols)
     if machine.device == "cpu":
         sizes = zip(rows, cols, strict=False)
-    cases = [Case(m, n, 5, **PLAIN_AND_BIASED[(m + n // 4) % 2]) for m, n in sizes]
+    cases = [Case(m, n, 5, **PLAIN_AND_BIASED[(m + n // 4) % 3]) for m, n in sizes]
     assert len(check(machine, kernel, cases, untransposed(tile))) == len(cases)
 
 
@@ -86,3 +90,15 @@ def test_a_tiny_entry_that_decides_each_row_and_column(few_sms, kernel, tile):
         product.b[16:, 1].diagonal().mul_(2.0**-45)
 
     assert_as_the_general_epilogue(few_sms, kernel, tile, Case(16, 128, 2, batch=16 + 128), alter)
+
+
+@pytest.mark.parametrize("k", [40, 100, 192])
+def test_blocks_that_stay_with_one_tile_of_b(few_sms, kernel, tile, k):
+    """They keep it in shared memory if it fits, but must notice another bias or another B."""
+    cases = [
+        Case(128 * 17, 256, k, c="same_rows", beta=1),
+        Case(128 * 13, 8, k, batch=2),
+        Case(20, 8, k, batch=33, b="same_matrix", c="same_rows", beta=1),
+        Case(20, 8, k, batch=33, a="odd_offset", b="same_matrix"),
+    ]
+    assert len(check(few_sms, kernel, cases, untransposed(tile))) == len(cases)

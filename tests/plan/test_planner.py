@@ -2,10 +2,14 @@
 
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.costs.products import problem_of
+from tests.kernels.cases import Product
+from tests.kernels.machines import with_fewer_sms
+from tests.kernels.test_cuts import SHARING_B
 from tests.support.backend import VOLTA
 from torch_sgemm._extension import _C
 from torch_sgemm._tools import plans as _plans
@@ -158,6 +162,19 @@ def test_a_last_wave_that_is_nearly_empty_is_cut_off(m, n, is_of_rows):
     assert chosen.workspace_bytes >= chosen.rest.workspace_bytes
     assert plan(shape, kernel="fp16x3").rest.kernel.name == "fp16x3"
     assert not plan(shape, kernel="invariant").rest
+
+
+@pytest.mark.parametrize("case", SHARING_B, ids=lambda case: f"{case.a}-{case.m}x{case.n}")
+@pytest.mark.parametrize("device", [HOPPER, HOPPER_WITH_FASTER_MEMORY, HOPPER_FROM_PTX, AMPERE])
+def test_the_last_wave_uses_the_b_that_the_first_has_split(case, device):
+    """The kernels' test of that relies on this."""
+    product = Product(SimpleNamespace(device="cpu"), case)
+    problem = _plans.problem(product.a, product.b, product.d)
+    plans = _plans.candidates(problem, "fp16x3", with_fewer_sms(device, 4))
+    (chosen,) = (plan for plan in plans if plan.rest)
+    assert chosen.rest.uses_prepared_b and chosen.rest.k_slices > 1
+    assert chosen.rest.transposed == chosen.transposed == (case.m < case.n)
+    assert chosen.workspace_bytes >= chosen.rest.workspace_bytes + 4 * case.k * min(case.m, case.n)
 
 
 @pytest.mark.parametrize("kernel", ["auto", "fp16x3"])

@@ -14,10 +14,11 @@ void launch_fp16x3(const Problem& p, const Context& context) {
                                                    : Slabs::kOfBoth;
   const Workspace workspace =
       lay_out_workspace(p, context.slices, {context.workspace}, prepared_b, slabs);
-  if (prepared_b) launch_check_prepared(p, context);
   launch_split(p, workspace, context);
   if (!context.device.has(kWgmma)) return launch_multiply_ampere(p, workspace, context);
-  (is_direct ? launch_multiply_direct : launch_multiply)(p, workspace, context);
+  if (is_direct) return launch_multiply_direct(p, workspace, context);
+  const bool has_short_k = is_short(p, workspace) && !mirrors(p, workspace, context);
+  (has_short_k ? launch_multiply_short : launch_multiply)(p, workspace, context);
 }
 
 void launch_fp16x3_groups(const GroupPanel& panel, const Context& context) {

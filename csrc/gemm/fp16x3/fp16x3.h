@@ -26,6 +26,7 @@ struct SplitOperand {
   Span* spans;     // as many
   unsigned parts;  // fewer than the problem's if the batch shares this operand
   unsigned tiles;
+  int steps = 0;  // more than a slice has, if the slices of K share this operand
 
   SGEMM_HOST_DEVICE int64_t tile_index(unsigned part, unsigned tile) const {
     return int64_t{part < parts ? part : part % parts} * tiles + tile;
@@ -73,23 +74,41 @@ inline void lay_out_failures(int64_t tiles, Arena& arena, Workspace& w) {
   w.masks = arena.take<FailureMask>(w.groups);
 }
 
+// Whether only one triangle of the tiles is computed.
+inline bool mirrors(const Problem& p, const Workspace& w, const Context& context) {
+  return w.a.slabs == w.b.slabs && context.tile.m == kTile && p.activation == Activation::kNone;
+}
+
+// Whether multiply_short.cu takes it: D's rows suit bulk copies, and the addend is absent or one
+// contiguous row.
+inline bool is_short(const Problem& p, const Workspace& w) {
+  return w.steps <= count_steps(384) && p.d.has_rows_of_fours(p.n) &&
+         (p.beta == 0 || (p.c.row_stride == 0 && p.c.col_stride == 1));
+}
+
 // Which operands have slabs of their own. The direct variant has only scales for A, which it writes
 // with each tile. Where B is A's transposed view, A's slabs serve both.
 enum class Slabs { kOfBoth, kOfA, kOfB };
 
-// B lies in `prepared_b` if that is given, and otherwise in `arena` with the rest.
+// B lies whole in `prepared_b` if that is given, and otherwise at the start of `arena`.
 inline Workspace lay_out_workspace(const Problem& p, Slices slices, Arena arena,
                                    std::optional<Arena> prepared_b = {},
                                    Slabs slabs = Slabs::kOfBoth) {
   Workspace w;
   w.steps = count_steps(slices.length);
-  lay_out_failures(p.batch * slices.count * ceil_div(p.m, kTile) * ceil_div(p.n, kTile), arena, w);
-  const auto operand = [&](Input x, int64_t rows, int steps, Arena& place) {
-    const int64_t parts = (x.batch_stride ? p.batch : 1) * slices.count;
-    return lay_out_operand(parts, rows, parts * steps, place);
+  const auto operand = [&](Input x, int64_t rows, int slice_count, int steps, Arena& place) {
+    const int64_t parts = (x.batch_stride ? p.batch : 1) * slice_count;
+    SplitOperand laid_out = lay_out_operand(parts, rows, parts * steps, place);
+    laid_out.steps = steps;
+    return laid_out;
   };
-  w.a = operand(p.a, p.m, slabs == Slabs::kOfB ? 0 : w.steps, arena);
-  w.b = slabs == Slabs::kOfA ? w.a : operand(p.b, p.n, w.steps, prepared_b ? *prepared_b : arena);
+  if (slabs != Slabs::kOfA) {
+    w.b = prepared_b ? operand(p.b, p.n, 1, count_steps(p.k), *prepared_b)
+                     : operand(p.b, p.n, slices.count, w.steps, arena);
+  }
+  w.a = operand(p.a, p.m, slices.count, slabs == Slabs::kOfB ? 0 : w.steps, arena);
+  if (slabs == Slabs::kOfA) w.b = w.a;
+  lay_out_failures(p.batch * slices.count * ceil_div(p.m, kTile) * ceil_div(p.n, kTile), arena, w);
   w.bytes = arena.bytes;
   return w;
 }
@@ -124,9 +143,8 @@ SGEMM_HOST_DEVICE int64_t first_slab(const SplitOperand& x, Piece piece, int64_t
 }
 
 using Pass = void(const Problem&, const Workspace&, const Context&);
-Pass launch_split, launch_multiply, launch_multiply_ampere;
-// Neither this nor the split may start early: the direct variant reads A without waiting for them.
-void launch_check_prepared(const Problem&, const Context&);
+// The split may not start early: the direct variant reads A without waiting for it.
+Pass launch_split, launch_multiply, launch_multiply_short, launch_multiply_ampere;
 using GroupPass = void(const GroupPanel&, const Workspace&, const Context&);
 GroupPass launch_split_groups, launch_multiply_groups, launch_multiply_groups_ampere;
 
@@ -140,9 +158,12 @@ inline size_t fp16x3_groups_workspace_bytes(const GroupPanel& panel) {
 // unless B is dense, 16-byte aligned and a multiple of 4 floats.
 size_t fp16x3_prepared_bytes(Input b, int64_t k, int64_t n);
 
-// Fills `memory` for Context::prepared_b. A later product that finds B changed still gives the
-// right result, slowly, and sets `*changed`, which may be pinned host memory.
+// Fills `memory` for Context::prepared_b. `changed` may be pinned host memory.
 void launch_fp16x3_prepare(Input b, int64_t k, int64_t n, void* memory, int* changed,
                            Context context);
+
+// Comes before a product with that memory, and does not start early. If B has changed, it sets
+// `*changed`, and the product gives the right result slowly.
+void launch_fp16x3_check_prepared(const Problem&, const Context&);
 
 }  // namespace sgemm

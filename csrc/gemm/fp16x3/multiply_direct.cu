@@ -5,6 +5,7 @@
 #include "gemm/fp16x3/direct.h"
 #include "gemm/fp16x3/job.cuh"
 #include "gemm/fp16x3/running_split.cuh"
+#include "kit/copy/streaming.h"
 #include "ptx/box_copy.cuh"
 #include "ptx/wgmma_from_registers.cuh"
 #include "runtime/tensor_map.h"
@@ -43,7 +44,7 @@ struct Storage {
 // lies the other way the kernel gets the transposed problem, in which this operand is B.
 struct Direct {
   TensorMap map;
-  bool is_b, along_k, is_batched;
+  bool is_b, along_k, is_batched, streams;
   DenseRow dense_row;
 };
 
@@ -203,14 +204,15 @@ struct DirectJob : ProductJob<Activate, Schedule> {
       const TileWork work = work_at(p, w, at);
       const Slab* slabs = direct.is_b ? work.a.slabs : work.b.slabs;
       const int matrix = direct.is_batched ? at.matrix : 0;
-      for (int step = 0; step < w.steps; step += 2, raw.advance(), split.advance()) {
+      for (int step = 0; step < work.steps; step += 2, raw.advance(), split.advance()) {
         for (int group = 0; group < kWarpgroups; ++group) {
           Barrier& full = shared.raw_rings[group].begin_filling(raw, sizeof(RawStage));
           const int row = (direct.is_b ? at.col : at.row) + kBoxRows * group;
           const int k = at.first_k + step * kStepK;
           for (int box = 0; box < 2; ++box) {
             copy_box(shared.stages.raw[group][raw.stage].boxes[box], &direct.map, matrix,
-                     direct.along_k ? row : k, (direct.along_k ? k : row) + kBoxCols * box, full);
+                     direct.along_k ? row : k, (direct.along_k ? k : row) + kBoxCols * box, full,
+                     direct.streams);
           }
         }
         // The kernel before this one only reads A, and did not start early itself.
@@ -229,8 +231,9 @@ struct DirectJob : ProductJob<Activate, Schedule> {
     for (Turn turn;; turn.advance()) {
       Accumulator total = {}, cross = {};
       RunningSplit rows;
-      direct.along_k ? multiply_chunks<true>(shared, at, w.steps, group, rows, total, cross)
-                     : multiply_chunks<false>(shared, at, w.steps, group, rows, total, cross);
+      const int steps = count_steps(schedule.corner(turn.tile).k_count);
+      direct.along_k ? multiply_chunks<true>(shared, at, steps, group, rows, total, cross)
+                     : multiply_chunks<false>(shared, at, steps, group, rows, total, cross);
 
       wait_for_previous_kernel();
       const TileWork work = schedule.work(p, w, turn.tile);
@@ -277,9 +280,13 @@ struct DirectJob : ProductJob<Activate, Schedule> {
 
 void launch_multiply_direct(const Problem& p, const Workspace& workspace, const Context& context) {
   const bool along_k = p.a.is_row_major(), is_batched = p.a.batch_stride != 0;
+  const bool streams = streams_a(p, context);
   const Box box{kBoxRows, kBoxCols, /*is_swizzled=*/true};
-  const Direct direct{tensor_map_as_stored(p.a, p.batch, p.m, p.k, box, box), !p.d.is_row_major(),
-                      along_k, is_batched,
+  const Direct direct{tensor_map_as_stored(p.a, p.batch, p.m, p.k, box, box),
+                      !p.d.is_row_major(),
+                      along_k,
+                      is_batched,
+                      streams,
                       DenseRow(context.slices.length, kRunningSummation, adder_of(context.device))};
   const Problem stored = direct.is_b ? p.transposed() : p;
   Workspace w = workspace;

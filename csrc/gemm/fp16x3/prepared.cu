@@ -86,11 +86,11 @@ void launch_hash(const Problem& p, const void* memory, int* changed, const Conte
 
 }  // namespace
 
-void launch_check_prepared(const Problem& p, const Context& context) {
-  launch_hash(p, context.prepared_b, nullptr, context);
-}
-
 }  // namespace fp16x3
+
+void launch_fp16x3_check_prepared(const Problem& p, const Context& context) {
+  fp16x3::launch_hash(p, context.prepared_b, nullptr, context);
+}
 
 size_t fp16x3_prepared_bytes(Input b, int64_t k, int64_t n) {
   const bool dense =

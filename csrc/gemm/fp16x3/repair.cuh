@@ -10,17 +10,20 @@ constexpr int kLongestUntrimmed = 256;  // K; reading the spans would cost more 
 
 // Leaves out the terms in which all the patch's rows, or all its columns, have zeros. Where values
 // decay smoothly, as in a kernel matrix, that is most of them. Each warp comes to the same K.
-__device__ __forceinline__ Problem without_zero_terms(Problem patch, const Span* rows,
-                                                      const Span* cols) {
-  const auto joined = [](const Span* spans, int count) {
+__device__ __forceinline__ Problem without_zero_terms(Problem patch, const Workspace& w,
+                                                      SplitRows rows, SplitRows cols) {
+  const auto joined = [](const SplitOperand& x, SplitRows lines, int count) {
+    const Span* spans = x.span_of(lines.scales);
     Span all{~0u, 0};
     for (int i = threadIdx.x % 32; i < count; i += 32) {
       all = {min(all.first, spans[i].first), max(all.end, spans[i].end)};
     }
-    return Span{__reduce_min_sync(~0u, all.first), __reduce_max_sync(~0u, all.end)};
+    const unsigned before = lines.first_k / 8;
+    return Span{max(__reduce_min_sync(~0u, all.first), before) - before,
+                max(__reduce_max_sync(~0u, all.end), before) - before};
   };
-  const Span a = joined(rows, at_most(patch.m, kPatchRows)),
-             b = joined(cols, at_most(patch.n, kTile));
+  const Span a = joined(w.a, rows, at_most(patch.m, kPatchRows)),
+             b = joined(w.b, cols, at_most(patch.n, kTile));
   const int64_t end = at_most(int64_t{8} * min(a.end, b.end), patch.k),
                 first = int64_t{8} * max(a.first, b.first);
   patch.k = first < end ? end : 1;
@@ -30,18 +33,22 @@ __device__ __forceinline__ Problem without_zero_terms(Problem patch, const Span*
 // Stores the failed results of selections, which have one term, and takes them out of the masks.
 // Each thread takes a column. mask_of(row, word) is null if the row has no failure.
 template <class Functor, class Masks>
-__device__ __forceinline__ void store_selected(const Problem& patch, const Scale* rows,
-                                               const Scale* cols, Masks mask_of) {
+__device__ __forceinline__ void store_selected(const Problem& patch, SplitRows rows, SplitRows cols,
+                                               Masks mask_of) {
   constexpr int kInFlight = 16;
+  const auto selected_in = [&](SplitRows lines, int index) {
+    const int k = selected_by(lines.scales[index].shrinkage) - lines.first_k;
+    return k < patch.k ? k : -1;
+  };
   const int col = Warpgroup::thread(), lane = col % 32;
-  const int of_col = col < patch.n ? selected_by(cols[col].shrinkage) : -1;
+  const int of_col = col < patch.n ? selected_in(cols, col) : -1;
   const unsigned selecting_cols = __ballot_sync(~0u, of_col >= 0);
 #pragma unroll 1
   for (int first = 0; first < kPatchRows; first += kInFlight) {
     const int own = first + lane;
     const bool has_row = lane < kInFlight && own < patch.m && col - lane < patch.n;
     uint32_t* mask = has_row ? mask_of(own, col / 32) : nullptr;
-    const int of_row = mask ? selected_by(rows[own].shrinkage) : -1;
+    const int of_row = mask ? selected_in(rows, own) : -1;
     const unsigned selected = mask ? *mask & (of_row >= 0 ? ~0u : selecting_cols) : 0;
     if (!__any_sync(~0u, selected)) continue;
     if (selected) *mask ^= selected;
@@ -93,14 +100,11 @@ __device__ __forceinline__ void repair_failures(
       return w.failure_counts[group] ? &w.masks[group].bits[row % kGroupRows][first_word + word]
                                      : nullptr;
     };
-    if ((counts & (kHasNan | kMaySelect)) == kMaySelect) {
-      store_selected<Functor>(patch, work.a.scales + first_row, work.b.scales + 32 * first_word,
-                              mask_of);
-    }
-    if (!(counts & kHasNan) && patch.k > kLongestUntrimmed) {
-      patch = without_zero_terms(patch, w.a.span_of(work.a.scales) + first_row,
-                                 w.b.span_of(work.b.scales) + 32 * first_word);
-    }
+    work.a.scales += first_row, work.b.scales += 32 * first_word;
+    if ((counts & (kHasNan | kMaySelect)) == kMaySelect)
+      store_selected<Functor>(patch, work.a, work.b, mask_of);
+    if (!(counts & kHasNan) && patch.k > kLongestUntrimmed)
+      patch = without_zero_terms(patch, w, work.a, work.b);
     repair.run(MatrixPatch<Functor>{patch}, [&](int row, int word) {
       const uint32_t* mask = mask_of(row, word);
       return mask ? *mask : 0;

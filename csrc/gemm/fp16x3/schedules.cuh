@@ -16,6 +16,7 @@ struct SplitRows {
   const Slab* slabs;  // one for each step
   int first_row;      // in those
   const Scale* scales;
+  int first_k = 0;  // of the tile, in what the scales and spans describe
 };
 
 struct TileWork {
@@ -27,10 +28,11 @@ struct TileWork {
 
 __device__ __forceinline__ TileWork work_at(const Problem& p, const Workspace& w, TileCorner at) {
   const auto rows = [&](const SplitOperand& x, unsigned row) -> SplitRows {
-    return {x.slabs + x.tile_index(at.part, row / kTile) * w.steps, int(row % kTile),
-            x.scales_from(at.part, row)};
+    const int first_k = x.steps > w.steps ? at.first_k : 0;
+    return {x.slabs + x.tile_index(at.part, row / kTile) * x.steps + first_k / kStepK,
+            int(row % kTile), x.scales_from(at.part, row), first_k};
   };
-  return {at.of(p), rows(w.a, at.row), rows(w.b, at.col), w.steps,
+  return {at.of(p), rows(w.a, at.row), rows(w.b, at.col), count_steps(at.k_count),
           w.group_index(at.part, at.row, at.col / kTile)};
 }
 
@@ -93,9 +95,7 @@ struct GroupSchedule : GroupScheduler {
 // Calls launch(the schedule, the functor).
 template <unsigned kBand, class Launch>
 void with_schedule(const Problem& p, const Workspace& w, const Context& context, Launch launch) {
-  if (w.a.slabs == w.b.slabs && context.tile.m == kTile && p.activation == Activation::kNone) {
-    return launch(GramSchedule<kBand>(p, context), Identity{});
-  }
+  if (mirrors(p, w, context)) return launch(GramSchedule<kBand>(p, context), Identity{});
   with_functor(p, [&](auto functor) { launch(PlainSchedule<kBand>(p, context), functor); });
 }
 

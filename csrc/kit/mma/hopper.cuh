@@ -13,21 +13,21 @@ struct Stage {
   Slab::Plane a_high, a_low, b_low, b_high;  // see StageProducts::cross()
 };
 
-// The producer's step: `a_rows` rows of A, and a whole tile of B in equal runs. One thread calls
-// it.
+// The producer's step: `a_rows` rows of A, and a whole tile of B in equal runs, unless the stage
+// holds that already. One thread calls it.
 template <class Storage, class Cursor, int kRuns>
 __device__ __forceinline__ void fill_stage(Storage& shared, Cursor cursor, StepRows a, int a_rows,
-                                           const StepRows (&b)[kRuns]) {
+                                           const StepRows (&b)[kRuns], bool holds_b = false) {
   constexpr unsigned kRowBytes = sizeof(Slab::Plane) / kTile, kRun = kTile / kRuns;
   Stage& stage = shared.stages[cursor.stage];
-  Barrier& full = shared.ring.begin_filling(cursor, 2 * (a_rows + kTile) * kRowBytes);
+  Barrier& full = shared.ring.begin_filling(cursor, 2 * (a_rows + !holds_b * kTile) * kRowBytes);
   bulk_copy(&stage.a_high, a.high, a_rows * kRowBytes, full);
 #pragma unroll
-  for (int run = 0; run < kRuns; ++run)
+  for (int run = 0; run < kRuns && !holds_b; ++run)
     bulk_copy(&stage.b_high.at(run * kRun, 0), b[run].high, kRun * kRowBytes, full);
   bulk_copy(&stage.a_low, a.low, a_rows * kRowBytes, full);
 #pragma unroll
-  for (int run = 0; run < kRuns; ++run)
+  for (int run = 0; run < kRuns && !holds_b; ++run)
     bulk_copy(&stage.b_low.at(run * kRun, 0), b[run].low, kRun * kRowBytes, full);
 }
 

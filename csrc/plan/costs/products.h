@@ -42,7 +42,8 @@ double peak_flops(Arithmetic arithmetic, const Device& device);
 const Model& model_of(const Variant& variant);
 
 // What a kernel that prepares its operands must do about B.
-enum class OfB { kSplit, kPrepared, kIsA };
+// A prepared one is checked, but not one that the first part of a cut product has left.
+enum class OfB { kSplit, kPrepared, kLeft, kIsA };
 
 // One variant's model, on one GPU.
 class CostModel {
