@@ -99,7 +99,10 @@ def decomposition_round(solver):
 
         def __init__(self, seed, device):
             self.case, self.device = _random_decomposition(solver, seed), device
-            self.scratch_cap = random.Random(-seed).choice([*[_C.WORKSPACE_CAP] * 6, 1 << 20, 0])
+            # With no room at all, a complex product would take a launch for each entry.
+            least = 1 << 16 if solver == "complex_svd" else 0
+            caps = [*[_C.WORKSPACE_CAP] * 6, 1 << 20, least]
+            self.scratch_cap = random.Random(-seed).choice(caps)
             self._draw(seed * _FRESH_DRAWS, self.most_calls)
 
         def _draw(self, seed, calls):

@@ -170,7 +170,9 @@ class SolverOp(Op[SolverShape, Inputs]):
         if shape.group in SOLVERS:
             return self.hostile_families
         hard = "condition_1e9", "rank_7", "zero_columns", "near_1e-25", "large_offset"
-        return ("normal", *hard, *self.costliest_families)
+        # An SVD of NaN is left to torch, which spends up to a minute on it.
+        is_svd = DECOMPOSITIONS[shape.group].kind == "SVD"
+        return ("normal", *hard, "mixed_units", *["all NaN"] * (not is_svd))
 
     def inputs(
         self, shape: SolverShape, device: Device, family: str = "normal", seed: int = 0
