@@ -134,6 +134,7 @@ def test_a_large_depthwise_gradient_needs_no_tensor_cores_to_win(device):
     subject = SUBJECTS["convolutions"]
     shape = subject.op.parse("48x96x96:56x56:7:groups=96:channels_last")
     assert subject.contest(shape, "dWeight", device).is_won(device)
+    assert not subject.contest(shape.but(filter=3), "dWeight", device).is_won(device)
 
 
 @needs_kernels

@@ -200,29 +200,31 @@ Contest depthwise_contest(const Problem& p, const Device& device) {
         {"launches", 5}, {"arithmetic", arithmetic, kThroughput}, {"traffic", 1.2, kMemory},
         {"chain", 0.00005, kLatency}});
   };
-  static const Model* const torchs = new Model[3]{model("own", 42), model("cudnn", 70),
-                                                  model("cudnn, tuned", 8)};
+  static const Model* const torchs = new Model[2]{model("own", 42), model("cudnn", 70)};
   // clang-format on
   const auto is_plain = [](const Axis& x) { return x.dilation == 1 && x.stride <= 2; };
-  const bool is_tuned = (is_square(p, 3) || is_square(p, 5)) && p.in_channels == p.out_channels &&
-                        is_plain(p.axes[1]) && is_plain(p.axes[2]);
+  const bool is_tuned = has_channels_last(p) && (is_square(p, 3) || is_square(p, 5)) &&
+                        p.in_channels == p.out_channels && is_plain(p.axes[1]) &&
+                        is_plain(p.axes[2]);
   const Sizes s(p, device);
   const depthwise::Work work = depthwise::work_of(p, device);
   const double traffic = s.input + s.output,
                terms = s.outputs * s.taps * p.in_channels * p.out_channels;
   // An SM issues four instructions in a cycle, and reads one line of its cache.
   const double instructions_per_second = device.fma_flops / 64;
-  return {
+  Contest contest{
       Op::kConvolution,
       {&ours,
        {kMicrosecond, work.instructions / instructions_per_second,
         4 * work.cache_lines / instructions_per_second, traffic, work.rounds * kMicrosecond,
         work.workspace_bytes / device.bytes_per_second}},
-      {&torchs[has_channels_last(p) ? 1 + is_tuned : 0],
+      {&torchs[has_channels_last(p)],
        {kMicrosecond, 2 * p.groups * terms / device.fma_flops, traffic, s.outputs * kMicrosecond}},
-      kDepthwiseMargin,
-      {},
-      /*clear_margin=*/2};
+      kDepthwiseMargin};
+  contest.clear_margin = 2;
+  constexpr double kLeastTerms = 1 << 23;  // with fewer, the host's time is the longer
+  if (is_tuned || p.groups * terms < kLeastTerms) contest.verdict = false;
+  return contest;
 }
 
 }  // namespace
