@@ -32,6 +32,31 @@ def run_grams(gpu):
         assert Reference(a, a.T).worst(d.cpu()) <= 1
 
 
+def run_few_blocks(gpu):
+    """Blocks that stay with one tile of B, and a last wave whose slices share the split B."""
+    facts = with_fewer_sms(gpu.facts, 4)
+    for case in (Case(17 * 128, 132, 100), Case(520, 100, 2100, family="dwarfed_in_b")):
+        a, b = (x[0] for x in case.values("cpu")[:2])
+        x, y, d = a.cuda(), b.cuda(), torch.empty(case.m, case.n, device="cuda")
+        problem = planner.problem(x, y, d)
+        plans = planner.candidates(problem, "fp16x3", facts)
+        plan = max(plans, key=lambda p: (p.rest is not None, p.variant.tile[2], not p.transposed))
+        workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
+        _C.execute(problem, plan, facts, 0, workspace.data_ptr())
+        assert Reference(a, b).worst(d.cpu()) <= 1
+
+
+def run_real_forms():
+    """Complex products, by blocks and by four products, and distances."""
+    a, b = (torch.randn(3, 37, 41, dtype=torch.complex64) for _ in range(2))
+    x, y = torch.randn(2, 45, 13), torch.randn(2, 31, 13)
+    calls = [(lambda u, v: u @ v.mH, a, b), (lambda u, v: u.mH @ v, a, b), (torch.cdist, x, y)]
+    for call, u, v in calls:
+        with adjusted(take=True), torch_sgemm.enable():
+            result = call(u.cuda(), v.cuda()).cpu()
+        torch.testing.assert_close(result, call(u, v), atol=1e-4, rtol=0)
+
+
 def run_exact_products(gpu):
     """Selections on either side, among rows and columns of wide integers."""
     for kernel, k in itertools.product(sorted({"tf32x3", "fp16x3"} & {*gpu.kernels()}), (45, 300)):
@@ -91,6 +116,7 @@ CONVOLUTIONS = [
     convolution.Case(2, 24, 72, (9, 10), filter=1, padding=0, stride=2),
     convolution.Case(2, 40, 24, (2, 3, 4), stride=2, transposed=True, output_padding=1),
     convolution.Case(1, 540, 540, (5,), groups=270),  # each block takes tile after tile
+    convolution.Case(2, 17, 17, (9, 10), filter=7, padding=3, groups=17),  # depthwise
 ]
 
 
@@ -109,7 +135,9 @@ def run_convolutions(case):
         ("channels_last", "one_nan_pixel"),
     ]:
         inputs = case.but(layout=layout, family=family).inputs()
-        assert convolution.Contract(inputs).failures(inputs.run(on_gpu)) == {}, inputs.geometry
+        with adjusted(take_depthwise=True):
+            outputs = inputs.run(on_gpu)
+        assert convolution.Contract(inputs).failures(outputs) == {}, inputs.geometry
 
 
 def run_solvers(order):
@@ -147,13 +175,14 @@ def run_decomposition(case):
 
 def other_ops(gpu):
     """Pairs of a name and a function."""
-    ops = [("groups", partial(run_groups, gpu))]
+    ops = [("groups", partial(run_groups, gpu)), ("real_forms", run_real_forms)]
     obstacles = plans.obstacles(gpu.facts)
     if not obstacles["solvers"]:
         ops += [("solvers", partial(run_solvers, order)) for order in (33, 300)]
         ops += [("decompositions", partial(run_decomposition, case)) for case in DECOMPOSITIONS]
     if "fp16x3" in gpu.kernels():
         ops += [("grams", partial(run_grams, gpu)), ("exact", partial(run_exact_products, gpu))]
+        ops += [("few_blocks", partial(run_few_blocks, gpu))]
     if not obstacles["attention"]:
         ops += [("attention", partial(run_attention, size)) for size in (32, 64, 128, 256)]
     if not obstacles["convolutions"]:
