@@ -126,6 +126,7 @@ def test_info_says_what_the_gpu_gets(command, invented_gpu, facts, products, off
     assert f"products {products}" in run.lines
     assert ("would run fp16x3" in run.out) == products.startswith("taken")
     assert ("benchmarks.costs refit" in run.out) == offers_refit
+    assert ("but for depthwise" in run.out) == (facts is GEFORCE)
 
 
 class SimulatedQueue:

@@ -82,7 +82,9 @@ def _print_prospects(facts: plans.Device) -> None:
         )
         has_unfitted |= not is_fitted
         if why := obstacles[op]:
-            table.add(op, f"left to torch, because {why}")
+            takes_depthwise = op == "convolutions" and not plans.obstacles(facts)[op]
+            exception = " but for depthwise filters' gradients" * takes_depthwise
+            table.add(op, f"left to torch{exception}, because {why}")
         elif is_product and _C.takes_every_product(facts):
             table.add(op, "taken")
         else:
