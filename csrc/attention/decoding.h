@@ -35,12 +35,12 @@ inline Slicing slice_keys(const Problem& p, const Device& device, Arena arena) {
   s.row_sets = ceil_div(s.rows, s.kRows);
   s.keys = p.is_causal ? std::min(p.keys, p.queries) : p.keys;
   const int64_t teams = int64_t{p.batch} * p.kv_heads * s.row_sets;
-  const int64_t even_share = teams * s.keys / (kWaves * s.kWarps * s.kResident * device.sm_count);
-  // A small call takes the time of one warp's steps and then of one merge, so it balances the two.
+  const int64_t wave = s.kWarps * s.kResident * device.sm_count;
+  s.slice_keys = round_up(at_most(teams * s.keys / (kWaves * wave) + 1, kMostKeys), kUsualKeys);
+  // A call within one wave waits for a warp's steps and then for the merge, so it balances the two.
   const int step_keys = s.kFloatsInStep / padded_size(p);
-  const int steps = std::ceil(std::sqrt(s.keys / (kMergesInStep * step_keys)));
-  const int least_keys = std::min(steps * step_keys, kUsualKeys);
-  s.slice_keys = round_up(at_most(even_share + 1, kMostKeys), least_keys);
+  const int balanced = step_keys * std::ceil(std::sqrt(s.keys / (kMergesInStep * step_keys)));
+  if (balanced < kUsualKeys && teams * ceil_div(s.keys, balanced) <= wave) s.slice_keys = balanced;
   s.slices = ceil_div(s.keys, s.slice_keys);
   s.warps = teams * s.slices;
   const int64_t count = int64_t{p.batch} * p.heads * p.queries * s.slices;

@@ -104,7 +104,8 @@ def test_both_ops_are_taken(device, taking_all, mask_type, key_heads, most_queri
     case = Case(size=8, value_size=12, heads=4, key_heads=key_heads)
     packed = Packed.of(UNEVEN, case, mask_type, most_queries, device)
     with enable() as counts:
-        packed.check(packed.run(packed.fused_op))
+        outputs = packed.run(packed.fused_op)
+    packed.check(outputs)
     assert outcomes(counts) == outcomes(counts, "_backward") == {"": 1}
 
 

@@ -83,9 +83,9 @@ class Pipeline {
         shared_(dynamic_shared<Storage>()),
         task_(pinned_shared(shared_.task)),
         warp_(uniform(threadIdx.x / 32)) {
-    if (threadIdx.x == 0) {
-      shared_.task = pass.schedule.task_of<kOwns, S::kGroups>(pass.p, block);
-      if constexpr (S::kUsesWgmma) {
+    if (threadIdx.x == 32) shared_.task = pass.schedule.task_of<kOwns, S::kGroups>(pass.p, block);
+    if constexpr (S::kUsesWgmma) {
+      if (threadIdx.x == 0) {
         shared_.ring.init(S::kThreads);
         shared_.own_are_in.init(1);
         publish_barriers();

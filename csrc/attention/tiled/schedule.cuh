@@ -46,18 +46,26 @@ struct Schedule {
 
   template <Owns kOwns, int kGroups>
   __device__ __forceinline__ Task task_of(const Problem& p, unsigned block) const {
-    constexpr bool kByQueries = kOwns == Owns::kQueries;
-    const Side queries = queries_of(p), keys = keys_of(p);
-    const Side::Run run = p.packing.is_on()
-                              ? (kByQueries ? queries : keys).find(block, kGroups * kTile)
-                              : find_in_window(block);
-    if (run.is_spare) return {};
+    Side queries = queries_of(p), keys = keys_of(p);
+    if (p.packing.is_on()) {
+      const Side::Run run = (kOwns == Owns::kQueries ? queries : keys).find(block, kGroups * kTile);
+      return run.is_spare ? Task{} : task_at<kOwns, kGroups>(p, queries, keys, run);
+    }
+    // The whole block waits for this, so equal lengths get code of their own.
+    queries.starts = keys.starts = nullptr;
+    return task_at<kOwns, kGroups>(p, queries, keys, find_in_window(block));
+  }
 
+  template <Owns kOwns, int kGroups>
+  __device__ __forceinline__ Task task_at(const Problem& p, Side queries, Side keys,
+                                          Side::Run run) const {
+    constexpr bool kByQueries = kOwns == Owns::kQueries;
     unsigned kv_head = run.head;
     if (kByQueries) group.divide(kv_head);
     Sequence sequence{queries.span(run.batch, kByQueries ? run.head : run.head * group.value()),
                       keys.span(run.batch, kv_head)};
-    if (p.packing.aligns_ends) sequence.shift = sequence.keys.tokens - sequence.queries.tokens;
+    if (queries.starts && p.packing.aligns_ends)
+      sequence.shift = sequence.keys.tokens - sequence.queries.tokens;
     const int end = min(end_tile, kByQueries ? sequence.queries.tiles : sequence.keys.tiles);
     const int first = kByQueries ? first_tile + kGroups * run.index
                                  : kGroups * (ceil_div(end, kGroups) - 1 - run.index);

@@ -123,10 +123,12 @@ Estimate decoding(Tally t, bool torch_fuses) {
       "attention/decoding",
       after_walk(kOfKeys, {{"slices", 0.1}, {"merged rows", 0.1}, {"merged totals", 3}}), {});
   Slicing s = slice_keys(t.p, t.device, {});
-  // The weights were fitted on slices of whole tiles, and shorter ones are no slower.
-  const int64_t teams = s.warps / s.slices;
-  s.slice_keys = round_up(s.slice_keys, kTile), s.slices = ceil_div(s.keys, s.slice_keys);
-  s.warps = teams * s.slices;
+  if (mainloop_of(t.device) != Mainloop::kWgmma) {
+    // These GPUs' stored sweep has slices of whole tiles, which errs on the side of torch.
+    const int64_t teams = s.warps / s.slices;
+    s.slice_keys = round_up(s.slice_keys, kTile), s.slices = ceil_div(s.keys, s.slice_keys);
+    s.warps = teams * s.slices;
+  }
   const double rows = t.heads * t.p.queries, slices = s.slices;
   const double steps = tiles(std::min(s.slice_keys, s.keys) * t.padded, s.kFloatsInStep);
   t.begin(models, torch_fuses, t.keys_touched());
