@@ -176,6 +176,15 @@ def test_the_estimate_decides(queries, keys, size, is_taken, trains):
     assert len(gpu.launches) == is_taken
 
 
+@pytest.mark.skipif(not _C.HAS_CUDA, reason="the estimates ask the kernels")
+@each(("batch", "keys"), [(1, 64), (1, 256), (1, 8192), (8, 1024), (64, 256)])
+def test_decoding_with_the_widest_heads_is_taken(batch, keys):
+    q, k = (torch.empty(256).expand(batch, 8, n, 256) for n in (1, keys))
+    with StandIn(kernels={"attention": skip}, take=None), enable() as counts:
+        fused_op(q, k, k)
+    assert outcomes(counts) == {"": 1}
+
+
 @on_gpu
 def test_on_a_full_gpu_torch_draws_the_same_mask(device):
     inputs = randn(device, (1, 1, 4096, 64), *[(1, 1, 1 << 18, 64)] * 2)
