@@ -15,7 +15,8 @@ struct MappedMatrices {
 
 constexpr bool kHasBoxCopies = true;
 
-inline void copy_box(void* to, const void* map, int matrix, int row, int col, Barrier& done, bool /*streams*/ = false) {
+inline void copy_box(void* to, const void* map, int matrix, int row, int col, Barrier& done,
+                     bool /*streams*/ = false) {
   const auto& [matrices, batch, rows, cols, box] = *static_cast<const MappedMatrices*>(map);
   if (reinterpret_cast<uintptr_t>(to) % (box.is_swizzled ? 1024 : 128) || col % 4) {
     emulator::fault("a box is misaligned");
