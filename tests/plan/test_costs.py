@@ -290,7 +290,7 @@ def test_a_broken_gpu_ends_the_sweep_with_an_error(card, tmp_path, capsys):
 @needs_kernels
 def test_a_fit_stops_the_losses_on_a_gpu_where_ours_is_slower(monkeypatch, weights_file, capsys):
     noise, rows = random.Random(0), []
-    for shape, part, contest in random_contests("attention", 150):
+    for shape, part, contest in random_contests("attention", 300):
         seconds = 2 * contest.ours.seconds(HOPPER), contest.torchs.seconds(HOPPER)
         seconds = [x * noise.uniform(0.95, 1.05) for x in seconds]
         rows.append(({"shape": str(shape), "part": part, "seconds": seconds}, HOPPER))
