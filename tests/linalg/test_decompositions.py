@@ -75,7 +75,8 @@ def test_reflectors_of_every_small_shape(device):
 
 @with_tiny_leaves
 def test_least_squares_of_every_small_shape(device):
-    for (rows, columns), sides in itertools.product(SHAPES, [(), (3,)]):
+    tall = [(rows, columns) for rows, columns in SHAPES if rows >= columns]
+    for (rows, columns), sides in itertools.product(tall, [(), (3,)]):
         b = torch.randn(2, rows, *sides, device=device)
         assert_like_torchs(gels, matrices(device, 2, rows, columns), b)
 
@@ -95,7 +96,8 @@ def calls(device, rows, columns):
     a, b = matrices(device, 2, 3, rows, columns), torch.randn(2, 3, rows, columns, device=device)
     yield from ((function, [a]) for function in (linalg.lu_factor_ex, torch.geqrf))
     yield from ((functools.partial(linalg.qr, mode=mode), [a]) for mode in MODES)
-    yield gels, [a, b]
+    if rows >= columns:
+        yield gels, [a, b]
     if rows == columns:
         for left in FLAGS:
             yield functools.partial(linalg.lu_solve, left=left), [*linalg.lu_factor(a), b]
@@ -191,7 +193,8 @@ def test_a_batch_is_factored_in_as_many_passes_as_its_scratch_needs(device):
         with adjusted(scratch_cap=4096):
             assert_like_torchs(linalg.qr, a)
             assert_like_torchs(torch.geqrf, a)
-            assert_like_torchs(gels, a, b)
+            if shape[0] >= shape[1]:
+                assert_like_torchs(gels, a, b)
 
 
 def test_the_scratch_of_qr_keeps_to_the_cap():
@@ -214,7 +217,6 @@ def test_more_rows_than_a_panel_holds(shape):
         assert_like_torchs(linalg.qr, a)
         assert_like_torchs(linalg.qr, a, mode="r")
         assert_like_torchs(gels, a, torch.randn(*shape[:-1], 2))
-        assert_like_torchs(gels, a.mT, torch.randn(*shape[:-2], shape[-1]))
 
 
 @pytest.mark.parametrize("family", ["rank_1", "zero_columns", "identity", "mixed_units", "one_nan"])

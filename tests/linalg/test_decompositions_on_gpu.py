@@ -53,7 +53,6 @@ def test_contracts_on_the_hard_inputs(case, family):
         Case("qr", 300_001, 70, mode="r"),
         Case("geqrf", 3000, 700),
         Case("lstsq", 300_001, 70),
-        Case("lstsq", 300, 3000),
     ],
     ids=lambda x: f"{x.solver} {x.batch}x{x.rows}x{x.columns} {x.mode}",
 )

@@ -80,6 +80,7 @@ def test_reasons_of_the_decompositions():
         ("a size is 0", lambda: gels(x[:3], x[:3, :0])),
         ("is not 'gels'", lambda: torch.linalg.lstsq(x[:3], x[:3], driver="gelsd")),
         ("another batch", lambda: gels(x[None, :3], x[:3].expand(2, 3, -1))),
+        ("more unknowns", lambda: gels(x[:3], x[:3])),
         ("more rows", lambda: lu(x[:513, :2])),
         ("more rows", lambda: qr(x)),
         ("more rows", lambda: qr(x[:, :2], "complete")),

@@ -151,14 +151,6 @@ Tensor solve_overdetermined(const Tensor& a, const Tensor& b, const Tensor& x, b
   return x.slice(-2, cols);
 }
 
-// With A^T = Q R, the shortest solution is Q R^-T B.
-void solve_underdetermined(const Tensor& a, const Tensor& b, const Tensor& x) {
-  const int64_t rows = a.size(-2);
-  const Tensor q = new_matrices(a, a.size(-1), rows), r = new_matrices(a, rows, rows);
-  factor_tall(a.mT(), q, r);
-  multiply(q, solve_triangular(r.mT(), b, false, true, false, {}), x);
-}
-
 using FourOuts = std::tuple<Tensor&, Tensor&, Tensor&, Tensor&>;
 
 // The driver "gels", which is CUDA's only one, gives neither a rank nor singular values.
@@ -186,21 +178,17 @@ FourOuts lstsq(const Route<FourOuts>& route, const Tensor& a, const Tensor& b,
       return kUnusual;
     }
     if (sides == 0 || sides > INT32_MAX) return kEmptyOrHuge;
-    return judge(Decomposition::kLeastSquares, a, [&](const Device& share) {
-      return rows < cols ? fits_in_chunks(cols, rows, share)
-                         : fits_in_chunks(rows, cols + sides, share);
-    });
+    // On ill-conditioned input, torch's solution is nearer to the shortest than one from our QR.
+    if (rows < cols) return "the system has more unknowns than equations";
+    return judge(Decomposition::kLeastSquares, a,
+                 [&](const Device& share) { return fits_in_chunks(rows, cols + sides, share); });
   };
   const auto work = [&] {
     const Tensor all_b = (is_vector ? b.unsqueeze(-1) : b).expand(b_sizes);
-    const Tensor room = new_matrices(a, std::max(rows, cols), sides);  // as in torch
+    const Tensor room = new_matrices(a, rows, sides);  // as in torch
     const bool torch_checks = Matrices{count_matrices(a), rows, cols}.suits_cublas();
-    if (rows < cols) {
-      solve_underdetermined(a, all_b, room);
-    } else {
-      const Tensor rest = solve_overdetermined(a, all_b, room, torch_checks);
-      if (rows > cols) at::sum_out(residuals, rest.square_(), -2);
-    }
+    const Tensor rest = solve_overdetermined(a, all_b, room, torch_checks);
+    if (rows > cols) at::sum_out(residuals, rest.square_(), -2);
     const Tensor x = is_vector ? first_rows(room, cols).squeeze(-1) : first_rows(room, cols);
     solution.numel() > 0 ? solution.copy_(x) : solution.set_(x);
     return FourOuts(solution, residuals, rank, values);

@@ -96,6 +96,7 @@ def _hard_decompositions(kind: str) -> Iterator[tuple[str, HardInput]]:
         rows |= of_families(("one_nan", "one_inf"), *cases(batch))
     rows["layouts"] = of_cases(*(x.but(layout=y) for x in cases(batch) for y in OF_MATRICES))
     shaped = cases((33, 150, 2), (600, 40, 1), (7, 7, 50), (1, 1, 2))
+    shaped = [x for x in shaped if x.solver != "lstsq" or x.rows >= x.columns]  # or it is torch's
     rows["shapes and modes"] = of_cases(
         *(x.but(**flags) for x in shaped for flags in DECOMPOSITIONS[x.solver].variants)
     )
