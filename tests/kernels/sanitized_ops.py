@@ -37,7 +37,8 @@ def run_few_blocks(gpu):
     facts = with_fewer_sms(gpu.facts, 4)
     for case in (Case(17 * 128, 132, 100), Case(520, 100, 2100, family="dwarfed_in_b")):
         a, b = (x[0] for x in case.values("cpu")[:2])
-        x, y, d = a.cuda(), b.cuda(), torch.empty(case.m, case.n, device="cuda")
+        # initcheck does not see what bulk copies write.
+        x, y, d = a.cuda(), b.cuda(), torch.full((case.m, case.n), torch.nan).cuda()
         problem = planner.problem(x, y, d)
         plans = planner.candidates(problem, "fp16x3", facts)
         plan = max(plans, key=lambda p: (p.rest is not None, p.variant.tile[2], not p.transposed))
