@@ -20,7 +20,6 @@ from tests.kernels.machines import KERNELS, Gpu, tile_of, with_fewer_sms
 from tests.kernels.sanitized_ops import other_ops
 from tests.kernels.variants import MAJORS, TRANSPOSE_SHAPES, typical_case
 from tests.support.backend import gpu_under_test
-from torch_sgemm._extension import _C
 from torch_sgemm._tools import plans as planner
 from torch_sgemm._tools.products.accuracy import Reference
 
@@ -48,8 +47,7 @@ def run_product(gpu, kernel, case, tile=None, sliced=False, facts=None):
     if not plans:
         return 0
     plan = min(plans, key=lambda plan: plan.transposed)
-    workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
-    _C.execute(problem, plan, facts or gpu.facts, 0, workspace.data_ptr())
+    planner.run(problem, plan, device=facts or gpu.facts)
     reference = Reference(product.a, product.b, product.addend, case.alpha, case.beta)
     if case.activation == "relu":  # which moves no two numbers further apart
         reference.exact.relu_()

@@ -27,8 +27,7 @@ def run_grams(gpu):
         x, d = a.cuda(), torch.empty(260, 260, device="cuda")
         problem = planner.problem(x, x.T, d)
         plan = max(planner.candidates(problem, "fp16x3"), key=lambda p: p.variant.tile[0])
-        workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
-        _C.execute(problem, plan, with_fewer_sms(gpu.facts, 1), 0, workspace.data_ptr())
+        planner.run(problem, plan, device=with_fewer_sms(gpu.facts, 1))
         assert Reference(a, a.T).worst(d.cpu()) <= 1
 
 
@@ -42,8 +41,7 @@ def run_few_blocks(gpu):
         problem = planner.problem(x, y, d)
         plans = planner.candidates(problem, "fp16x3", facts)
         plan = max(plans, key=lambda p: (p.rest is not None, p.variant.tile[2], not p.transposed))
-        workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
-        _C.execute(problem, plan, facts, 0, workspace.data_ptr())
+        planner.run(problem, plan, device=facts)
         assert Reference(a, b).worst(d.cpu()) <= 1
 
 

@@ -65,9 +65,11 @@ def uncut(plans: list[Plan]) -> list[Plan]:
     return [plan for plan in plans if not plan.rest]
 
 
-def run(problem: Problem, plan: Plan, workspace: Tensor | None = None) -> None:
+def run(
+    problem: Problem, plan: Plan, workspace: Tensor | None = None, device: Device | None = None
+) -> None:
     """Runs the plan on the current GPU and stream. A workspace needs `plan.workspace_bytes`."""
     if workspace is None:
         workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
     stream = torch.cuda.current_stream().cuda_stream
-    _C.execute(problem, plan, device_facts(), stream, workspace.data_ptr())
+    _C.execute(problem, plan, device or device_facts(), stream, workspace.data_ptr())
