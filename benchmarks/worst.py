@@ -64,7 +64,8 @@ def random_shapes(card: Gpu, op: Op, count: int, seed: int) -> list[Trial]:
     """The worst trial of each that is wrong, or long enough to judge."""
     worsts = []
     for shape in itertools.islice(op.random_shapes(seed), count):
-        trial = worst([measure(card, op, shape, family) for family in op.costliest_families])
+        families = [x for x in op.families_for(shape) if x in op.costliest_families]
+        trial = worst([measure(card, op, shape, family) for family in families])
         worsts += [trial] * (trial.torchs_seconds >= SHORTEST_JUDGED or not trial.is_right)
     print(f"\nOf {count} random shapes, {len(worsts)} are long enough to judge.")
     if worsts:

@@ -87,7 +87,7 @@ def plain_round(op):
 
         def __init__(self, seed, device):
             shape = min(itertools.islice(op.random_shapes(seed), 8), key=lambda x: x.bytes)
-            family = random.Random(seed).choice(op.hostile_families)
+            family = random.Random(seed).choice(op.families_for(shape))
             self.case, self.calls = PlainCase(str(shape), family, seed), self.most_calls
             self.has_gradients = shape.backward
             self.inputs = [op.inputs(shape, device, family, seed + i) for i in range(self.calls)]

@@ -95,9 +95,22 @@ def test_worst(op, invented_gpu, capsys, ours, status):
 def test_a_random_shape_is_judged_only_if_it_takes_long_enough(
     invented_gpu, monkeypatch, torchs, status
 ):
-    monkeypatch.setattr(OPS["grouped"], "hostile_families", ["normal"])
-    invented_gpu.set_clock([1, 1, *[torchs, 3 * torchs] * 2])
+    monkeypatch.setattr(OPS["grouped"], "hostile_families", OPS["grouped"].costliest_families)
+    invented_gpu.set_clock([1, 1] * 2 + [torchs, 3 * torchs] * 2)
     assert worst.main(["grouped", "--random-shapes", "1"]) == status
+
+
+def test_a_random_shape_gets_only_families_that_suit_it(monkeypatch):
+    op, tried = OPS["solvers"], []
+
+    def measure(card, op, shape, family):
+        tried.append((shape.group, family))
+        return worst.Trial(shape, family, 1, 1, True)
+
+    monkeypatch.setattr(worst, "measure", measure)
+    monkeypatch.setattr(op, "random_shapes", lambda seed: map(op.parse, ["svd:9", "qr:9"]))
+    worst.random_shapes(None, op, 2, 0)
+    assert tried == [("svd", "mixed_units"), ("qr", "mixed_units"), ("qr", "all NaN")]
 
 
 @pytest.mark.parametrize("fault", [2, math.nan])

@@ -150,7 +150,7 @@ class Op(ABC, Generic[_Shape, _Inputs]):
     hard_inputs: Mapping[str, HardInput]  # the rows of `check`
 
     def families_for(self, shape: _Shape) -> Sequence[str]:
-        """Its hostile families, if those depend on the shape."""
+        """The only families that this shape may be given."""
         return self.hostile_families
 
     @abstractmethod
