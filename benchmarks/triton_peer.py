@@ -1,4 +1,4 @@
-"""Times a Triton tf32x3 product, the fastest float32-accurate peer, beside ours and torch's.
+"""Times a Triton tf32x3 product beside ours and torch's.
 
 It takes the options of `torch-sgemm bench`, for a forward pass:
 

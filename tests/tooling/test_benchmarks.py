@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from benchmarks.attention import flex
 from torch_sgemm._tools.attention import Case, Contract
@@ -35,6 +36,16 @@ def test_the_triton_peer_takes_the_options_of_bench(invented_gpu, monkeypatch, t
     assert "missing.csv" in capsys.readouterr().err
     with pytest.raises(SystemExit, match="no backward"):
         peer.main(["--backward"])
+
+
+def test_the_xla_peer_multiplies_every_layout(invented_gpu, monkeypatch, capsys):
+    pytest.importorskip("jax")
+    peer = importlib.import_module("benchmarks.xla_peer")
+    monkeypatch.setattr(peer, "ALGORITHMS", ["F32_F32_F32"])  # which a CPU has too
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    assert peer.main(["8x9x10", "8x9x10:NT", "3x8x9x10:TN"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if " XLA " in line]
+    assert [0 < float(row[-1]) < 1e-6 for row in rows] == [True] * 3
 
 
 @pytest.mark.parametrize("mask", ["none", "causal", "padding", "bias"])
