@@ -230,7 +230,8 @@ def test_the_table_and_its_advice():
     [
         (Kernel(0, 1, "RNN_blockPersist", "aten::gru"), "100% of the time is in gru, which"),
         (Kernel(0, 1, "gemm", "mm", "TF32 is allowed"), "set_float32_matmul_precision"),
-        (Kernel(0, 1, "gemm", "mm", "of another cause"), "because of another cause"),
+        (Kernel(0, 1, "fmha", "attention", "torch is faster at these sizes"), "a larger batch"),
+        (Kernel(0, 1, "dgrad", "conv", "torch is faster on this depthwise sum"), "depthwise sum"),
         (Kernel(0, 1, "sgemm::a", "mm", ""), "our kernels have 100%"),
     ],
 )

@@ -132,7 +132,8 @@ _ADVICE = {
     'on our kernels, call torch.set_float32_matmul_precision("highest").',
     "dtype": "{} of the time is in other dtypes than float32, as under autocast. This package "
     "cannot speed those up.",
-    "torch is faster": "{} of the time is in calls too small for our kernels. Try a larger batch.",
+    "faster at these sizes": "{} of the time is in calls too small for our kernels. Try a larger "
+    "batch.",
     "only clear wins": "{} of the time is in calls with no clear gain here. Try a larger batch.",
     "no memory": "{} of the time is left to torch for lack of memory. Leave 1 GiB of the GPU free.",
     "kernel='auto'": "{} of the time is in ops that only kernel='auto' takes.",
