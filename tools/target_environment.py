@@ -15,6 +15,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ print(json.dumps({
     "scripts": sysconfig.get_path("scripts"),
 }))
 """
-_NAMES_REQUIREMENTS = re.compile(r"-[rc]|--(requirement|constraint)s?")
+_NAMES_A_FILE = re.compile(r"\s*(?:-[rc]|--(?:requirement|constraint)s?[=\s])\s*([^#]*[^#\s])")
 _LIMITS_TORCH = re.compile(r"\s*torch\s*([=<>~!][^;#\\]*?)\s*(?:[;#\\]|--|$)", re.IGNORECASE)
 _NEEDS_MATCH_RUNTIME = """\
 torch_sgemm must be built against the torch that your project locks. Add this to its pyproject.toml:
@@ -73,12 +74,20 @@ def requested_torch() -> str | None:
         if len(locked) > 1 or "+" in "".join(locked):
             sys.exit(_NEEDS_MATCH_RUNTIME)
         return f"torch=={locked[0]}" if locked else None
-    lines = list(installer.arguments)
-    for option, name in itertools.pairwise(installer.arguments):
-        if _NAMES_REQUIREMENTS.fullmatch(option) and (installer.folder / name).is_file():
-            lines += (installer.folder / name).read_text(errors="replace").splitlines()
+    options = [" ".join(x) for x in itertools.pairwise(installer.arguments) if x[0][:1] == "-"]
+    lines = _with_their_files(installer.arguments + options, installer.folder, set())
     limits = [found[1].strip() for found in map(_LIMITS_TORCH.match, lines) if found]
     return f"torch{','.join(limits)}" if limits else None
+
+
+def _with_their_files(lines: list[str], folder: Path, seen: set[Path]) -> Iterator[str]:
+    """A file of requirements or constraints may name further ones."""
+    yield from lines
+    for found in filter(None, map(_NAMES_A_FILE.match, lines)):
+        if os.path.isfile(path := folder / found[1]) and path.resolve() not in seen:
+            seen.add(path.resolve())
+            own = path.read_text(errors="replace").splitlines()
+            yield from _with_their_files(own, path.parent, seen)
 
 
 def _will_be_replaced(version: str) -> bool:

@@ -63,6 +63,7 @@ def run(tmp_path):
         write_wheel(wheels, name, "99.0")
     venv.create(tmp_path / ".venv", symlinks=True)
     (tmp_path / "requirements.txt").write_text("Torch == 2.13.0  # as the cluster has\n./source\n")
+    (source / "nested.txt").write_text("-r ../requirements.txt  # from this file's folder\n")
     variables = {
         "PATH": os.defpath,
         "HOME": str(tmp_path),
@@ -89,6 +90,7 @@ def run(tmp_path):
         (None, "torch==2.13.0 ./source", "2.13.0"),
         (None, "'torch<2.14' ./source", "2.13.0"),
         (None, "-r requirements.txt", "2.13.0"),
+        (None, "--requirement=source/nested.txt", "2.13.0"),
         ("2.16.0", "torch==2.13 ./source", "2.13.0"),
         ("2.12.0+cpu", "torch==2.12.0 ./source", "2.12.0+cpu"),
     ],
