@@ -20,8 +20,7 @@ from torch_sgemm._tools.ops import OPS
 from torch_sgemm._tools.protocol import Outputs
 from torch_sgemm._tools.timing import loop_seconds
 
-from .everyday import Step, step_of
-from .timing import LEAST_SPEEDUP, agree, run_benchmark
+from .harness import LEAST_SPEEDUP, Step, agree, run_benchmark, step_of
 
 ROUNDS, CALLS_IN_A_ROW = 3, 5
 

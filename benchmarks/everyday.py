@@ -2,24 +2,21 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 import torch_sgemm
 from torch_sgemm._tools.bench.display import Table
 from torch_sgemm._tools.bench.gpu import Gpu
 from torch_sgemm._tools.convolution.settings import float32_cudnn
 from torch_sgemm._tools.ops import OPS
-from torch_sgemm._tools.protocol import OpContract, Outputs, with_gradients
+from torch_sgemm._tools.protocol import OpContract
 
-from .timing import SECONDS, agree, run_benchmark, verdict
-
-Step = Callable[[], Outputs]
+from .harness import SECONDS, Step, agree, run_benchmark, step_of, verdict
 
 
 class Row(NamedTuple):
@@ -28,10 +25,6 @@ class Row(NamedTuple):
     torchs: Step
     by_name: Step | None = None  # or else, torch's under enable()
     contract: OpContract | None = None  # or else, it must agree with torch's
-
-
-def step_of(function: Callable[..., Any], *inputs: Tensor, gradient: Tensor | None = None) -> Step:
-    return partial(with_gradients, function, {str(i): x for i, x in enumerate(inputs)}, gradient)
 
 
 def attention_rows(device: torch.device) -> Iterator[Row]:
@@ -67,15 +60,9 @@ def attention_rows(device: torch.device) -> Iterator[Row]:
 
 
 def convolution_rows(device: torch.device) -> Iterator[Row]:
-    step, randn = (
-        partial(step_of, partial(F.conv2d, padding=1)),
-        partial(torch.randn, device=device),
-    )
-    images, filters, gradient = (
-        randn(16, 128, 64, 64),
-        randn(128, 128, 3, 3),
-        randn(16, 128, 64, 64),
-    )
+    step = partial(step_of, partial(F.conv2d, padding=1))
+    shapes = (16, 128, 64, 64), (128, 128, 3, 3), (16, 128, 64, 64)
+    images, filters, gradient = (torch.randn(shape, device=device) for shape in shapes)
     offsets = torch.arange(64, device=device) - 31.5
     bell = (-(offsets[:, None] ** 2 + offsets**2) / 18).exp()
     yield Row("convolution, a bell", 1.1, step(images * bell, filters, gradient=gradient))

@@ -15,7 +15,7 @@ from torch_sgemm._tools.bench.gpu import Gpu
 from torch_sgemm._tools.linalg.decompositions import DECOMPOSITIONS
 from torch_sgemm._tools.ops import OPS
 
-from .timing import SECONDS, Judge, run_benchmark, verdict
+from .harness import SECONDS, Judge, run_benchmark, verdict
 
 # The first of each series is the usual size.
 SERIES = {

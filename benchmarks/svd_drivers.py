@@ -12,11 +12,11 @@ import torch_sgemm
 from torch_sgemm._tools.bench.display import Table
 from torch_sgemm._tools.bench.gpu import Gpu
 from torch_sgemm._tools.linalg.residuals import of_singular_values, of_singular_vectors
-from torch_sgemm._tools.observe.compare import timed
 from torch_sgemm._tools.ops import OPS
 from torch_sgemm._tools.products.accuracy import UNIT_ROUNDOFF
+from torch_sgemm._tools.timing import timed
 
-from .timing import run_benchmark
+from .harness import run_benchmark
 
 MATRICES = [
     *((f"svd:{order}", "normal") for order in (1024, 2048, 4096)),

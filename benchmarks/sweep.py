@@ -29,7 +29,7 @@ from torch_sgemm._tools.protocol import Op, OpShape
 from torch_sgemm._tools.sizes import parse_size
 from torch_sgemm._tools.timing import loop_seconds
 
-from .timing import LEAST_SPEEDUP, SECONDS, Judge, agree, run_benchmark, verdict
+from .harness import LEAST_SPEEDUP, SECONDS, Judge, agree, run_benchmark, verdict
 
 CALLS_IN_A_ROW = 8
 ROWS_SHOWN = 12

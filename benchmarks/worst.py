@@ -16,7 +16,7 @@ from torch_sgemm._tools.bench.gpu import Gpu
 from torch_sgemm._tools.ops import OPS
 from torch_sgemm._tools.protocol import Op, OpShape
 
-from .timing import SECONDS, Judge, run_benchmark, verdict
+from .harness import SECONDS, Judge, run_benchmark, verdict
 
 MOST_OF_TORCHS_TIME = 2.5
 # Of a random shape, in torch. Under this, a repair's latency is most of our time.

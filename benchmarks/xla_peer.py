@@ -26,7 +26,7 @@ from torch_sgemm._tools.products.accuracy import normwise_error, torch_precision
 from torch_sgemm._tools.products.shapes import parse_shape
 from torch_sgemm._tools.timing import loop_seconds
 
-from .timing import run_benchmark
+from .harness import run_benchmark
 
 ALGORITHMS = ("TF32_TF32_F32_X3", "BF16_BF16_F32_X6")
 ROUNDS, CALLS_IN_A_ROW = 7, 50

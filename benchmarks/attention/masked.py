@@ -15,7 +15,7 @@ from torch_sgemm._tools.bench.display import Table
 from torch_sgemm._tools.bench.gpu import Gpu
 from torch_sgemm._tools.ops import OPS
 
-from ..timing import SECONDS, agree, run_benchmark, verdict
+from ..harness import SECONDS, agree, run_benchmark, verdict
 
 SHAPE = AttentionShape(1, 16, 16, 4096, 4096, 64, backward=True)
 TILE = 64

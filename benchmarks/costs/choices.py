@@ -22,7 +22,7 @@ from torch_sgemm._tools.plans import Device, forced
 from torch_sgemm._tools.protocol import Op, Part
 from torch_sgemm._tools.sizes import log_uniform
 
-from ..timing import LEAST_SPEEDUP
+from ..harness import LEAST_SPEEDUP
 from .cases import Case, Model, Row, Subject, Weights
 
 Contest = Any  # see csrc/plan/costs/choices.h

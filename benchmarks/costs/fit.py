@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from torch_sgemm._tools.plans import Device
 
-from ..timing import LEAST_SPEEDUP
+from ..harness import LEAST_SPEEDUP
 from .cases import Case, Model, Result, Subject, Weights, results_of
 from .sweeps import Sweep
 

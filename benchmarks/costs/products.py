@@ -17,7 +17,7 @@ from torch_sgemm._tools.bench.gpu import Gpu
 from torch_sgemm._tools.products.shapes import LAYOUTS, Shape
 from torch_sgemm._tools.timing import _Stopwatch
 
-from ..timing import LEAST_SPEEDUP
+from ..harness import LEAST_SPEEDUP
 from .cases import Case, Row, Subject, Weights, results_of
 
 POLICIES = ("auto", "ieee")
@@ -123,15 +123,9 @@ def measure(shape: Shape) -> tuple[dict[str, float], dict[str, float]]:
 
 
 def problem_of(shape: Shape) -> _plans.Problem:
-    """With the strides of Shape.operands(), and no memory."""
-
-    def empty(rows: int, cols: int, letter: str) -> torch.Tensor:
-        if letter == "T":
-            return empty(cols, rows, "N").mT
-        return torch.empty(shape.batch, rows, cols, device="meta")
-
-    a, b = empty(shape.m, shape.k, shape.layout[0]), empty(shape.k, shape.n, shape.layout[1])
-    return _plans.problem(a, b, empty(shape.m, shape.n, "N"))
+    """With no memory."""
+    a, b = shape.operands("meta")
+    return _plans.problem(a, b, a.new_empty(*a.shape[:-1], shape.n))
 
 
 class Products(Subject):

@@ -4,7 +4,7 @@ import statistics
 
 from torch_sgemm._tools.bench.display import Table
 
-from ..timing import LEAST_SPEEDUP
+from ..harness import LEAST_SPEEDUP
 from .cases import Result
 
 ROWS_SHOWN = 8

@@ -2,15 +2,16 @@
 
 import contextlib
 import gc
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
 
 import torch_sgemm
-from torch_sgemm._tools.observe import kernel_classes
-from torch_sgemm._tools.observe.compare import timed
+from torch_sgemm._tools.observe.kernel_classes import class_of
 from torch_sgemm._tools.observe.profiler import profile_of
+from torch_sgemm._tools.timing import timed
 
 from . import PROGRAMS, reference
 from .program import seeded
@@ -49,6 +50,15 @@ def errors(row: Row, settings: Settings) -> None:
     row.errors = {way: reference.errors(found, exact) for way, found in outputs.items()}
 
 
+def shares(by_kernel: Mapping[str, float], wall_seconds: float) -> dict[str, float]:
+    """Of a step's time, largest first. While no kernel runs, the GPU waits for the host."""
+    seconds = defaultdict(float, {"host": max(wall_seconds - sum(by_kernel.values()), 0)})
+    for kernel, busy in by_kernel.items():
+        seconds[class_of(kernel)] += busy
+    total = sum(seconds.values())
+    return {name: x / total for name, x in sorted(seconds.items(), key=lambda x: -x[1]) if x}
+
+
 def kernels(row: Row, settings: Settings) -> None:
     step = seeded(PROGRAMS[row.name].build, row.sizes, settings.device)
     with torch_sgemm.enable():
@@ -59,7 +69,7 @@ def kernels(row: Row, settings: Settings) -> None:
     if not profile.kernels:
         raise RuntimeError(str(profile))
     profile.set_total(row.seconds(ENABLED))
-    row.shares = kernel_classes.shares(profile.kernels, row.seconds(ENABLED))
+    row.shares = shares(profile.kernels, row.seconds(ENABLED))
     row.longest_kernels = dict(
         sorted(profile.kernels.items(), key=lambda x: -x[1])[:_LONGEST_KERNELS]
     )

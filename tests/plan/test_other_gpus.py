@@ -10,7 +10,7 @@ import torch_sgemm
 from benchmarks.costs import sweeps
 from benchmarks.costs.__main__ import SUBJECTS
 from benchmarks.costs.products import problem_of
-from benchmarks.timing import LEAST_SPEEDUP
+from benchmarks.harness import LEAST_SPEEDUP
 from tests.kernels.machines import with_fewer_sms
 from tests.support.backend import StandIn, invented_hopper, skip
 from torch_sgemm._extension import _C

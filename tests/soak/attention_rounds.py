@@ -6,13 +6,10 @@ import random
 import torch
 
 from tests.attention.test_random_calls import random_case
-from tests.soak.rounds import Round, inputs_of_call, stacked_inputs
+from tests.soak.rounds import FRESH_DRAWS, SMALL_MISS, Round, inputs_of_call, stacked_inputs
 from torch_sgemm._tools.attention import FAMILIES, contract, references
 from torch_sgemm._tools.attention.inputs import with_four_dimensions
 from torch_sgemm._tools.ops import OPS
-
-FRESH_DRAWS = 20
-SMALL_MISS = 4  # times the limit
 
 
 def _our_error_and_torchs(exact, output, torchs, _):

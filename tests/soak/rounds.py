@@ -11,6 +11,9 @@ import torch
 from torch_sgemm._extension import _C
 from torch_sgemm._tools.draw import Draw
 
+FRESH_DRAWS = 20  # that tell a fault from a miss by chance
+SMALL_MISS = 4  # times the limit
+
 
 def launched_by(work):
     """The GPU functions of ours that `work` launches."""
@@ -99,14 +102,15 @@ def plain_round(op):
             return op.by_name(self.inputs[index])
 
         def shares(self, outputs):
-            shares = [
-                op.contract(inputs).shares({name: x[index] for name, x in outputs.items()})
-                for index, inputs in enumerate(self.inputs)
-            ]
-            device = outputs["result"].device
-            return {x: torch.tensor([row[x] for row in shares], device=device) for x in shares[0]}
+            return shares_one_by_one(op.contract, self.inputs, outputs)
 
     return Plain
+
+
+def shares_one_by_one(contract, inputs, outputs):
+    rows = [contract(x).shares({k: y[i] for k, y in outputs.items()}) for i, x in enumerate(inputs)]
+    device = next(iter(outputs.values())).device
+    return {name: torch.tensor([row[name] for row in rows], device=device) for name in rows[0]}
 
 
 def worst_of_each(errors):

@@ -7,8 +7,7 @@ import random
 import torch
 
 import torch_sgemm
-from tests.soak.attention_rounds import SMALL_MISS
-from tests.soak.rounds import Round, inputs_of_call
+from tests.soak.rounds import FRESH_DRAWS, SMALL_MISS, Round, inputs_of_call, shares_one_by_one
 from tests.support.backend import adjusted
 from torch_sgemm._extension import _C
 from torch_sgemm._tools.draw import Draw
@@ -19,7 +18,6 @@ from torch_sgemm._tools.linalg.contract import FAMILIES, positive_definite, shar
 from torch_sgemm._tools.linalg.solvers import SOLVERS
 
 _POOL_ORDER = 2048
-_FRESH_DRAWS = 20
 _LAYOUTS = ["row_major", "column_major", *OF_MATRICES]
 _FLAG_CHANCES = {"left": 0.6, "unitriangular": 0.25}
 
@@ -103,7 +101,7 @@ def decomposition_round(solver):
             least = 1 << 16 if solver == "complex_svd" else 0
             caps = [*[_C.WORKSPACE_CAP] * 6, 1 << 20, least]
             self.scratch_cap = random.Random(-seed).choice(caps)
-            self._draw(seed * _FRESH_DRAWS, self.most_calls)
+            self._draw(seed * FRESH_DRAWS, self.most_calls)
 
         def _draw(self, seed, calls):
             self.calls = calls
@@ -118,15 +116,11 @@ def decomposition_round(solver):
             return self.inputs[index].run()
 
         def shares(self, outputs):
-            shares = [
-                decompositions.Contract(inputs).shares({name: x[i] for name, x in outputs.items()})
-                for i, inputs in enumerate(self.inputs)
-            ]
-            return {x: torch.tensor([y[x] for y in shares], device=self.device) for x in shares[0]}
+            return shares_one_by_one(decompositions.Contract, self.inputs, outputs)
 
         def missed_by_chance(self, figures, share):
             """It is small, and on fresh draws our median error is well within the limit."""
-            self._draw(self.case.seed * _FRESH_DRAWS + self.calls, _FRESH_DRAWS - self.calls)
+            self._draw(self.case.seed * FRESH_DRAWS + self.calls, FRESH_DRAWS - self.calls)
             fresh = self.shares(self.run(launched_by=lambda work: work())[0])
             return share <= SMALL_MISS and all(fresh[x].median() <= 0.7 for x in figures)
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests.soak import solver_rounds
-from tests.soak.attention_rounds import SMALL_MISS, Attention
-from tests.soak.rounds import inputs_of_call, launched_by, plain_round
+from tests.soak.attention_rounds import Attention
+from tests.soak.rounds import SMALL_MISS, inputs_of_call, launched_by, plain_round
 from tests.soak.tally import ROUNDS, shares_of, soak
 from tests.support.gpu_room import skip_unless_it_runs
 from torch_sgemm._tools.attention import Contract

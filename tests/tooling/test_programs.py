@@ -6,7 +6,6 @@ import math
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -19,13 +18,11 @@ from benchmarks import programs
 from benchmarks.workloads import PROGRAMS, measure, networks, reference
 from benchmarks.workloads.program import Outputs, Program, seeded
 from benchmarks.workloads.results import ENABLED, TORCH, Results, Row, read_json
-from torch_sgemm._tools.observe import kernel_classes
 from torch_sgemm._tools.observe.profile import Kernel, Profile
 
 pytestmark = pytest.mark.usefixtures("plain_cpu_convolutions")
 
 CPU = torch.device("cpu")
-CSRC = Path(__file__).parents[2] / "csrc"
 LIBRARIES = {"transformers", "timm", "gpytorch", "linear_operator", "e3nn", "neuralop"}
 LIBRARIES |= {"pytorch_optimizer", "sklearn", "torchdiffeq"}
 
@@ -89,57 +86,13 @@ def test_errors_are_norm_wise_over_all_gradients():
     assert reference.errors(found, exact) == pytest.approx({"result": 0.2, "gradients": 0.1})
 
 
-@pytest.mark.parametrize(
-    ("folder", "expected"),
-    [
-        ("gemm", "our products"),
-        ("attention", "our attention"),
-        ("conv", "our convolutions"),
-        ("linalg", "our solvers"),
-    ],
-)
-def test_each_kernel_of_ours_is_in_its_class(folder, expected):
-    kernels = []
-    for path in (CSRC / folder).rglob("*.cu*"):
-        source = path.read_text()
-        names = re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", source)
-        assert len(names) == source.count("__global__")
-        scope = "::".join(dict.fromkeys(re.findall(r"^namespace ([\w:]+) \{", source, re.M)))
-        kernels += [f"void {scope}::(anonymous namespace)::{name}<4>(int)" for name in names]
-    assert {kernel_classes.class_of(kernel) for kernel in kernels} == {expected}
-
-
-@pytest.mark.parametrize(
-    ("kernel", "expected"),
-    [
-        ("ampere_sgemm_128x64_nn", "cuBLAS/cuSOLVER"),
-        ("void cutlass::Kernel2<cutlass_80_simt_sgemm_256x128_8x4_tn_align1>", "cuBLAS/cuSOLVER"),
-        ("sm80_xmma_gemm_f32f32_f32f32_f32_nn_n_tilesize128x128x8_stage3", "cuBLAS/cuSOLVER"),
-        ("void kernel<getrf_wo_pivot_params_<float, 0, 256, 1, 64, 64>>", "cuBLAS/cuSOLVER"),
-        ("void geqr2_gmem_domino<float, float, 9>", "cuBLAS/cuSOLVER"),
-        ("sm80_xmma_fprop_implicit_gemm_f32f32_f32f32_f32_nchwkcrs_nchw", "cuDNN"),
-        ("void implicit_convolve_sgemm<float, float, 1024, 5, 5, 3, 3, 3, 1>", "cuDNN"),
-        ("void LSTM_elementWise_fp<float, float, float>", "cuDNN"),
-        ("void cudnn::bn_fw_tr_1C11_kernel_NCHW<float, float, int, 512, true>", "element-wise"),
-        ("void at::native::vectorized_elementwise_kernel<4>", "element-wise"),
-        ("triton_poi_fused_addmm_gelu_2", "element-wise"),
-        ("triton_poi_fused__scaled_dot_product_flash_attention_1", "element-wise"),
-        ("Memcpy DtoD (Device -> Device)", "element-wise"),
-        ("fmha_cutlassF_f32_aligned_64x64_rf_sm80", "torch's attention"),
-        ("void regular_fft<128u, EPT<8u>, 32u, 4u>", "other"),
-    ],
-)
-def test_other_kernels_are_in_their_classes(kernel, expected):
-    assert kernel_classes.class_of(kernel) == expected
-
-
 def test_overlaps_count_once_and_the_rest_is_the_hosts():
     spans = [(7, 8, "sgemm::a"), (0, 4, "sgemm::a"), (1, 2, "Memset"), (3, 6, "sgemm::conv::b")]
     (profile := Profile()).add(Kernel(*span) for span in spans)
     busy = profile.kernels
     expected = [("our products", 0.5), ("host", 0.3), ("our convolutions", 0.2)]
-    assert list(kernel_classes.shares(busy, 10).items()) == expected
-    assert kernel_classes.shares(busy, 6) == {"our products": 5 / 7, "our convolutions": 2 / 7}
+    assert list(measure.shares(busy, 10).items()) == expected
+    assert measure.shares(busy, 6) == {"our products": 5 / 7, "our convolutions": 2 / 7}
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -86,6 +86,17 @@ def wait_for_gpus() -> None:
     for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
         if torch.cuda.memory_reserved(index):
             torch.cuda.synchronize(index)
+
+
+def timed(step: Callable[[], Any]) -> tuple[float, Any]:
+    """By the clock, since a program's time includes the host's; and the result."""
+    wait_for_gpus()
+    start = time.perf_counter()
+    result = step()
+    if isinstance(result, Iterator):  # whose work is still to come
+        result = list(result)
+    wait_for_gpus()
+    return time.perf_counter() - start, result
 
 
 def loop_seconds(call: Callable[[], Any], calls: int) -> float:

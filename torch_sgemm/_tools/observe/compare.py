@@ -6,7 +6,6 @@ import numbers
 import random
 import statistics
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,7 @@ from torch import Tensor
 from torch_sgemm import _switch
 from torch_sgemm._enable import enable
 
-from ..timing import UNSTEADY, spread_of, wait_for_gpus
+from ..timing import UNSTEADY, spread_of, timed
 from .profiler import profile_of
 
 _SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2.0, 4, 100
@@ -58,10 +57,8 @@ def compare(step: Callable[[], Any]) -> Comparison:
 
     try:
         torchs, ours, again = (call(is_on, _copies)[1] for is_on in (False, True, False))
-        (difference, place), noise = (
-            _largest_difference(ours, torchs),
-            _largest_difference(again, torchs)[0],
-        )
+        difference, place = _largest_difference(ours, torchs)
+        noise, _ = _largest_difference(again, torchs)
         del torchs, ours, again
         pair = [call(True)[0] + call(False)[0] for _ in range(_WARM_UPS)][-1]
         samples: dict[bool, list[float]] = {False: [], True: []}
@@ -95,17 +92,6 @@ def compare(step: Callable[[], Any]) -> Comparison:
     if (spread := max(map(spread_of, samples.values()))) > UNSTEADY:
         lines.append(f"The times are unsteady: they spread by {spread:.0%}.")
     return Comparison(without / within, difference, "\n".join([*lines, "", str(profile)]))
-
-
-def timed(step: Callable[[], Any]) -> tuple[float, Any]:
-    """By the clock, since a program's time includes the host's; and the result."""
-    wait_for_gpus()
-    start = time.perf_counter()
-    result = step()
-    if isinstance(result, Iterator):  # whose work is still to come
-        result = list(result)
-    wait_for_gpus()
-    return time.perf_counter() - start, result
 
 
 def _saved_random_state() -> Callable[[], None]:

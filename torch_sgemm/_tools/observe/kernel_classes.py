@@ -2,10 +2,7 @@
 
 import functools
 import re
-from collections import defaultdict
-from collections.abc import Mapping
 
-HOST, OTHER = "host", "other"
 # The first match decides. cuDNN comes before cuBLAS, since its kernels' names have "gemm" too.
 _PATTERNS = {
     "our attention": r"\bsgemm::attention::",
@@ -26,13 +23,4 @@ _PATTERNS = {
 @functools.lru_cache(4096)
 def class_of(kernel: str) -> str:
     matches = (name for name, pattern in _PATTERNS.items() if re.search(pattern, kernel, re.I))
-    return next(matches, OTHER)
-
-
-def shares(by_kernel: Mapping[str, float], wall_seconds: float) -> dict[str, float]:
-    """Of a step's time, largest first. While no kernel runs, the GPU waits for the host."""
-    seconds = defaultdict(float, {HOST: max(wall_seconds - sum(by_kernel.values()), 0)})
-    for kernel, busy in by_kernel.items():
-        seconds[class_of(kernel)] += busy
-    total = sum(seconds.values())
-    return {name: x / total for name, x in sorted(seconds.items(), key=lambda x: -x[1]) if x}
+    return next(matches, "other")

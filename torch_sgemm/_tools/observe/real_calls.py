@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from torch_sgemm._enable import _PRODUCTS
 from torch_sgemm._torch_private import fill_as_attentions_dropout
 
 from .. import attention, convolution
@@ -396,9 +397,7 @@ def _decomposition(call: RealCall) -> Iterator[Figures]:
 
 # By the op's name in report().
 CHECKS: dict[str, Callable[[RealCall], Iterator[Figures]]] = {
-    **dict.fromkeys(
-        ["mm", "bmm", "mv", "addmm", "baddbmm", "addmv", "_addmm_activation"], _product
-    ),
+    **dict.fromkeys(_PRODUCTS, _product),
     "cdist": _distances,
     "grouped_mm": _grouped,
     "scaled_dot_product_attention": _attention,

@@ -1,4 +1,4 @@
-"""What benchmarks with a limit share: their command line, and how they tell a wrong result."""
+"""What the benchmarks share: how they start and end, and how they tell a wrong result."""
 
 import argparse
 import functools
@@ -6,14 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torch_sgemm._tools.bench import gpu
 from torch_sgemm._tools.program import run_program
-from torch_sgemm._tools.protocol import Op, Outputs
+from torch_sgemm._tools.protocol import Op, Outputs, with_gradients
 
 SECONDS = 0.005
 LEAST_SPEEDUP = 0.95  # under enable(): the sweep holds us to it, and the fit sets margins for it
 MOST_DIFFERENCE = 1e-3  # it catches a gross fault; the tests hold the contract
+
+Step = Callable[[], Outputs]
 
 
 def run_benchmark(
@@ -30,6 +33,11 @@ def run_benchmark(
         return int(not run(card, options))
 
     return run_program(on_the_gpu)
+
+
+def step_of(function: Callable[..., Any], *inputs: Tensor, gradient: Tensor | None = None) -> Step:
+    arguments = {str(i): x for i, x in enumerate(inputs)}
+    return functools.partial(with_gradients, function, arguments, gradient)
 
 
 def agree(outputs: Outputs, expected: Outputs, least: float = 1) -> bool:
