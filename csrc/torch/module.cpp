@@ -1,6 +1,7 @@
 // torch_sgemm._C, which is private. Tensors never pass through here, but through torch.ops.sgemm.
+#include "torch/module.h"
+
 #include <pybind11/functional.h>
-#include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <cstdio>
@@ -12,11 +13,8 @@
 #include "torch/common/sample.h"
 #include "torch/common/timeline.h"
 #include "torch/common/torch_private.h"
-#include "torch/pause.h"
-#include "torch/plan/module.h"
 #include "torch/products/frozen.h"
 #include "torch/products/launch.h"
-#include "torch/testing/module.h"
 
 namespace sgemm {
 

@@ -1,9 +1,9 @@
-#include "torch/pause.h"
-
+// Lets a profile hold the main thread still.
 #include <atomic>
 #include <thread>
 
 #include "torch/common/backend.h"
+#include "torch/module.h"
 
 namespace sgemm {
 

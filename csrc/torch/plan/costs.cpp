@@ -2,7 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "plan/costs/choices.h"
-#include "torch/plan/module.h"
+#include "torch/module.h"
 
 namespace sgemm {
 namespace {

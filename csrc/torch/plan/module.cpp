@@ -1,7 +1,5 @@
 // The kernel table, the planner and device facts, for Python.
 // Tensors never pass through here, so it needs no torch header.
-#include "torch/plan/module.h"
-
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
@@ -11,6 +9,7 @@
 #include "plan/grouped.h"
 #include "runtime/probe.h"
 #include "runtime/runtime.h"
+#include "torch/module.h"
 
 namespace sgemm {
 namespace {

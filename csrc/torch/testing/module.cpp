@@ -1,10 +1,10 @@
-#include "torch/testing/module.h"
-
+// The part of torch_sgemm._C that replaces the back end, for tests and tools.
 #include <pybind11/functional.h>
 
 #include <mutex>
 
 #include "torch/common/route.h"
+#include "torch/module.h"
 #include "torch/testing/launch_records.h"
 
 namespace sgemm {
