@@ -66,12 +66,13 @@ struct Lengths {
 // What both directions have.
 struct FusedCall {
   const Tensor &query, &key, &value;
-  Tensor bias;
+  const OptionalTensor& given_bias;
   double dropout_p;
   int64_t mask_type;
   std::optional<double> scale;
-  Lengths lengths;
+  const Lengths& lengths;
   bool has_gaps_or_window;
+  Tensor bias = or_undefined(given_bias);
   AttentionInputs inputs = {};  // which judge() sets
 
   AttentionOptions options() const {
@@ -143,15 +144,9 @@ ForwardResults fused_forward(const Route<ForwardResults>& route, const Tensor& q
                              double dropout_p, int64_t mask_type, bool keeps_log_sums,
                              std::optional<double> scale, const OptionalTensor& seqlen_k,
                              std::optional<int64_t> window_size) {
-  FusedCall call{query,
-                 key,
-                 value,
-                 or_undefined(bias),
-                 dropout_p,
-                 mask_type,
-                 scale,
-                 {cu_seqlens_q, cu_seqlens_k, max_seqlen_q.value_or(0)},
-                 or_undefined(seqlen_k).defined() || window_size.value_or(0)};
+  const Lengths lengths(cu_seqlens_q, cu_seqlens_k, max_seqlen_q.value_or(0));
+  const bool has_gaps = or_undefined(seqlen_k).defined(), slides = window_size.value_or(0);
+  FusedCall call{query, key, value, bias, dropout_p, mask_type, scale, lengths, has_gaps || slides};
   const auto judge = [&] { return call.judge(keeps_log_sums); };
   return route(judge, [&]() -> ForwardResults {
     const Tensor out = at::empty(call.result_sizes(), query.options());
@@ -170,7 +165,7 @@ ForwardResults fused_forward(const Route<ForwardResults>& route, const Tensor& q
             inputs.seed,
             inputs.offset,
             call.most_queries(),
-            max_seqlen_k.value_or(call.lengths.are_given() ? 0 : key.size(1))};
+            max_seqlen_k.value_or(lengths.are_given() ? 0 : key.size(1))};
   });
 }
 
@@ -184,15 +179,9 @@ BackwardResults fused_backward(const Route<BackwardResults>& route, const Tensor
                                bool bias_requires_grad, std::optional<double> scale,
                                std::optional<int64_t> num_splits_key,
                                std::optional<int64_t> window_size, bool shares_storage) {
-  FusedCall call{query,
-                 key,
-                 value,
-                 or_undefined(bias),
-                 dropout_p,
-                 mask_type,
-                 scale,
-                 {cu_seqlens_q, cu_seqlens_k, max_seqlen_q},
-                 window_size.value_or(0) != 0};
+  const Lengths lengths(cu_seqlens_q, cu_seqlens_k, max_seqlen_q);
+  const bool slides = window_size.value_or(0);
+  FusedCall call{query, key, value, bias, dropout_p, mask_type, scale, lengths, slides};
   const auto judge = [&] {
     const auto has = [&](const Tensor& x, at::IntArrayRef sizes) {
       return x.defined() && x.sizes() == sizes && x.scalar_type() == at::kFloat &&
@@ -204,7 +193,7 @@ BackwardResults fused_backward(const Route<BackwardResults>& route, const Tensor
     };
     if (const Reason reason = call.judge(/*has_backward=*/true)) return reason;
     const bool bounds_fit =
-        !call.lengths.are_given() ||
+        !lengths.are_given() ||
         (max_seqlen_q <= query.size(1) && max_seqlen_k > 0 && max_seqlen_k <= key.size(1));
     const bool is_usual = bounds_fit && has(grad, call.result_sizes()) &&
                           has(out, call.result_sizes()) &&
