@@ -184,6 +184,15 @@ def test_what_enable_leaves_to_torch(change, reason, products_taken):
     assert not gpu.of_kind("groups")
 
 
+@pytest.mark.filterwarnings("ignore:torch_sgemm.enable")
+def test_two_batches_are_torchs_too_on_a_gpu_without_code():
+    a, b, _ = inputs("batch", "cpu")
+    with StandIn(invented_hopper(code_capability=0)), torch_sgemm.enable() as counts:
+        result = torchs(a, b, None)
+    assert "grouped_mm: 0 taken, 1 left to torch\n  1 because this build has no" in counts.report()
+    assert_near(result, precise(a) @ precise(b))
+
+
 @on_our_routes
 @launches_nothing
 def test_under_enable_bad_input_gets_torchs_error(device):

@@ -62,6 +62,7 @@ Reason why_lost(Op op, const Device& facts, Reason reason) {
 }
 
 Reason judge_product(const Device& facts, c10::function_ref<bool()> is_clear_win) {
+  if (const Reason reason = judge_gpu(facts)) return reason;  // or no estimate has a plan
   if (takes_every_product(facts) || backend().decide(Decision::kTakeProduct, is_clear_win())) {
     return kTaken;
   }
