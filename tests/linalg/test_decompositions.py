@@ -144,6 +144,15 @@ def test_outputs_that_are_empty_or_operands(device):
                     assert_fills(outs, function, copies, expected)
 
 
+@with_tiny_leaves
+def test_an_output_that_is_a_lazy_clone_leaves_its_source_alone(device):
+    a = LAYOUTS["by_columns"](matrices(device, 5, 5))
+    before, expected = a.clone(), linalg.lu_factor_ex(a)
+    outs = [a._lazy_clone(), *map(torch.empty_like, expected[1:])]
+    assert_fills(outs, linalg.lu_factor_ex, [a], expected)
+    assert torch.equal(a, before)
+
+
 COMPOSED = {
     "lu": lambda a: torch.add(*linalg.lu(a)[1:]),
     "solve": lambda a: linalg.solve(a, a[..., 0].cos()),

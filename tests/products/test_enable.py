@@ -304,8 +304,26 @@ def test_disable_gives_torchs_bits_back(device):
 def test_bad_input_gets_torchs_own_error(device):
     x = torch.ones(2, 3, device=device)
     assert_torchs_own_errors(
-        lambda: x @ x, lambda: x @ x.T.double(), lambda: x[0, :2].addmm_(x + 1, x.T + 1)
+        lambda: x @ x,
+        lambda: x @ x.T.double(),
+        lambda: x[0, :2].addmm_(x + 1, x.T + 1),
+        lambda: torch.addmm(x[:, :2], x, x.T, out=x.new_empty(2).expand(2, 2)),
     )
+
+
+@on_our_routes
+@launches_nothing
+def test_an_output_of_another_shape_gets_torchs_own_warning(device):
+    x = torch.ones(2, 2, device=device)
+    with enable(), pytest.warns(UserWarning, match="resized since it had shape"):
+        assert torch.mm(x, x, out=x.new_empty(3)).eq(2).all()
+
+
+@on_our_routes
+def test_an_output_may_be_a_lazy_clone_of_a_factor(device):
+    x = torch.ones(2, 2, device=device)
+    with enable():
+        assert x._lazy_clone().addmm_(x, x).eq(3).all() and x.eq(1).all()
 
 
 @pytest.mark.skipif(not hasattr(torch.Tensor, "refine_names"), reason="it has no named tensors")

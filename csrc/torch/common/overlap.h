@@ -34,6 +34,9 @@ inline bool can_cover(int64_t distance, c10::ArrayRef<Stride> strides, int64_t s
 
 }  // namespace overlap_search
 
+// A lazy clone has its source's addresses until it is written to, so an output gets its own first.
+inline void stop_sharing(const at::Tensor& out) { out.mutable_data_ptr(); }
+
 // Walking forward from x's first byte and backward from y's last, the two meet if steps along their
 // dimensions add up to the distance between those bytes.
 inline bool overlap(const at::Tensor& x, const at::Tensor& y) {

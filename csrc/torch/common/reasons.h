@@ -20,6 +20,7 @@ constexpr Reason kTf32 = "TF32 is allowed";
 constexpr Reason kNoCode = "this build has no code for the GPU";
 constexpr Reason kNeedsAuto = "only kernel='auto' takes this op";
 constexpr Reason kNotFloat32 = "the dtype is not float32";
+constexpr Reason kOtherDtype = "the dtype is not float32 or complex64";
 constexpr Reason kOtherGpu = "the kernels need a newer GPU, or a build for one";
 constexpr Reason kSlowTensorCores = "the GPU has no tensor cores that beat float32 FMA";
 constexpr Reason kEmptyOrHuge = "a size is 0, or 2^31 or more";

@@ -124,6 +124,8 @@ void override_aten(std::optional<Choice> choice) {
     override_attention();
     override_convolutions();
     override_solvers_once();
+    override_lu();
+    override_qr();
     override_svd();
   });
   const auto kernel = choice->kernel ? choice->kernel - kernel_table().data() : 0;

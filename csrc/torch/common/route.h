@@ -31,6 +31,8 @@ void override_grouped();
 void override_attention();
 void override_convolutions();
 void override_solvers();
+void override_lu();
+void override_qr();
 void override_svd();
 
 // A call that reaches our overrides while they are on.

@@ -1,21 +1,22 @@
 #include "torch/linalg/calls.h"
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty.h>
 
 #include "torch/common/enable.h"
+#include "torch/common/overlap.h"
 
 namespace sgemm {
 namespace {
 
+constexpr Reason kTooTall = "a panel has more rows than the GPU's registers hold";
+
 // The fewest matrices that for_each_run() may visit at once. `sizes` are the result's.
 int64_t shortest_run(const SolverCall& call, at::IntArrayRef sizes) {
   const at::IntArrayRef batch_sizes = sizes.slice(0, sizes.size() - 2);
-  for (const Tensor* x : {&call.a, &call.b, &call.out}) {
-    if (x->defined() && x->numel() > 0 && !batch_stride_of(*x, sizes)) {
-      return *std::max_element(batch_sizes.begin(), batch_sizes.end());
-    }
-  }
-  return c10::multiply_integers(batch_sizes);
+  const bool is_one_run = batch_stride_of(call.a, sizes) && batch_stride_of(call.b, sizes);
+  return is_one_run ? c10::multiply_integers(batch_sizes)
+                    : *std::max_element(batch_sizes.begin(), batch_sizes.end());
 }
 
 // With more right-hand sides, cuBLAS's batched solver overflows a grid, and is silently wrong.
@@ -27,6 +28,11 @@ Reason judge_without_contest(std::initializer_list<int64_t> sizes, const Device&
   if (const Reason reason = judge_gpu(facts, linalg::kNeeds)) return reason;
   if (const Reason reason = is_by_name ? kTaken : judge_tf32()) return reason;
   return std::min(sizes) == 0 || std::max(sizes) > INT32_MAX ? kEmptyOrHuge : kTaken;
+}
+
+c10::DimVector swapped_if(bool condition, c10::DimVector sizes) {
+  if (condition) std::swap(sizes.end()[-1], sizes.end()[-2]);
+  return sizes;
 }
 
 }  // namespace
@@ -49,13 +55,8 @@ Reason judge(const SolverCall& call, const Attempt& attempt) {
   if (a.scalar_type() != at::kFloat || call.b.scalar_type() != at::kFloat) return kNotFloat32;
   const c10::DimVector sizes = result_sizes(call);
   if (sizes.empty() || call.b.device() != a.device()) return kUnusual;
-  const c10::DimVector batch_sizes(sizes.begin(), sizes.end() - 2);
-  if (!ResultShape{sizes}.suits(call.out, a.device()) ||
-      !ResultShape{batch_sizes, at::kInt}.suits(call.info, a.device())) {
-    return kUnusual;
-  }
   const Device& facts = backend().facts(a.device());
-  const int64_t batch = c10::multiply_integers(batch_sizes), order = a.size(-1);
+  const int64_t batch = c10::multiply_integers(sizes.begin(), sizes.end() - 2), order = a.size(-1);
   const int64_t columns = call.b.size(call.left ? -1 : -2);
   const Reason reason = judge_without_contest({batch, order, columns}, facts, attempt.is_by_name);
   if (reason) return reason;
@@ -103,18 +104,27 @@ bool ResultShape::suits(const Tensor& out, c10::Device device) const {
 }
 
 Tensor ResultShape::allocate(const Tensor& like) const {
-  return is_by_columns ? linalg::empty_by_columns(sizes, like)
-                       : at::empty(sizes, like.options().dtype(dtype));
+  const Tensor x = at::empty(swapped_if(is_by_columns, sizes), like.options().dtype(dtype));
+  if (is_by_columns) x.transpose_(-2, -1);
+  return x;
 }
 
 Tensor ResultShape::place_for(const Tensor& out, at::TensorList inputs) const {
   if (!out.defined()) return allocate(inputs[0]);
   if (out.numel() == 0) {
-    is_by_columns ? linalg::empty_by_columns(sizes, out, out) : out.resize_(sizes);
+    out.resize_(swapped_if(is_by_columns, sizes));
+    if (is_by_columns) out.transpose_(-2, -1);
   }
-  const bool is_dense =
-      out.sizes() == sizes && linalg::transposed_if(is_by_columns, out).is_contiguous();
-  return is_dense && linalg::may_work_in(out, inputs) ? out : allocate(out);
+  if (!out.sizes().equals(sizes)) return allocate(out);  // it was given for another result too
+  stop_sharing(out);
+  const auto is_safe = [&](const Tensor& input) {
+    return (&input == inputs.begin() && is_same_view(input, out)) || !overlap(out, input);
+  };
+  const bool fits = takes_any_strides ? batch_stride_of(out, sizes).has_value()
+                                      : linalg::transposed_if(is_by_columns, out).is_contiguous();
+  return fits && !out.is_neg() && std::all_of(inputs.begin(), inputs.end(), is_safe)
+             ? out
+             : allocate(out);
 }
 
 bool is_any_alias(at::TensorList outs, at::TensorList inputs) {

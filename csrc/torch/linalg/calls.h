@@ -8,15 +8,9 @@
 
 namespace sgemm {
 
-void override_lu();
-void override_qr();
-
-constexpr Reason kTooTall = "a panel has more rows than the GPU's registers hold";
-
 // A call of any of the solvers. One that has no right-hand sides has `a` for `b`.
 struct SolverCall {
   const Tensor &a, &b;
-  Tensor out = {}, info = {};
   bool left = true;
 };
 
@@ -36,6 +30,7 @@ struct ResultShape {
   c10::DimVector sizes;
   at::ScalarType dtype = at::kFloat;
   bool is_by_columns = false;
+  bool takes_any_strides = false;  // the kernels do, if one steps through the batch
 
   // With the batch sizes of `a`, and then these.
   static ResultShape like(const Tensor& a, at::IntArrayRef last, at::ScalarType dtype = at::kFloat);
@@ -46,7 +41,8 @@ struct ResultShape {
 
   Tensor allocate(const Tensor& like) const;
 
-  // `out` if the kernels can work in it, and otherwise a new tensor.
+  // `out` if the kernels can work in it, and otherwise a new tensor. The first input must be read
+  // before anything is written, since it may be the very same view.
   Tensor place_for(const Tensor& out, at::TensorList inputs) const;
 };
 

@@ -1,11 +1,6 @@
-// Runs the solvers on tensors, which are valid, float32 and not empty. Each works in its result,
-// so it needs no memory but its products' workspace.
+// Runs the solvers' steps on tensors, which are valid, float32 and not empty.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
-
-#include "torch/common/overlap.h"
 #include "torch/common/tensors.h"
 #include "torch/common/workspace.h"
 #include "torch/products/launch.h"
@@ -74,78 +69,13 @@ inline void copy_part(const Tensor& from, const Tensor& to, Part part) {
 
 inline Tensor transposed_if(bool condition, const Tensor& x) { return condition ? x.mT() : x; }
 
-// As torch's solvers give their matrices. `out` is undefined, or has no entries yet.
-inline Tensor empty_by_columns(at::IntArrayRef sizes, const Tensor& like, const Tensor& out = {}) {
-  c10::DimVector swapped(sizes);
-  std::swap(swapped.end()[-1], swapped.end()[-2]);
-  return (out.defined() ? out.resize_(swapped) : at::empty(swapped, like.options()))
-      .transpose_(-2, -1);
-}
-
-// The first input is read before anything is written, so it may be the very same view.
-inline bool may_work_in(const Tensor& out, at::TensorList inputs) {
-  return !out.is_neg() && std::all_of(inputs.begin(), inputs.end(), [&](const Tensor& input) {
-    return (&input == inputs.begin() && is_same_view(input, out)) || !overlap(out, input);
-  });
-}
-
-// Calls work(x), and returns x or its copy in `out`. That is undefined, empty, or of the first
-// input's shape, with any strides.
-inline Tensor with_result(at::TensorList inputs, const Tensor& out,
-                          c10::function_ref<void(const Tensor&)> work) {
-  const Tensor& like = inputs[0];
-  const Tensor result =
-      out.defined() && out.numel() > 0 ? out : empty_by_columns(like.sizes(), like, out);
-  const Tensor x = may_work_in(result, inputs) ? result : empty_by_columns(like.sizes(), like);
-  work(x);
-  return x.is_same(result) ? result : result.copy_(x);
-}
-
-// `info` is contiguous, with an entry for each matrix.
-inline Tensor cholesky(const Tensor& a, bool upper, const Tensor& out, const Tensor& info) {
-  if (out.defined() && out.numel() > 0 && !batch_stride_of(out, out.sizes())) {
-    return out.copy_(cholesky(a, upper, {}, info));  // its runs are not in info's order
-  }
-  return with_result({a}, out, [&](const Tensor& x) {
-    const Tensor lower = transposed_if(upper, x);
-    copy_part(transposed_if(upper, a), lower, Part::kLower);
-    int* next_info = info.zero_().mutable_data_ptr<int>();
-    for_each_run(lower, lower, [&](int64_t batch, Input, Output matrix) {
-      factor({batch, a.size(-1), matrix, next_info}, steps_on({&x, &info}));
-      next_info += batch;
-    });
-  });
-}
-
 using Routine = void(const System&, const Steps&);
 
+// `a` and `x` have the same batch sizes.
 inline void run(Routine routine, const Tensor& a, const Tensor& x, bool upper, bool unitriangular) {
   for_each_run(a, x, [&](int64_t batch, Input triangle, Output unknowns) {
     routine({batch, x.size(-2), x.size(-1), triangle, unknowns, upper, unitriangular},
             steps_on({&a, &x}));
-  });
-}
-
-// Here and below, a and b have the same batch sizes. X A = B is A^T X^T = B^T.
-inline Tensor solve_triangular(const Tensor& a, const Tensor& b, bool upper, bool left,
-                               bool unitriangular, const Tensor& out) {
-  return with_result({b, a}, out, [&](const Tensor& x) {
-    copy_part(b, x, Part::kAll);
-    run(solve, transposed_if(!left, a), transposed_if(!left, x), upper == left, unitriangular);
-  });
-}
-
-inline Tensor cholesky_solve(const Tensor& a, const Tensor& b, bool upper) {
-  const Tensor x = empty_by_columns(b.sizes(), b);
-  copy_part(b, x, Part::kAll);
-  run(solve_factored, transposed_if(upper, a), x, false, false);
-  return x;
-}
-
-inline Tensor cholesky_inverse(const Tensor& a, bool upper, const Tensor& out) {
-  return with_result({a, a}, out, [&](const Tensor& x) {
-    x.zero_().diagonal(0, -2, -1).fill_(1);
-    run(invert_factored, transposed_if(upper, a), x, false, false);
   });
 }
 

@@ -39,12 +39,11 @@ Tensor in_one_run(const Tensor& x, const Tensor& like) {
 template <class Result, class... Outs>
 Result lu_solve(const Route<Result>& route, const Tensor& lu, const Tensor& pivots, const Tensor& b,
                 bool left, bool adjoint, Outs&... outs) {
-  const SolverCall call{lu, b, {}, {}, left};
+  const SolverCall call{lu, b, left};
   const auto judge_call = [&] {
-    const Reason reason = judge(call, route);
+    if (const Reason reason = judge(call, route)) return reason;
     const bool are_pivots = pivots.scalar_type() == at::kInt && pivots.device() == lu.device();
-    return reason || (are_pivots && pivots.sizes() == lu.sizes().slice(0, lu.dim() - 1)) ? reason
-                                                                                         : kUnusual;
+    return are_pivots && pivots.sizes() == lu.sizes().slice(0, lu.dim() - 1) ? kTaken : kUnusual;
   };
   const auto work = [&](const Tensor& result) {
     const Tensor x = transposed_if(!left, result), factors = in_one_run(lu, x);

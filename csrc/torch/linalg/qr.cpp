@@ -1,6 +1,7 @@
 // QR and least squares in front of aten's. The functional geqrf and lstsq call their out forms.
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/sum.h>
 
 #include "plan/decompositions.h"

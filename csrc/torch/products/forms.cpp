@@ -169,6 +169,7 @@ void Call::run_into(const Tensor& out, Choice choice) const {
     out.resize__symint(sizes_);
     return;
   }
+  stop_sharing(out);
   if (out.sym_sizes() == sizes()) {
     check_no_overlap(out);
     SGEMM_CHECK(!overlaps_itself(out), form_.name, "an output with strides ", out.strides(),

@@ -1,6 +1,7 @@
 // enable(): our products in front of aten's.
 #include <ATen/ops/empty.h>
 
+#include "torch/common/overlap.h"
 #include "torch/common/route.h"
 #include "torch/common/scoped.h"
 #include "torch/products/complex.h"
@@ -9,7 +10,6 @@
 namespace sgemm {
 namespace {
 
-constexpr Reason kOtherDtype = "the dtype is not float32 or complex64";
 constexpr Reason kEmulated = "fp32_precision is 'bfx9', which is faster on this GPU";
 constexpr Reason kSlowComplex =
     "torch is faster on a complex product that is small or bound by memory";
@@ -50,7 +50,6 @@ Problem problem_for_estimates(const Product& p) {
 // Only "auto" asks whether a product is worth taking.
 Reason judge_gain(const Call& call, const Device& facts) {
   const Product& p = call.product();
-  if (const Reason reason = judge_gpu(facts)) return reason;
   if (facts.architecture().cublas_emulates && torch_private::cublas_is_asked_to_emulate()) {
     return kEmulated;
   }
@@ -88,8 +87,14 @@ Result route_product(const Route<Result>& route, const AtenProduct& p, Tensor* o
     const Form& form = find_form(p.activation == Activation::kNone ? route.line.name : "addmm");
     call.emplace(form, Product{p.a, p.b, p.c ? *p.c : Tensor(), p.alpha, p.beta, p.activation},
                  torch_private::quick_unsqueeze);
-    if (out) check_alike(form.name, p.a, *out);
-    return !p.may_resize && out->sym_sizes() != call->sizes() ? kUnusual : judge(*call, route);
+    if (out) {
+      check_alike(form.name, p.a, *out);
+      const bool torch_may_complain = out->sym_sizes() == call->sizes()
+                                          ? overlaps_itself(*out)
+                                          : !p.may_resize || out->numel() > 0;
+      if (torch_may_complain) return kUnusual;
+    }
+    return judge(*call, route);
   };
   const auto run = [&]() -> Result {
     if constexpr (std::is_reference_v<Result>) {

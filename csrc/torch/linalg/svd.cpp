@@ -1,11 +1,13 @@
 // Our SVD in front of aten's, which serves svd, svdvals, pinv, matrix_rank and the matrix norms.
-#include "torch/linalg/calls.h"
 #include "torch/linalg/svd.h"
+
+#include <ATen/ops/empty.h>
+
+#include "torch/linalg/calls.h"
 
 namespace sgemm::svd {
 namespace {
 
-constexpr Reason kOtherDtype = "the dtype is not float32 or complex64";
 constexpr Reason kDriver = "a driver is named";
 constexpr Reason kCaptured = "a CUDA graph is being captured";
 constexpr Reason kSlowFloat64 = "the GPU's float64 is slow";
