@@ -262,4 +262,7 @@ def test_bad_input_gets_torchs_own_error(device):
         lambda: F.conv_transpose2d(x, weight[:3], output_padding=1),
         lambda: F.conv_transpose2d(x, weight[:3], padding=6),
         lambda: torch.nn.grad.conv2d_input(x.shape, weight, grad),
+        lambda: torch.ops.aten.convolution_backward(  # output_padding, but not transposed
+            grad[:, :4], x, weight, [4], [1, 1], [0, 0], [1, 1], False, [1, 1], 1, [True] * 3
+        ),
     )

@@ -115,7 +115,7 @@ std::optional<Convolution> Layer::forward() const {
   Geometry& g = c.geometry;
   const at::DimVector extra = for_each_axis(output_padding, axes, 0);
   if (g.stride.empty() || g.padding.empty() || g.dilation.empty() || extra.empty()) return {};
-  if (g.groups < 1) return {};
+  if (g.groups < 1 || (!transposed && c10::sum_integers(extra) > 0)) return {};
   try {
     g.is_channels_last = torch_private::gives_channels_last(*this);
   } catch (const c10::Error&) {
