@@ -28,7 +28,7 @@ static bool has_few_large_tiles(const Problem& p) { return 1.0 * p.batch * p.m *
 
 const std::vector<Kernel>& kernel_table() {
   // clang-format off
-  static const std::vector<Kernel> table = {
+  static const auto& table = *new std::vector<Kernel>{  // threads may outlive main()
       {"naive", "a thread for each entry, neighbours on different rows",
        Arithmetic::kFloat32, Role::kTeaching, SGEMM_LAUNCHER(naive), {{{32, 32, 1}}}},
       {"coalesced", "neighbouring threads on neighbouring columns",
