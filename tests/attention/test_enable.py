@@ -28,10 +28,15 @@ from tests.attention.routes import (
     worth_taking,
 )
 from tests.support.backend import StandIn, adjusted, skip
-from tests.support.routes import assert_torchs_own_errors, enabled_if, launches_nothing, within
+from tests.support.routes import (
+    assert_torchs_own_errors,
+    enabled_if,
+    launches_nothing,
+    needs_kernels,
+    within,
+)
 from tests.support.tensors import assert_near, randn, with_gradients
 from torch_sgemm import enable
-from torch_sgemm._extension import _C
 from torch_sgemm._tools.ops import OPS
 from torch_sgemm._tools.products.accuracy import torch_precision
 
@@ -144,7 +149,7 @@ def test_dropout_over_2_to_the_32_weights_is_left_to_torch():
     assert "different masks" in StandIn().run(lambda: reason_of(fused_op, x, x, x, None, 0.1))
 
 
-@pytest.mark.skipif(not _C.HAS_CUDA, reason="the kernels say what they need")
+@needs_kernels
 @pytest.mark.parametrize(
     ("gpu", "queries", "keys"), [(ADA, 70, 70), (TURING, 5, 6), (TURING, 1, 70)]
 )
@@ -163,7 +168,7 @@ def test_an_older_gpu_a_full_one_and_a_call_that_we_would_lose_are_left_to_torch
     assert "no memory" in StandIn(free_bytes=0).run(why)
 
 
-@pytest.mark.skipif(not _C.HAS_CUDA, reason="the estimates ask the kernels")
+@needs_kernels
 @each(("queries", "keys", "size", "is_taken"), [(1024, 1024, 64, True), (22, 100, 136, False)])
 @each("trains", [False, True])
 def test_the_estimate_decides(queries, keys, size, is_taken, trains):
@@ -176,7 +181,7 @@ def test_the_estimate_decides(queries, keys, size, is_taken, trains):
     assert len(gpu.launches) == is_taken
 
 
-@pytest.mark.skipif(not _C.HAS_CUDA, reason="the estimates ask the kernels")
+@needs_kernels
 @each(("batch", "keys"), [(1, 64), (1, 256), (1, 8192), (8, 1024), (64, 256)])
 def test_decoding_with_the_widest_heads_is_taken(batch, keys):
     q, k = (torch.empty(256).expand(batch, 8, n, 256) for n in (1, keys))

@@ -26,7 +26,7 @@ from tests.attention.routes import (
     skip_unfit_gpu,
 )
 from tests.support.backend import StandIn, adjusted
-from tests.support.routes import launches_nothing
+from tests.support.routes import launches_nothing, needs_kernels
 from tests.support.tensors import assert_near, derivatives, randn, with_gradients
 from torch_sgemm import scaled_dot_product_attention as attention
 from torch_sgemm._extension import _C
@@ -192,7 +192,7 @@ def test_what_the_kernels_do_not_cover_is_torchs():
     assert not kernels.launches
 
 
-@pytest.mark.skipif(not _C.HAS_CUDA, reason="the kernels say what they need")
+@needs_kernels
 @pytest.mark.parametrize(
     ("queries", "keys", "trains", "function", "is_ours"),
     [
@@ -211,7 +211,7 @@ def test_on_turing_short_heads_and_decoding_are_ours(queries, keys, trains, func
     assert bool(gpu.launches) == is_ours
 
 
-@pytest.mark.skipif(not _C.HAS_CUDA, reason="the kernels say what they need")
+@needs_kernels
 def test_the_op_says_what_an_older_gpu_lacks():
     inputs = randn("cpu", *[(1, 2, 70, 256)] * 3)
     with StandIn(ADA) as gpu:
@@ -229,7 +229,7 @@ def test_short_heads_and_decoding_run_on_every_gpu(queries, keys, trains):
     assert launches and all("attention" in x.function for x in launches)
 
 
-@pytest.mark.skipif(not _C.HAS_CUDA, reason="the kernels say what they need")
+@needs_kernels
 def test_on_turing_a_dropout_that_rounds_to_none_has_second_derivatives():
     inputs = randn("cpu", *[(2, 5, 8)] * 3, grad=True)
     with StandIn(TURING) as gpu:

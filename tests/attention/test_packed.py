@@ -16,10 +16,9 @@ from tests.emulator import Emulator
 from tests.emulator.attention import EmulatedAttention
 from tests.support.backend import StandIn, adjusted, skip
 from tests.support.output_checks import differing
-from tests.support.routes import assert_torchs_own_errors, launches_nothing
+from tests.support.routes import assert_torchs_own_errors, launches_nothing, needs_kernels
 from tests.support.tensors import assert_near, randn, with_gradients
 from torch_sgemm import enable
-from torch_sgemm._extension import _C
 from torch_sgemm._tools.attention import Case
 
 pytestmark = pytest.mark.usefixtures("switch")
@@ -176,7 +175,7 @@ def test_bad_input_gets_torchs_own_error(device, taking_all):
     )
 
 
-@pytest.mark.skipif(not _C.HAS_CUDA, reason="the estimates ask the kernels")
+@needs_kernels
 @each(("length", "is_taken"), [(300, True), (3, False)])
 def test_the_mean_length_decides(length, is_taken):
     starts = torch.arange(0, 9601, length, dtype=torch.int32)

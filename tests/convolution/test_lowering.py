@@ -16,6 +16,7 @@ from tests.convolution.routes import (
     lowered,
 )
 from tests.support.backend import VOLTA, StandIn
+from tests.support.routes import deterministic
 from tests.support.tensors import assert_near, channels_last, precise, with_gradients
 
 pytestmark = [
@@ -29,9 +30,8 @@ ALL_SUMS = ["input", "output", "weight"]
 def new_tensors_hold_nan():
     """So an entry that nothing writes is wrong."""
     torch.manual_seed(0)
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
+    with deterministic():
+        yield
 
 
 def plain_layers():

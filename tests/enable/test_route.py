@@ -14,21 +14,12 @@ import torch_sgemm
 from tests.attention.routes import fused_op
 from tests.convolution.routes import cudnn_tf32
 from tests.support.backend import StandIn, skip
-from tests.support.routes import run_python
+from tests.support.routes import deterministic, run_python
 from tests.support.stand_in.products import multiply
 from tests.support.tensors import assert_near, precise, randn
 from torch_sgemm import _enable, _torch_private, enable
 
 aten = torch.ops.aten
-
-
-@contextlib.contextmanager
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 def in_groups(a, b):

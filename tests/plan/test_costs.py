@@ -18,6 +18,7 @@ from benchmarks.costs.__main__ import SUBJECTS, main
 from benchmarks.costs.cases import results_of
 from benchmarks.costs.products import problem_of
 from tests.support.backend import VOLTA, StandIn, invented_hopper
+from tests.support.routes import needs_kernels
 from torch_sgemm._extension import _C
 from torch_sgemm._tools import plans as _plans
 from torch_sgemm._tools.bench import gpu
@@ -33,7 +34,6 @@ from .gpus import (
     TURING,
 )
 
-needs_kernels = pytest.mark.skipif(not _C.HAS_CUDA, reason="these models ask the kernels")
 TINY = {
     "attention": ["1x2x70x70x8:causal", "1x4/2x70x70x8:bias:backward"],
     "convolutions": ["2x4x4:6x6:3:backward", "1x4x4:9:3:stride=2:groups=2:backward"],

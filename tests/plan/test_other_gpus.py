@@ -13,6 +13,7 @@ from benchmarks.costs.products import problem_of
 from benchmarks.harness import LEAST_SPEEDUP
 from tests.kernels.machines import with_fewer_sms
 from tests.support.backend import StandIn, invented_hopper, skip
+from tests.support.routes import needs_kernels
 from torch_sgemm._extension import _C
 from torch_sgemm._tools import plans
 from torch_sgemm._tools.convolution.settings import float32_cudnn
@@ -21,7 +22,6 @@ from torch_sgemm._tools.products.shapes import Shape
 from .gpus import AMPERE, BLACKWELL, EVERY_CARD, GEFORCE, GEFORCES, HOPPER_FROM_PTX
 from .test_planner import plan, shapes
 
-needs_kernels = pytest.mark.skipif(not _C.HAS_CUDA, reason="these models ask the kernels")
 HUGE = Shape(16384, 16384, 16384)
 TAKEN, UNCLEAR, SLOW = "1 taken", "only clear wins are taken", "no tensor cores that beat"
 

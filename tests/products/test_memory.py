@@ -5,7 +5,7 @@ import torch
 
 import torch_sgemm
 from tests.support.gpu_room import MIB, only_free
-from tests.support.routes import run_python
+from tests.support.routes import deterministic, run_python
 from tests.support.tensors import randn
 from torch_sgemm._extension import _C
 from torch_sgemm._tools.products.accuracy import contract_error
@@ -78,14 +78,11 @@ def test_determinism_gives_an_error_and_not_other_bits(large):
     a, b, out = large
     with only_free(0):
         torch_sgemm.mm(a, b, out=out)  # so the shortage is known
-        torch.use_deterministic_algorithms(True)
-        try:
+        with deterministic():
             with pytest.raises(torch.OutOfMemoryError):
                 torch_sgemm.mm(a, b, out=out)
             with torch_sgemm.enable(), pytest.raises(torch.OutOfMemoryError):
                 torch.mm(a, b, out=out)
-        finally:
-            torch.use_deterministic_algorithms(False)
 
 
 def test_with_no_room_for_copies_the_operands_are_read_in_place():

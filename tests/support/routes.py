@@ -12,8 +12,10 @@ import torch
 
 from tests.support.backend import StandIn
 from torch_sgemm import enable
+from torch_sgemm._extension import _C
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+needs_kernels = pytest.mark.skipif(not _C.HAS_CUDA, reason="it asks the kernels what they need")
 
 
 def on_routes(*routes, skip_unfit_gpu=lambda: None):
@@ -51,6 +53,16 @@ on_each_device = on_routes("cpu", CUDA)
 
 def enabled_if(is_on):
     return enable() if is_on else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def deterministic():
+    """torch then also fills each new tensor with NaN."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def within(context, function):

@@ -19,7 +19,7 @@ ACTIVATIONS = {
 def multiply(launch):
     p = launch.problem
     d, result = matrices_at(p.d, p.batch, p.m, p.n), np.zeros((p.batch, p.m, p.n))
-    if p.alpha != 0:
+    if p.alpha != 0 and p.k > 0:
         a, b = matrices_at(p.a, p.batch, p.m, p.k), matrices_at(p.b, p.batch, p.k, p.n)
         assert not np.shares_memory(a, d) and not np.shares_memory(b, d)
         result += p.alpha * (a.astype(float) @ b)
