@@ -59,7 +59,6 @@ class Factorisation {
         block_(block_for(f.cols, group_)) {}
 
   void find_reflectors() const {
-    if ((f_.cols | f_.q_cols | f_.other_cols) % 4) clear_padded_scratch();
     steps_.copy({f_.batch, f_.cols, f_.cols, {}, f_.r.transposed(), Part::kAboveDiagonal});
     for (int64_t first = 0; first < f_.cols; first += block_) {
       const Range block = block_from(first);
@@ -96,13 +95,6 @@ class Factorisation {
   }
 
  private:
-  // initcheck takes a shortened copy of 16 bytes for a read of them all.
-  void clear_padded_scratch() const {
-    for (const Output x : {scratch_.triangles, scratch_.coefficients.transposed()}) {
-      steps_.copy({f_.batch, x.col_stride, x.batch_stride / x.col_stride, {}, x, Part::kAll});
-    }
-  }
-
   Range block_from(int64_t first) const { return {first, std::min(first + block_, f_.cols)}; }
 
   Output triangle(Range part, Range block) const {

@@ -1,5 +1,6 @@
 """What sanitize.py runs besides plain products."""
 
+import contextlib
 import itertools
 from functools import partial
 
@@ -10,6 +11,7 @@ from tests.attention.packed import BOTTOM_RIGHT, Packed
 from tests.kernels.cases import Case
 from tests.kernels.machines import with_fewer_sms
 from tests.support.backend import adjusted
+from tests.support.routes import deterministic
 from torch_sgemm._extension import _C
 from torch_sgemm._tools import convolution, plans
 from torch_sgemm._tools import plans as planner
@@ -166,7 +168,9 @@ DECOMPOSITIONS = [
 def run_decomposition(case):
     for family in ("normal", "zero_columns") if case.solver in ("lu_factor", "qr") else ("normal",):
         inputs = case.but(family=family).inputs()
-        with adjusted(take=True), torch_sgemm.enable() as counts:
+        # initcheck counts all 16 bytes of a shorter cp.async, and so the padding of QR's scratch.
+        filling = deterministic() if case.solver in ("qr", "lstsq") else contextlib.nullcontext()
+        with filling, adjusted(take=True), torch_sgemm.enable() as counts:
             outputs = {name: x.cpu() for name, x in inputs.map(torch.Tensor.cuda).run().items()}
         assert not any(why for _, why in counts._counts()), counts.report()
         assert decompositions.Contract(inputs).worst(outputs) < 4, case  # of the CPU's errors
