@@ -1,5 +1,6 @@
 // Chooses the variant, and launches its kernels.
 #include "attention/decoding.h"
+#include "attention/short_heads.h"
 #include "attention/workspace.h"
 
 namespace sgemm::attention {
@@ -21,24 +22,20 @@ size_t workspace_bytes(const Problem& p, Direction direction, const Device& devi
   return lay_out_workspace(p, direction, {}).bytes;
 }
 
-static void begin_tiled(const Problem& p, Direction direction, Heads<const float> out_gradient,
-                        const Context& context) {
-  const Workspace w = lay_out_workspace(p, direction, {context.workspace});
-  launch_survey_mask(p, w, context);
-  launch_split(p, out_gradient, w, context);
-  launch_weighted_sums(p, w, context);
-}
-
 void launch_forward(const Problem& p, const Context& context) {
   const Variant variant = variant_for(p, context.device);
   if (variant == Variant::kShortHeads) return launch_short_forward(p, context);
   if (variant == Variant::kDecoding) return launch_decoding(p, context);
-  begin_tiled(p, Direction::kForward, {}, context);
+  const Workspace w = lay_out_workspace(p, Direction::kForward, {context.workspace});
+  launch_split(p, {}, w, context);
+  launch_tiled_forward(p, w, context);
 }
 
 void launch_backward_split(const Problem& p, const Gradients& gradients, const Context& context) {
   if (variant_for(p, context.device) != Variant::kTiled) return;
-  begin_tiled(p, Direction::kBackward, gradients.out, context);
+  const Workspace w = lay_out_workspace(p, Direction::kBackward, {context.workspace});
+  launch_split(p, gradients.out, w, context);
+  launch_coarse_softmaxes(p, w, context);
 }
 
 void launch_query_gradients(const Problem& p, const Gradients& gradients, const Window& window,

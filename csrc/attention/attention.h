@@ -101,7 +101,7 @@ struct Window {
 
 // The first that takes a problem runs it. Decoding has no backward.
 enum class Variant { kShortHeads, kDecoding, kTiled };
-// It takes every problem.
+// The tiled variant takes every problem.
 constexpr Needs kNeedsOfTiled{kFloat16Mma | kTf32Mma | kAsyncCopy, 99 << 10};
 
 Variant variant_for(const Problem& p, const Device& device);

@@ -1,6 +1,8 @@
 // Heads with at most one tile of queries and one of keys. Splitting them would take longer than
 // multiplying them, so a block keeps a whole head in shared memory and works in plain float32.
 // Backward finds the softmax again, and so reads neither forward's nor the result.
+#include "attention/short_heads.h"
+
 #include "attention/channels.cuh"
 #include "attention/log_sum.cuh"
 #include "attention/mask.cuh"

@@ -1,4 +1,4 @@
-// What the passes of attention share in the workspace, and their launchers.
+// What the passes of tiled attention share in the workspace, and their launchers.
 #pragma once
 
 #include <algorithm>
@@ -165,18 +165,13 @@ inline Workspace lay_out_workspace(const Problem& p, Direction direction, Arena 
 }
 
 // In the order in which they run.
-void launch_survey_mask(const Problem&, const Workspace&, const Context&);
+void launch_survey_mask(const Problem&, const Workspace&, const Context&);  // by launch_split()
 void launch_split(const Problem&, Heads<const float> out_gradient, const Workspace&,
                   const Context&);
-// In backward, this only finds the softmax again where forward's log-sum-exp will not do.
-void launch_weighted_sums(const Problem&, const Workspace&, const Context&);
+void launch_tiled_forward(const Problem&, const Workspace&, const Context&);
+// In backward, it finds the softmax again where forward's log-sum-exp will not do.
+void launch_coarse_softmaxes(const Problem&, const Workspace&, const Context&);
 void launch_tiled_query_gradients(const Problem&, const Gradients&, const Window&, const Context&);
 void launch_tiled_key_gradients(const Problem&, const Gradients&, const Context&);
-
-// A way for both directions that needs no workspace.
-bool has_short_heads(const Problem&, const Device&);
-size_t short_heads_shared_bytes(const Problem&);
-void launch_short_forward(const Problem&, const Context&);
-void launch_short_backward(const Problem&, const Gradients&, const Window&, const Context&);
 
 }  // namespace sgemm::attention

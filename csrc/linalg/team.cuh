@@ -186,14 +186,15 @@ void launch_teams(void (*kernel)(Panel, Team), const Panel& panel, Team team,
     team.first_matrix = matrix;
     Grid grid{at_most(panel.batch - matrix, at_once) * team.blocks, dim3(team.threads),
               sizeof(Storage) + 2 * team.floats * sizeof(float)};
-    grid.starts_early = true;
     if (team.is_cooperative) {
+      // Old stamps would pass for new ones. To clear them itself, the kernel would need a barrier
+      // over its grid; and a graph replays the same arguments, so no stamp can be unique.
       const int64_t floats = team.mail_bytes(panel.batch, context.device) / sizeof(float);
       const Output stamps{static_cast<float*>(context.workspace), 0, 1, 0};
       launch_copy({1, 1, floats, {}, stamps, Part::kAll}, context);
       grid.is_cooperative = true;
     } else {
-      grid.cluster_blocks = team.blocks;
+      grid.cluster_blocks = team.blocks, grid.starts_early = true;
     }
     launch(kernel, grid, context, panel, team);
   }

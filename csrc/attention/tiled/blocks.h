@@ -43,12 +43,17 @@ constexpr Blocks blocks_of(Mainloop mainloop, Yields yields, int padded_size) {
 template <Mainloop kMainloop, Yields kYields, int kPaddedSize>
 struct Shape {
   static constexpr Blocks kBlocks = blocks_of(kMainloop, kYields, kPaddedSize);
+  static constexpr Owns kOwns = kYields < Yields::kKeyGradient ? Owns::kQueries : Owns::kKeys;
+  // In backward: the gradient of Q or K, whichever it owns, and that of V.
+  static constexpr bool kSumsOwn = kYields != Yields::kValueGradient;
+  static constexpr bool kSumsValues =
+      kOwns == Owns::kKeys &&
+      (!kSumsOwn || blocks_of(kMainloop, Yields::kValueGradient, kPaddedSize).groups == 0);
   static constexpr int kSize = kPaddedSize, kGroups = kBlocks.groups, kSlots = kBlocks.slots;
   static constexpr int kThreads = 128 * kGroups, kResident = kBlocks.resident;
   static constexpr bool kUsesWgmma = kMainloop == Mainloop::kWgmma, kCopiesOwn = kBlocks.copies_own;
 
-  template <Yields kOther>
-  using For = Shape<kMainloop, kOther, kSize>;
+  using OfValues = Shape<kMainloop, Yields::kValueGradient, kSize>;
 
   // Each GPU's code has one mainloop, and the other's kernels are empty. The emulator has both.
 #if !defined(__CUDACC__)

@@ -11,7 +11,7 @@ namespace sgemm::attention {
 namespace {
 
 template <class S>
-using Forward = Pipeline<S, Owns::kQueries, 1>;
+using Forward = Pipeline<S, 1>;
 
 // For a thread's two rows.
 class OnlineSoftmax {
@@ -137,18 +137,28 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
   }
 }
 
+template <class S>
+Pass pass_of(const Problem& p, const Workspace& w, const Device& device) {
+  const auto schedule = Schedule::of<S>(p, {0, p.batch * p.heads, 0, p.queries}, device);
+  return {p, w, schedule, Losses(p, device), {w.q}, {w.k, w.v}, false};
+}
+
 }  // namespace
 
-void launch_weighted_sums(const Problem& p, const Workspace& w, const Context& context) {
+void launch_tiled_forward(const Problem& p, const Workspace& w, const Context& context) {
   with_shape<Yields::kResult>(p, context.device, [&](auto shape) {
     using S = decltype(shape);
-    const auto schedule = Schedule::of(shape, Owns::kQueries, p,
-                                       {0, p.batch * p.heads, 0, p.queries}, context.device);
-    const int64_t blocks = w.is_for_backward()
-                               ? at_most(schedule.blocks, S::kResident * context.device.sm_count)
-                               : schedule.blocks;
-    launch(w.is_for_backward() ? find_coarse_softmaxes<S> : forward<S>, Forward<S>::grid_of(blocks),
-           context, {p, w, schedule, Losses(p, context.device), {w.q}, {w.k, w.v}, false});
+    const Pass pass = pass_of<S>(p, w, context.device);
+    launch(forward<S>, Forward<S>::grid_of(pass.schedule.blocks), context, pass);
+  });
+}
+
+void launch_coarse_softmaxes(const Problem& p, const Workspace& w, const Context& context) {
+  with_shape<Yields::kResult>(p, context.device, [&](auto shape) {
+    using S = decltype(shape);
+    const Pass pass = pass_of<S>(p, w, context.device);
+    const int64_t blocks = at_most(pass.schedule.blocks, S::kResident * context.device.sm_count);
+    launch(find_coarse_softmaxes<S>, Forward<S>::grid_of(blocks), context, pass);
   });
 }
 

@@ -8,13 +8,9 @@ void launch_tiled_key_gradients(const Problem& p, const Gradients& gradients,
   const BackwardArguments to{
       gradients.out, gradients.k, gradients.v, {0, p.batch * p.kv_heads, 0, p.keys}};
   with_shape<Yields::kKeyGradient>(p, context.device, [&](auto shape) {
-    using OfValues = typename decltype(shape)::template For<Yields::kValueGradient>;
-    if constexpr (OfValues::kGroups == 0) {
-      launch_backward<Owns::kKeys, kOfBoth>(shape, p, to, context);
-    } else {
-      launch_backward<Owns::kKeys, kOfOwn>(shape, p, to, context);
-      launch_backward<Owns::kKeys, kOfValues>(OfValues{}, p, to, context);
-    }
+    using S = decltype(shape);
+    launch_backward<S>(p, to, context);
+    if constexpr (!S::kSumsValues) launch_backward<typename S::OfValues>(p, to, context);
   });
 }
 

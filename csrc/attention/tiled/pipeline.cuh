@@ -35,10 +35,11 @@ struct Pass {
 enum class Use { kInTurn, kTogether, kReversed };
 
 // kOwnTiles is 2 where a warpgroup owns the same tokens of two operands.
-template <class S, Owns kOwns, int kOwnTiles, Use kUse = Use::kInTurn>
+template <class S, int kOwnTiles, Use kUse = Use::kInTurn>
 class Pipeline {
   using Ring = StageRing<S::kSlots>;
   static constexpr int kSize = S::kSize;
+  static constexpr Owns kOwns = S::kOwns;
   static_assert(S::kUsesWgmma || (S::kSlots == 2 && S::kGroups <= 2) ||
                 (S::kSlots == 1 && S::kGroups == 1 && kUse != Use::kTogether));
 
@@ -355,8 +356,8 @@ class Pipeline {
 
   const Pass& pass_;
   Storage& shared_;
-  const Task&
-      task_;  // pinned, or the address of all shared memory would leave its uniform register
+  // Pinned, or the address of all shared memory would leave its uniform register.
+  const Task& task_;
   const int warp_;
   typename Ring::Cursor taking_, filling_;
   Walk ahead_;

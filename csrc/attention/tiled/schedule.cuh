@@ -25,8 +25,8 @@ struct Schedule {
   Divisor per_section, per_batch;
 
   template <class S>
-  static Schedule of(S, Owns owns, const Problem& p, Window window, const Device& device) {
-    const Side own = owns == Owns::kQueries ? queries_of(p) : keys_of(p);
+  static Schedule of(const Problem& p, Window window, const Device& device) {
+    const Side own = S::kOwns == Owns::kQueries ? queries_of(p) : keys_of(p);
     const int first_tile = window.first_query / kTile, tiles = ceil_div(window.queries, kTile);
     const int blocks = ceil_div(tiles, S::kGroups);
     // A long mask that differs between queries is most often the causal one, written out.

@@ -169,8 +169,10 @@ __device__ __forceinline__ Summary summary_of(const Share<kSize>& x, int name,
   return summary;
 }
 
+// It is bound by memory, so resident blocks count for more than registers.
 template <int kSize>
-__device__ __forceinline__ void split_tile(const Arguments& args) {
+__global__ void __launch_bounds__(kThreads, kSize == 32 ? 5 : 256 / kSize)
+    split(const __grid_constant__ Arguments args) {
   __shared__ Summary of_warps[kWarps];
   let_next_kernel_start();
   if (blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();  // so that the survey ends first
@@ -277,7 +279,8 @@ __device__ __forceinline__ bool needs_plain(const Arguments& args, unsigned kv_h
 
 // Each warp judges a head of K. A team of blocks comes to the same verdicts, and shares the work.
 template <int kSize>
-__device__ __forceinline__ void judge_heads(const Arguments& args, unsigned team) {
+__global__ void __launch_bounds__(kThreads)
+    guard(const __grid_constant__ Arguments args, unsigned team) {
   __shared__ bool is_plain[kWarps];
   let_next_kernel_start();
   wait_for_previous_kernel();
@@ -298,19 +301,6 @@ __device__ __forceinline__ void judge_heads(const Arguments& args, unsigned team
   }
 }
 
-// It is bound by memory, so resident blocks count for more than registers.
-template <int kSize>
-__global__ void __launch_bounds__(kThreads, kSize == 32 ? 5 : 256 / kSize)
-    split(const __grid_constant__ Arguments args) {
-  split_tile<kSize>(args);
-}
-
-template <int kSize>
-__global__ void __launch_bounds__(kThreads)
-    guard(const __grid_constant__ Arguments args, unsigned team) {
-  judge_heads<kSize>(args, team);
-}
-
 }  // namespace
 
 void launch_split(const Problem& p, Heads<const float> out_gradient, const Workspace& w,
@@ -328,6 +318,7 @@ void launch_split(const Problem& p, Heads<const float> out_gradient, const Works
   for (const Source& each : args.sources) tiles += each.to.tiles;
   const int64_t teams = ceil_div(p.batch * p.kv_heads, kWarps);
   const unsigned team = ceil_div(at_most(tiles / kNames + 1, context.device.sm_count), teams);
+  launch_survey_mask(p, w, context);
   with_padded_size(p, [&](auto size) {
     const Grid grid{tiles, dim3(kThreads)};  // which runs beside the survey of a mask
     launch(split<size>, w.coverage.data ? starting_early(grid) : grid, context, args);

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "attention/decoding.h"
+#include "attention/short_heads.h"
 #include "attention/tiled/blocks.h"
 #include "plan/costs/choices.h"
 #include "plan/costs/products.h"
