@@ -45,14 +45,14 @@ def span_of(x):
     return x.as_strided([last + 1 if x.numel() else 0], [1])
 
 
-def encode(*operands):
-    parts = []
-    for x in operands:
-        assert x.dtype == torch.float32 and x.is_cpu
-        x = x[(None,) * (3 - x.dim())]
-        dense = x.contiguous()
-        parts += [struct.pack("7q", *x.shape, *x.stride(), x.data_ptr() % 64), _memory(dense).raw]
-    return b"".join(parts)
+def _encoded(x):
+    """As read_real(), read_integer() or an Operand takes it. Entries of int32 go as their bits."""
+    if not isinstance(x, torch.Tensor):
+        return struct.pack("d" if isinstance(x, float) else "q", x)
+    assert x.dtype in (torch.float32, torch.int32) and x.is_cpu
+    x = x[(None,) * (3 - x.dim())]
+    dense = x.contiguous()
+    return struct.pack("7q", *x.shape, *x.stride(), x.data_ptr() % 64) + _memory(dense).raw
 
 
 class Emulator:
@@ -66,7 +66,7 @@ class Emulator:
 
     def kernels(self):
         """The tiles of each kernel that the emulated GPU can run, by name."""
-        return {name: [tuple(tile) for tile in tiles] for name, tiles in self.ask(b"kernels\n")}
+        return {name: [tuple(tile) for tile in tiles] for name, tiles in self.ask("kernels")}
 
     def plans(
         self,
@@ -85,34 +85,26 @@ class Emulator:
 
         Operands are matrices, or batches of one size. `c` has the shape of `d`, and may be `d`.
         """
-
-        def request(number):
-            addend = 0 if c is None else 2 if c is d else 1
-            last = ["none", "relu", "gelu", "root"].index(activation)
-            integers = number, workspace_cap, self.sm_count, addend, last
-            gram = ["both", "lower", "upper"].index(needed) + 1 if a.mT.is_set_to(b) else 0
-            numbers = struct.pack("5q2dq", *integers, alpha, beta, gram)
-            operands = (a, b, d, c) if addend == 1 else (a, b, d)
-            return f"product\n{kernel}\n".encode() + numbers + encode(*operands)
-
-        return self._list(request, d)
+        addend = 0 if c is None else 2 if c is d else 1
+        last = ["none", "relu", "gelu", "root"].index(activation)
+        gram = ["both", "lower", "upper"].index(needed) + 1 if a.mT.is_set_to(b) else 0
+        numbers = workspace_cap, self.sm_count, addend, last, float(alpha), float(beta), gram
+        operands = (a, b, d, c) if addend == 1 else (a, b, d)
+        return self._list(f"product\n{kernel}", (*numbers, *operands), d)
 
     def group_plans(self, a, b, d, ends, workspace_cap=1 << 30):
         """The same for groups of rows if B is a batch, and of K if D is."""
+        numbers = workspace_cap, d.dim() == 3, len(ends), *map(int, ends)
+        return self._list("groups", (*numbers, a, b, d), d)
 
-        def request(number):
-            integers = number, workspace_cap, d.dim() == 3, len(ends), *ends
-            return b"groups\n" + struct.pack(f"{len(integers)}q", *integers) + encode(a, b, d)
-
-        return self._list(request, d)
-
-    def _list(self, request, d):
+    def _list(self, request, arguments, d):
         def run(number):
-            return self.ask(request(number), d)
+            return self.ask(request, number, *arguments, out=d)
 
+        found = self.ask(request, -1, *arguments)
         return [
             Plan(name, tuple(tile), bool(transposed), *rest, functools.partial(run, number))
-            for number, (name, tile, transposed, *rest) in enumerate(self.ask(request(-1)))
+            for number, (name, tile, transposed, *rest) in enumerate(found)
         ]
 
     def split(self, a, b, of_b, shape, k_slices=1):
@@ -122,17 +114,17 @@ class Emulator:
         """
         parts, rows, depth = shape
         out = torch.empty(parts, rows, 2 * depth + 3)
-        self.ask(b"split\n" + struct.pack("2q", k_slices, of_b) + encode(a, b, out), out)
+        self.ask("split", k_slices, of_b, a, b, out, out=out)
         return out.split([depth, depth, 1, 1, 1], -1)
 
     def transpose(self, x):
         out = torch.full(x.mT.shape, torch.nan)
-        return self.ask(b"transpose\n" + encode(x, out), out)
+        return self.ask("transpose", x, out, out=out)
 
     def add(self, a, b, out=None):
         """For contiguous vectors."""
         out = torch.full(a.shape, torch.nan) if out is None else out
-        return self.ask(b"add\n" + encode(a, b, out), out)
+        return self.ask("add", a, b, out, out=out)
 
     def close(self):
         if self._process:
@@ -152,17 +144,17 @@ class Emulator:
             env={**os.environ, "ASAN_OPTIONS": f"{options}:quarantine_size_mb=16"},
         )
 
-    def ask(self, request, out=None):
-        """The answer is the entries of `out`, or else a line that holds a Python literal."""
+    def ask(self, request, *arguments, out=None):
+        """The answer fills `out`, a tensor or a list of them, or else is a Python literal."""
         if not self._process:
             self._start()
-        self._process.stdin.write(request)
+        self._process.stdin.write(b"".join([f"{request}\n".encode(), *map(_encoded, arguments)]))
         self._process.stdin.flush()
         reply = self._process.stdout
-        if out is None:
-            line = reply.readline()
-        else:
-            dense = torch.empty(out.shape)
+        line = reply.readline() if out is None else None
+        targets = [] if out is None else out if isinstance(out, list) else [out]
+        answers = [torch.empty(x.shape, dtype=x.dtype) for x in targets]
+        for dense in answers:
             reply.readinto(_memory(dense))
         if reply.readline() != b"done\n":
             status = self._process.wait()
@@ -170,4 +162,6 @@ class Emulator:
             report = self._errors.read()
             self.close()
             raise Fault(f"the emulator ended with status {status}:\n{report}")
-        return ast.literal_eval(line.decode()) if out is None else out.copy_(dense)
+        for target, dense in zip(targets, answers, strict=True):
+            target.copy_(dense)
+        return ast.literal_eval(line.decode()) if out is None else out

@@ -1,11 +1,10 @@
 """The attention kernels in the emulator, behind torch's signature, for 4-dimensional tensors."""
 
 import math
-import struct
 
 import torch
 
-from tests.emulator import encode, span_of
+from tests.emulator import span_of
 
 ABSENT = torch.empty(0, 0, 0, 0)
 OUTPUTS = ["out", "log_sums", "of_q", "of_k", "of_v", "of_logits", "kept", "is_plain"]
@@ -49,20 +48,15 @@ class EmulatedAttention:
         elif mask is not None:
             bias = mask
         *starts, aligns_ends, _ = self._packing or (ABSENT, ABSENT, False, None)
-        starts = [x.view(torch.float32).reshape(1, 1, 1, x.numel()) for x in starts]
+        starts = [x.reshape(1, 1, 1, x.numel()) for x in starts]
         batch, _ = self.batch_and_most_queries(q)
         sizes = batch, q.shape[1], k.shape[1], q.shape[2], *k.shape[2:], v.shape[3]
-        numbers = *sizes, scale, is_causal, *self._state, dropout_p, aligns_ends
-        request = b"attention\n" + struct.pack("7qd3qd2q", *numbers, outputs["log_sums"].shape[2])
+        arguments = [*sizes, float(scale), is_causal, *self._state, float(dropout_p), aligns_ends]
+        arguments.append(outputs["log_sums"].shape[2])
         written = [outputs.get(name, ABSENT) for name in OUTPUTS]
         for x in (q, k, v, bias, allowed, gradient, *starts, *written):
-            strides = x.stride(0) if len(x) == batch else 0, *x.stride()[1:]
-            request += encode(span_of(x.detach())) + struct.pack("4q", *strides)
-        spans = [span_of(x.detach()) for x in written]
-        lengths = [len(span) for span in spans]
-        answer = self._emulator.ask(request, torch.empty(sum(lengths)))
-        for span, part in zip(spans, answer.split(lengths), strict=True):
-            span.copy_(part)
+            arguments += span_of(x.detach()), x.stride(0) if len(x) == batch else 0, *x.stride()[1:]
+        self._emulator.ask("attention", *arguments, out=[span_of(x.detach()) for x in written])
 
 
 class _Function(torch.autograd.Function):

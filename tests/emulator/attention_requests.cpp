@@ -1,10 +1,8 @@
-#include "attention_requests.h"
-
+// Serves the requests of attention.py.
 #include <algorithm>
-#include <optional>
 
 #include "attention/workspace.h"
-#include "operand.h"
+#include "requests.h"
 
 namespace emulator {
 namespace {
@@ -27,10 +25,9 @@ struct Tensor {
 
 int read_size() { return read_integer(); }
 
-}  // namespace
-
 // Forward if there is no gradient, and otherwise backward. Absent tensors are empty.
-void attend(const Device& device) {
+void attend() {
+  const Device device = emulated_device();
   attention::Problem p{read_size(), read_size(),        read_size(),
                        read_size(), read_size(),        read_size(),
                        read_size(), float(read_real()), read_integer() != 0};
@@ -85,4 +82,7 @@ void attend(const Device& device) {
   }
 }
 
+const Requests kRequests{{"attention", attend}};
+
+}  // namespace
 }  // namespace emulator

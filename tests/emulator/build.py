@@ -43,9 +43,9 @@ def _sources():
 
 def _flags(source):
     kernel_flags = f"{KERNEL_FLAGS} -include {PRELUDE} -x c++"
-    # These run their code for Hopper, and tf32x3 runs that for sm_80.
     if source.stem.endswith("_ampere"):
         return f"{kernel_flags} -fno-expensive-optimizations"
+    # These run their code for Hopper, and tf32x3 runs that for sm_80.
     if {"attention", "conv"} & {*source.parts} or source.name.startswith("multiply"):
         return f"{kernel_flags} -fno-expensive-optimizations -D__CUDA_ARCH_FEAT_SM90_ALL"
     if source.name == "tensor_core.cpp":

@@ -1,11 +1,10 @@
 """The convolution kernels in the emulator, for the axes of the accuracy contract."""
 
-import struct
 from typing import NamedTuple
 
 import torch
 
-from tests.emulator import encode, span_of
+from tests.emulator import span_of
 
 RESULTS = ["output", "input", "weight"]
 UNIT_AXIS = (1, 1, 1, 1, 0, 1)
@@ -24,12 +23,12 @@ class Problem(NamedTuple):
         groups = input.shape[1] // weight.shape[1]
         return cls(result, len(input), groups, weight.shape[1], len(weight) // groups, axes)
 
-    def request(self, name, *options):
+    def integers(self):
         result, *sizes, axes = self
-        integers = [*options, RESULTS.index(result), *sizes]
+        integers = [RESULTS.index(result), *sizes]
         for axis in [UNIT_AXIS] * (3 - len(axes)) + list(axes):
             integers += axis
-        return f"{name}\n".encode() + struct.pack(f"{len(integers)}q", *integers)
+        return integers
 
 
 def places(emulator, problem, cuts):
@@ -38,18 +37,18 @@ def places(emulator, problem, cuts):
 
     An entry's number has two decimal digits for each index.
     """
-    reaches_every_input, found = emulator.ask(problem.request("convolution places", cuts))
+    reaches_every_input, found = emulator.ask("convolution places", cuts, *problem.integers())
     inputs, terms = (sorted(x for x in found if type(x) is kind) for kind in (int, tuple))
     return reaches_every_input, inputs, terms
 
 
 class EmulatedConvolution:
     def __init__(self, emulator, cap=1 << 30, sm_count=4):
-        self._emulator, self._cap, self._sm_count = emulator, cap, sm_count
+        self._emulator, self._cap, self._limits = emulator, cap, (sm_count, cap)
 
     def needs(self, problem):
         """The workspace's bytes or None, and whether the kernels write every input."""
-        return self._emulator.ask(problem.request("convolution needs", self._sm_count, self._cap))
+        return self._emulator.ask("convolution needs", *self._limits, *problem.integers())
 
     def launch(self, result, axes, output, input, weight, bias=None):
         """Computes the tensor that `result` names in place, as a caller of the kernels must."""
@@ -60,11 +59,11 @@ class EmulatedConvolution:
         if result == "input" and not reaches_every_input:
             target.movedim(1, -1)[...] = 0 if bias is None else bias
 
-        request = problem.request("convolution", self._sm_count, self._cap)
+        arguments = [*self._limits, *problem.integers()]
         for x in (output, input, weight, torch.empty(0) if bias is None else bias):
             strides = *x.stride()[:2], *[0] * (5 - x.dim()), *x.stride()[2:]
-            request += encode(span_of(x)) + struct.pack("5q", *strides)
-        self._emulator.ask(request, span_of(target))
+            arguments += span_of(x), *strides
+        self._emulator.ask("convolution", *arguments, out=span_of(target))
         return target
 
     def run(self, inputs):

@@ -1,10 +1,9 @@
-#include "convolution_requests.h"
-
+// Serves the requests of convolution.py.
 #include <cstdio>
 
 #include "conv/geometry.cuh"
 #include "conv/panels.h"
-#include "operand.h"
+#include "requests.h"
 
 namespace emulator {
 namespace {
@@ -31,7 +30,8 @@ Problem read_sizes() {
   return p;
 }
 
-void print_needs(const Device& device) {
+void print_needs() {
+  const Device device = emulated_device(read_integer());
   const size_t cap = read_integer();
   const Problem p = read_sizes();
   const std::optional<size_t> bytes = workspace_bytes(p, cap, device);
@@ -39,7 +39,8 @@ void print_needs(const Device& device) {
               reaches_every_input(p));
 }
 
-void convolve(const Device& device) {
+void convolve() {
+  const Device device = emulated_device(read_integer());
   const size_t cap = read_integer();
   Problem p = read_sizes();
   const Tensor output, input, weight, bias;
@@ -84,12 +85,9 @@ void list_places() {
   std::printf("])\n");
 }
 
+const Requests kRequests{{"convolution needs", print_needs},
+                         {"convolution", convolve},
+                         {"convolution places", list_places}};
+
 }  // namespace
-
-void serve_convolutions(const std::string& request, Device (*device_with)(int)) {
-  if (request == "convolution needs") print_needs(device_with(read_integer()));
-  if (request == "convolution") convolve(device_with(read_integer()));
-  if (request == "convolution places") list_places();
-}
-
 }  // namespace emulator

@@ -1,11 +1,9 @@
 """The emulator holds these kernels to the stand-in's. tests/products runs both on a GPU."""
 
 import itertools
-import struct
 
 import torch
 
-from tests.emulator import encode
 from tests.kernels.layouts import laid_out
 from tests.support.stand_in.products import blocks_of, lifted, parts_of
 
@@ -19,8 +17,8 @@ def test_complex_blocks_both_ways(emulator):
         blocks = torch.randn(batch, 2 * rows, 2 * cols)
 
         def converted(out, x=parts, y=blocks, c=c, t=t):
-            request = b"complex blocks\n" + struct.pack("2dq", c, t, out is y) + encode(x, y)
-            return emulator.ask(request, torch.empty(out.shape)).numpy()
+            arguments = float(c), float(t), out is y, x, y
+            return emulator.ask("complex blocks", *arguments, out=torch.empty(out.shape)).numpy()
 
         x, y = parts_of(blocks.view(batch, rows, 2, cols, 2).numpy(), c, t)
         result = converted(parts)
@@ -34,5 +32,5 @@ def test_lift(emulator):
         x = laid_out(torch.randn(shape), layout)
         expected = torch.tensor(lifted(x.numpy(), is_left), dtype=torch.float32)
         out = torch.full_like(expected, torch.nan).contiguous()
-        emulator.ask(b"lift\n" + struct.pack("q", is_left) + encode(x, out), out)
+        emulator.ask("lift", is_left, x, out, out=out)
         assert torch.equal(out, expected), (shape, layout)

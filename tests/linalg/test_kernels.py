@@ -1,12 +1,11 @@
 """The solvers' three kernels in the emulator, which fences off the gaps between a matrix's rows."""
 
-import struct
 from contextlib import closing
 
 import pytest
 import torch
 
-from tests.emulator import Emulator, encode
+from tests.emulator import Emulator
 from tests.support.stand_in.linalg import ABOVE_DIAGONAL, ALL, LOWER
 from torch_sgemm._tools.linalg.contract import (
     FAMILIES,
@@ -35,16 +34,14 @@ def lower_part(order, diagonal=0):
 
 
 def substitute(emulator, triangle, x, upper=False, unit=False):
-    request = b"substitute\n" + struct.pack("2q", upper, unit) + encode(triangle, x)
-    return emulator.ask(request, torch.empty(x.shape))
+    return emulator.ask("substitute", upper, unit, triangle, x, out=torch.empty(x.shape))
 
 
 def factor(emulator, a, info=None, first_row=0):
     """The factor, or if `info` is given, what that becomes."""
-    bits = torch.tensor(info or [0] * len(a), dtype=torch.int32).view(torch.float32)
-    request = b"factor\n" + struct.pack("2q", first_row, bool(info)) + encode(a, bits)
-    answer = emulator.ask(request, torch.empty(bits.shape if info else a.shape))
-    return answer.view(torch.int32).tolist() if info else answer.tril()
+    lower, found = torch.empty(a.shape), torch.tensor(info or [0] * len(a), dtype=torch.int32)
+    emulator.ask("cholesky", first_row, a, found, out=[lower, found])
+    return found.tolist() if info else lower.tril()
 
 
 @pytest.mark.parametrize("order", ORDERS)
@@ -110,7 +107,7 @@ def test_copy(emulator, part, source):
     x = torch.randn(2, 133, 40 if part == ALL else 133) * (source != "zeros")
     given = torch.empty(0) if source == "zeros" else with_gaps(x, source == "by_columns")
     target = with_gaps(torch.full(x.shape, 5.0), part == LOWER)
-    emulator.ask(b"copy\n" + struct.pack("q", part) + encode(given, target, torch.empty(0)), target)
+    emulator.ask("copy", part, given, target, torch.empty(0), out=target)
     lower = torch.ones(x.shape, dtype=torch.bool).tril()
     is_written = {ALL: lower | True, LOWER: lower, ABOVE_DIAGONAL: ~lower}[part]
     assert torch.equal(target, x.where(is_written, 5))
@@ -119,8 +116,7 @@ def test_copy(emulator, part, source):
 def test_copy_marks_the_failed_columns(emulator):
     info = torch.tensor([0, 1, 32, 33, 100, 133], dtype=torch.int32)
     target = with_gaps(torch.ones(len(info), 133, 133), by_columns=True)
-    operands = encode(torch.empty(0), target, info.view(torch.float32))
-    emulator.ask(b"copy\n" + struct.pack("q", ABOVE_DIAGONAL) + operands, target)
+    emulator.ask("copy", ABOVE_DIAGONAL, torch.empty(0), target, info, out=target)
     for matrix, failed in zip(target, info.tolist(), strict=True):
         expected = torch.ones(133, 133)
         expected[:, failed - 1 if failed else 133 :] = torch.nan

@@ -1,28 +1,15 @@
 """The kernels of LU and QR in the emulator, where a panel of over 512 rows takes several blocks."""
 
-import struct
-
 import pytest
 import torch
 
-from tests.emulator import encode
 from tests.linalg.test_kernels import with_gaps
 
 U = 2.0**-24
 
 
-def ask_for_all(emulator, name, integers, *operands):
-    """What the operands become."""
-    request = f"{name}\n".encode() + struct.pack(f"{len(integers)}q", *integers)
-    bits = [x.view(torch.float32) for x in operands]
-    sizes = [x.numel() for x in operands]
-    answer = emulator.ask(request + encode(*bits), torch.empty(sum(sizes))).split(sizes)
-    return [part.view(x.shape).view(x.dtype) for part, x in zip(answer, operands, strict=True)]
-
-
 def swap(emulator, x, pivots, first, end, backward=False):
-    request = b"swap\n" + struct.pack("3q", first, end, backward)
-    return emulator.ask(request + encode(x, pivots.view(torch.float32)), torch.empty(x.shape))
+    return emulator.ask("swap", first, end, backward, x, pivots, out=torch.empty(x.shape))
 
 
 def lu_panel(emulator, a, first=0, info=None):
@@ -30,8 +17,8 @@ def lu_panel(emulator, a, first=0, info=None):
     cols = a.shape[-1]
     pivots = torch.zeros(len(a), cols, dtype=torch.int32)
     info = torch.tensor(info or [0] * len(a), dtype=torch.int32)
-    operands = with_gaps(a, by_columns=True), pivots, info
-    lu, pivots, info = ask_for_all(emulator, "lu panel", (first, cols - first), *operands)
+    operands = [with_gaps(a, by_columns=True), pivots, info]
+    lu, pivots, info = emulator.ask("lu panel", first, cols - first, *operands, out=operands)
     assert lu[:, :first].equal(a[:, :first]) and lu[..., :first].equal(a[..., :first])
     lu = swap(emulator, lu[..., first:], pivots, first, cols)
     return lu[:, first:], pivots[:, first:] - first, info.tolist()
@@ -41,9 +28,9 @@ def qr_panel(emulator, a, first=0):
     """V, R, the taus and the triangle."""
     batch, _, cols = a.shape
     shapes = (cols, cols), (1, cols), (cols - first, cols - first)
-    results = [torch.zeros(batch, *shape) for shape in shapes]
-    results[2].fill_(torch.nan)
-    v, r, taus, s = ask_for_all(emulator, "qr panel", [first], with_gaps(a, True), *results)
+    operands = [with_gaps(a, by_columns=True), *(torch.zeros(batch, *shape) for shape in shapes)]
+    operands[-1].fill_(torch.nan)
+    v, r, taus, s = emulator.ask("qr panel", first, *operands, out=operands)
     assert v[..., :first].equal(a[..., :first]) and not v[:, :first, first:].any()
     assert r[:, :first, first:].equal(a[:, :first, first:]) and not r[..., :first].any()
     assert not s.triu(1).any()

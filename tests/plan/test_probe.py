@@ -19,7 +19,7 @@ from torch_sgemm._tools import plans
 )
 def test_it_tells_the_models_of_the_sums_apart(gpu, fraction_bits, step):
     with closing(Emulator(gpu=gpu)) as emulator:
-        assert emulator.ask(b"probe\n") == (fraction_bits, step, True, True)
+        assert emulator.ask("probe") == (fraction_bits, step, True, True)
 
 
 @pytest.mark.gpu

@@ -11,9 +11,6 @@ struct alignas(4) __half2 {
   __half x, y;
 };
 
-using half = __half;
-using half2 = __half2;
-
 inline __half __float2half_rn(float x) {
   const uint16_t sign = __float_as_uint(x) >> 16 & 0x8000;
   if (isnan(x)) return {0x7fff};
@@ -31,9 +28,7 @@ inline float __half2float(__half h) {
   return h.bits >> 15 ? -size : size;
 }
 
-inline __half __float2half(float x) { return __float2half_rn(x); }
-inline __half2 __floats2half2_rn(float x, float y) { return {__float2half(x), __float2half(y)}; }
-inline __half2 __float22half2_rn(float2 v) { return __floats2half2_rn(v.x, v.y); }
+inline __half2 __floats2half2_rn(float x, float y) {
+  return {__float2half_rn(x), __float2half_rn(y)};
+}
 inline float2 __half22float2(__half2 v) { return {__half2float(v.x), __half2float(v.y)}; }
-inline float __low2float(__half2 v) { return __half2float(v.x); }
-inline float __high2float(__half2 v) { return __half2float(v.y); }

@@ -12,31 +12,17 @@
 #define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
-#define __maxnreg__(count)
 #define __align__(bytes) __attribute__((aligned(bytes)))
-#define __builtin_assume(condition) ((condition) ? void() : emulator::fault("false: " #condition))
 #define __shared__ static  // blocks run one at a time
 
-// The standard library spells an attribute this way, so its headers come first.
-#include <memory>
-#include <string>
-#define __noinline__
-
-[[noreturn]] inline void __trap() { emulator::fault("__trap()"); }
 inline void __threadfence() {}
-inline void __threadfence_block() {}
 
-// Cache hints change nothing here, and threads never interleave within an atomic.
-#define EMULATOR_LOAD(name) \
-  template <class T>        \
-  T name(const T* from) {   \
-    return *from;           \
-  }
-#define EMULATOR_STORE(name)                      \
-  template <class T>                              \
-  void name(T* to, std::common_type_t<T> value) { \
-    *to = value;                                  \
-  }
+template <class T>
+T __ldg(const T* from) {
+  return *from;
+}
+
+// Threads never interleave within an atomic.
 #define EMULATOR_ATOMIC(name, result)                                               \
   template <class T>                                                                \
   T name(T* at, std::common_type_t<T> value) {                                      \
@@ -46,16 +32,7 @@ inline void __threadfence_block() {}
     return old;                                                                     \
   }
 
-EMULATOR_LOAD(__ldg)
-EMULATOR_LOAD(__ldca)
-EMULATOR_LOAD(__ldcg)
-EMULATOR_LOAD(__ldcs)
-EMULATOR_STORE(__stcg)
-EMULATOR_STORE(__stcs)
-EMULATOR_STORE(__stwb)
 EMULATOR_ATOMIC(atomicAdd, old + value)
 EMULATOR_ATOMIC(atomicMax, max(old, value))
 EMULATOR_ATOMIC(atomicMin, min(old, value))
 EMULATOR_ATOMIC(atomicOr, old | value)
-EMULATOR_ATOMIC(atomicExch, value)
-EMULATOR_ATOMIC(atomicInc, old >= value ? 0 : old + 1)

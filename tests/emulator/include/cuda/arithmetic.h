@@ -22,26 +22,14 @@ inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
 
-inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
-inline float __fadd_rn(float a, float b) { return a + b; }
-inline float __fsub_rn(float a, float b) { return a - b; }
 inline float __fmul_rn(float a, float b) {
   const volatile float product = a * b;  // never fused with a later sum
   return product;
 }
 
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
-inline int __popcll(uint64_t x) { return __builtin_popcountll(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
-inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
-
-inline unsigned __byte_perm(unsigned x, unsigned y, unsigned selectors) {
-  unsigned bytes = 0;
-  for (int i = 0; i < 4; ++i)
-    bytes |= ((uint64_t{y} << 32 | x) >> (selectors >> 4 * i & 7) * 8 & 255) << 8 * i;
-  return bytes;
-}
 
 inline float __saturatef(float x) { return x > 0 ? fminf(x, 1) : 0; }
 #define __expf expf  // glibc declares that name itself

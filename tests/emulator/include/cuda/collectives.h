@@ -38,11 +38,6 @@ T shuffle(unsigned mask, T value, int source) {
   return mine.received;
 }
 
-template <class T>
-T sum_of(T a, T b) {
-  return a + b;
-}
-
 inline unsigned union_of(unsigned a, unsigned b) { return a | b; }
 
 template <class T, T (*kCombine)(T, T)>
@@ -76,20 +71,9 @@ T __shfl_xor_sync(unsigned mask, T value, int bits, int width = warpSize) {
 }
 
 template <class T>
-T __shfl_down_sync(unsigned mask, T value, int distance, int width = warpSize) {
-  const int lane = emulator::lane_number();
-  return emulator::shuffle(mask, value, lane % width + distance < width ? lane + distance : lane);
-}
-
-template <class T>
 T __shfl_up_sync(unsigned mask, T value, int distance, int width = warpSize) {
   const int lane = emulator::lane_number();
   return emulator::shuffle(mask, value, lane % width >= distance ? lane - distance : lane);
-}
-
-template <class T>
-T __reduce_add_sync(unsigned mask, T value) {
-  return emulator::reduce<T, emulator::sum_of<T>>(mask, value);
 }
 
 template <class T>

@@ -8,5 +8,4 @@
   inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 
 EMULATOR_VECTORS(float, float)
-EMULATOR_VECTORS(int, int)
 EMULATOR_VECTORS(uint, unsigned)
