@@ -22,20 +22,27 @@ void update(const Lu& f, Range done, Range cols, const Steps& steps) {
       Sums::kAny);
 }
 
+// An update leaves only a few ulps of a matrix that is nearly singular, and a few such columns are
+// often exactly singular. So the last part keeps at least half a panel.
+int64_t with_room_after(int64_t cut, Range cols, int64_t width) {
+  return cut >= cols.end ? cols.end : cols.end - cut < width / 2 ? cut - width / 2 : cut;
+}
+
 // Halving leaves most of the arithmetic to large products. Near the end, going panel by panel
 // takes fewer launches.
 void factor_columns(const Lu& f, Range cols, const Steps& steps) {
+  const int64_t width = std::min<int64_t>(kLuPanel, steps.leaf_order);
   if (cols.size() <= steps.leaf_order) {
-    const int64_t width = std::min<int64_t>(kLuPanel, steps.leaf_order);
-    for (int64_t first = cols.first; first < cols.end; first += width) {
-      const Range panel{first, std::min(first + width, cols.end)};
-      steps.factor_lu({f.batch, f.rows, first, panel.size(), f.matrix, f.pivots, f.info});
+    for (Range panel{0, cols.first}; panel.end < cols.end;) {
+      panel = {panel.end, with_room_after(panel.end + width, cols, width)};
+      steps.factor_lu({f.batch, f.rows, panel.first, panel.size(), f.matrix, f.pivots, f.info});
       swap_rows(f, panel, cols, steps);
       update(f, panel, {panel.end, cols.end}, steps);
     }
     return;
   }
-  const Range left{cols.first, cols.middle(steps.leaf_order)}, right{left.end, cols.end};
+  const Range left{cols.first, with_room_after(cols.middle(steps.leaf_order), cols, width)},
+      right{left.end, cols.end};
   factor_columns(f, left, steps);
   swap_rows(f, left, right, steps);
   update(f, left, right, steps);

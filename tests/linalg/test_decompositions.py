@@ -234,3 +234,13 @@ def test_chunks_keep_the_contract(family):
     with one_sm():
         outputs = ours(inputs.run)
     assert Contract(inputs).failures(outputs) == {}
+
+
+@pytest.mark.parametrize("order", [33, 65, 67, 95, 96, 129, 257, 287, 288, 513])
+def test_no_panel_of_lu_is_narrow(order):
+    inputs = Case("lu_factor", order, order).inputs()
+    with StandIn() as gpu:
+        outputs = ours(inputs.run)
+    assert Contract(inputs).failures(outputs) == {}
+    widths = [panel.cols for panel in gpu.of_kind("lu_panel")]
+    assert min(widths) >= 32 and len(widths) == -(-order // 64) and sum(widths) == order

@@ -102,3 +102,11 @@ def test_panels_fit_a_green_context_or_are_left_to_torch():
             too_tall.run()
         assert "1 because a panel has more rows" in counts.report(), counts.report()
     """)
+
+
+@pytest.mark.parametrize("order", [65, 67, 257])
+def test_a_rank_that_is_low_but_for_rounding_seldom_gives_a_zero_pivot(order):
+    """It would make `inv` raise. With a last panel of one column, one matrix in ten has one."""
+    a = Case("lu_factor", order, order, batch=200, family="rank_1").inputs("cuda").matrix
+    with adjusted(take=True):
+        assert ours(torch.linalg.lu_factor_ex, a).info.count_nonzero() <= 2
