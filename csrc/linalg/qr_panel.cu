@@ -96,6 +96,14 @@ __device__ __forceinline__ Reflector reflector_of(float alpha, float squares) {
           copysignf(factor, alpha)};
 }
 
+// a times b, which is a power of two only if that is exact. A factor of -1 would cancel a copy of a
+// column to zeros. LAPACK leaves rounding errors there, and programs divide by them.
+__device__ __forceinline__ float uncancelling_product(float a, float b) {
+  const float product = a * b;
+  const unsigned bits = __float_as_uint(product);
+  return __uint_as_float(bits | (bits << 9 == 0 && fabsf(fmaf(a, b, -product)) > 0));
+}
+
 // What lies above the panel is final.
 __device__ __forceinline__ void move_to_r(const QrPanel& p, const Team& team) {
   const int threads = team.blocks * blockDim.x;
@@ -207,7 +215,8 @@ __global__ void __launch_bounds__(kMostWarps* kSide) factor_qr_panel(QrPanel p, 
       const float squares = __shfl_sync(kAllLanes, sums.below, k);
       h = reflector_of(__shfl_sync(kAllLanes, sums.top, k), squares);
       with_v = fmaf(sums.below, h.factor, sums.top);
-      storage.factors[lane] = lane == k ? h.factor : -h.tau * with_v * h.factor;
+      storage.factors[lane] =
+          lane == k ? h.factor : uncancelling_product(-h.tau * with_v, h.factor);
       if (lane == 0) storage.needs_boost = squares < kLeastSquares && boosts < kMostBoosts;
     }
     __syncthreads();

@@ -165,3 +165,20 @@ def test_qr_neither_overflows_nor_underflows(emulator, name):
     if name not in ("equal columns", "ones, whose noise shrinks to nothing"):
         exact = torch.geqrf(a.double())[0][:, :12]
         torch.testing.assert_close(r[0].diag().double(), exact[0].diag(), rtol=1e-4, atol=1e-42)
+
+
+@pytest.mark.parametrize("scale", [1, -1, 4])
+def test_qr_leaves_rounding_errors_of_a_copied_column_as_lapack_does(emulator, scale):
+    """An exact zero would make lstsq raise, and sign(R) erase a column of Q."""
+    torch.manual_seed(0)
+    a = torch.randn(4, 84, 16).repeat_interleave(2, -1)
+    a[..., 1::2] *= scale
+    v, r, _, s = qr_panel(emulator, a)
+    assert_stable(a, v, r, s)
+    assert r.diagonal(0, 1, 2).all()
+
+
+def test_qr_of_a_permutation_is_exact(emulator):
+    torch.manual_seed(0)
+    a = torch.eye(32)[torch.randperm(32)][None]
+    assert qr_panel(emulator, a)[1].equal(torch.geqrf(a)[0].triu())
