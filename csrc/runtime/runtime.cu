@@ -79,7 +79,7 @@ Device probed(Device device) {
 // Over 48 KB a kernel must opt in, once on each device.
 void allow_shared_bytes(const void* kernel, size_t bytes, const Device& device) {
   static std::mutex mutex;
-  static std::map<std::pair<const void*, int>, std::pair<size_t, size_t>> allowed;
+  static auto& allowed = *new std::map<std::pair<const void*, int>, std::pair<size_t, size_t>>;
   const std::lock_guard<std::mutex> lock(mutex);
   auto& [static_bytes, most] = allowed[{kernel, device.index}];
   if (most == 0) {
@@ -201,10 +201,11 @@ const Device& device_facts(int index, void* stream) {
   // A stream belongs to a context, except the default one, which follows the thread's.
   const std::tuple place{index, bound_context(index), stream};
   static std::mutex mutex;
-  static std::map<std::remove_const_t<decltype(place)>, const Device*> by_place;
-  static std::map<int, Device> gpus;
+  // Never freed, since other threads may still launch while the process exits.
+  static auto& by_place = *new std::map<std::remove_const_t<decltype(place)>, const Device*>;
+  static auto& gpus = *new std::map<int, Device>;
   // Plans are remembered by a Device's address, so places with the same facts share one.
-  static std::map<std::tuple<int, int, int>, Device> shared;
+  static auto& shared = *new std::map<std::tuple<int, int, int>, Device>;
 
   const std::lock_guard<std::mutex> lock(mutex);
   const Device*& facts = by_place[place];

@@ -18,7 +18,8 @@ using c10::SymInt;
 
 constexpr const char* kGot = "sgemm.scaled_dot_product_attention: got ";
 constexpr Reason kHeadSize = "a head size is over 256";
-constexpr int kLargestSize = std::numeric_limits<int>::max();
+// The kernels round sizes up to whole tiles in an int.
+constexpr int kLargestSize = std::numeric_limits<int>::max() - (1 << 16);
 
 // `dim` counts from the end.
 SymInt sym_size_of(const Tensor& x, int64_t dim) { return dim < -x.dim() ? 1 : x.sym_size(dim); }

@@ -23,7 +23,7 @@ constexpr Reason kNotFloat32 = "the dtype is not float32";
 constexpr Reason kOtherDtype = "the dtype is not float32 or complex64";
 constexpr Reason kOtherGpu = "the kernels need a newer GPU, or a build for one";
 constexpr Reason kSlowTensorCores = "the GPU has no tensor cores that beat float32 FMA";
-constexpr Reason kEmptyOrHuge = "a size is 0, or 2^31 or more";
+constexpr Reason kEmptyOrHuge = "a size is 0, or about 2^31 or more";
 constexpr Reason kSmall = "torch is faster at these sizes";
 constexpr Reason kNoWorkspace = "there is no memory for the workspace";
 
