@@ -13,12 +13,14 @@ from pathlib import Path
 
 NVCC = "cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]==13.0.2"
 FOLDER = Path("build/hot_kernels")
-# Bytes of spill stores, in all the source's kernels. Attention's are in its float64 fallbacks.
+# Bytes of spill stores, in all the source's kernels. Attention's are in its float64 fallbacks,
+# and most of the A-stationary variant's in its code for unusual values.
 MOST_SPILLED = {
     "csrc/gemm/tf32x3/tf32x3.cu": 0,
     "csrc/gemm/fp16x3/multiply.cu": 292,
     "csrc/gemm/fp16x3/multiply_direct.cu": 0,
-    "csrc/gemm/fp16x3/multiply_short.cu": 36,
+    "csrc/gemm/fp16x3/multiply_short.cu": 60,
+    "csrc/gemm/fp16x3/multiply_stationary.cu": 468,
     "csrc/conv/multiply.cu": 0,
     "csrc/attention/tiled/forward.cu": 1900,
     "csrc/attention/tiled/query_gradients.cu": 1550,

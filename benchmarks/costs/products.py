@@ -20,7 +20,7 @@ from torch_sgemm._tools.timing import _Stopwatch
 from ..harness import LEAST_SPEEDUP
 from .cases import Case, Row, Subject, Weights, results_of
 
-POLICIES = ("auto", "ieee")
+POLICIES, ENABLED = ("auto", "ieee"), "enable()"
 # Ranges of batch, m, n and k, one for each kind of work. Half the time, m and n change places.
 KINDS = [
     ((1, 1), (512, 8192), (512, 8192), (256, 8192)),  # layers
@@ -128,6 +128,19 @@ def problem_of(shape: Shape) -> _plans.Problem:
     return _plans.problem(a, b, a.new_empty(*a.shape[:-1], shape.n))
 
 
+def under_enable(case: Case, is_left: bool) -> Case:
+    """The choice between the plan that "auto" picks and torch."""
+    ours = case.seconds[0]
+    return case._replace(
+        kind=ENABLED,
+        names=[case.names[0], "torch"],
+        estimates=[],
+        seconds=[ours, case.torch_seconds],
+        chosen=int(is_left),
+        best=int(not ours or case.torch_seconds < ours),
+    )
+
+
 class Products(Subject):
     name, steps, pull, share = "products", 6000, 0.07, 10
 
@@ -142,7 +155,7 @@ class Products(Subject):
         }
 
     def rules(self, cases: list[Case]) -> Weights:
-        results = results_of(case for case in cases if "auto" in case.kind)
+        results = results_of(case for case in cases if case.kind == ENABLED)
         losses = statistics.fmean(x.speedup < LEAST_SPEEDUP for x in results)
         (margin,) = _C.thresholds_of(_C.Op.products).terms
         return {(margin.row, margin.name): 0 if losses <= MOST_LOSSES else _C.CLEAR_MARGIN}
@@ -163,7 +176,7 @@ class Products(Subject):
             plans = _plans.uncut(_plans.candidates(problem, policy, device))
             names = [_plans.describe(plan) for plan in plans]
             if rivals := [name for name in row["careful"] if name in names]:
-                yield Case(
+                case = Case(
                     shape.label,
                     f'kernel="{policy}"',
                     names,
@@ -174,3 +187,6 @@ class Products(Subject):
                     torch_seconds=seconds["torch"],
                     device=device,
                 )
+                yield case
+                if policy == "auto":
+                    yield under_enable(case, _C.is_cublas_faster(problem, device))

@@ -120,4 +120,9 @@ struct Problem {
   }
 };
 
+// Whether D, and C if it is read, are made of whole aligned runs of four.
+SGEMM_HOST_DEVICE bool takes_vector_stores(const Problem& p) {
+  return p.d.has_rows_of_fours(p.n) && (p.beta == 0 || p.c.has_aligned_rows());
+}
+
 }  // namespace sgemm

@@ -3,6 +3,7 @@
 
 #include "core/reshape.h"
 #include "kit/copy/vector_access.cuh"
+#include "kit/epilogue.cuh"
 #include "ptx/grid_dependency.cuh"
 #include "runtime/launch.cuh"
 

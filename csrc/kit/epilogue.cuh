@@ -31,14 +31,17 @@ struct Activate {
   }
 };
 
-// The functor on many results, which then pay only for the activation that they get.
-template <class Functor, int kRows, int kCols>
-__device__ __forceinline__ void apply_to_all(const Problem& p, float (&x)[kRows][kCols]) {
+// The functor on many results, which then pay only for the activation that they get. It skips those
+// that `spared` has a bit for.
+template <class Functor, class Results>
+__device__ __forceinline__ void apply_to_all(const Problem& p, Results& results,
+                                             uint64_t spared = 0) {
+  auto& x = reinterpret_cast<float (&)[sizeof results / sizeof(float)]>(results);
   const auto apply_if = [&](Activation activation) {
     if (p.activation != activation) return;
 #pragma unroll
-    for (int i = 0; i < kRows * kCols; ++i)
-      x[i / kCols][i % kCols] = activated(activation, x[i / kCols][i % kCols]);
+    for (unsigned i = 0; i < sizeof x / sizeof(float); ++i)
+      x[i] = spared >> i & 1 ? x[i] : activated(activation, x[i]);
   };
   if (!std::is_same_v<Functor, Identity>)
     apply_if(Activation::kRelu), apply_if(Activation::kGelu), apply_if(Activation::kRoot);
@@ -55,6 +58,13 @@ void with_functor(const Problem& p, Use use) {
 template <class Functor>
 __device__ __forceinline__ float finish(const Problem& p, float product, float addend) {
   return Functor{}(p, fmaf(p.beta, addend, p.alpha * product));
+}
+
+template <class Functor>
+__device__ __forceinline__ float4 finish(const Problem& p, float4 products, float4 addends) {
+  return make_float4(
+      finish<Functor>(p, products.x, addends.x), finish<Functor>(p, products.y, addends.y),
+      finish<Functor>(p, products.z, addends.z), finish<Functor>(p, products.w, addends.w));
 }
 
 // Writes one entry, if it lies inside D.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kit/copy/vector_access.cuh"
+#include "kit/epilogue.cuh"
 
 namespace sgemm {
 

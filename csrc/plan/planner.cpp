@@ -38,20 +38,23 @@ void for_each_slicing(const Problem& p, const Variant& variant, const Device& de
 // On a narrow win tensor cores are not worth it, because results that they cannot give are computed
 // twice. Under K = 64 that costs the most, and they are also a little less accurate than FMA.
 constexpr double kMargin = 1.2, kMarginForShortK = 1.5;
-// Under K = 96 storing sets the pace of three float16 products, and failures slow that most.
+// Under K = 96 storing sets the pace of three float16 products. Failures slow that most where a
+// block has an SM to itself.
 constexpr double kMarginForShortFloat16 = 2;
 constexpr double kSecondsWithoutMargin = 20e-6;  // too short for a repair to matter much
 
-double margin_of(Arithmetic arithmetic, int64_t k) {
+double margin_of(const Plan& plan, int64_t k) {
+  const Arithmetic arithmetic = plan.kernel->arithmetic;
   if (arithmetic == Arithmetic::kFloat32) return 1;
-  if (arithmetic == Arithmetic::kFp16x3 && k < 96) return kMarginForShortFloat16;
+  if (arithmetic == Arithmetic::kFp16x3 && k < 96 && plan.variant->resident_blocks == 1)
+    return kMarginForShortFloat16;
   return k < 64 ? kMarginForShortK : kMargin;
 }
 
 // What plans are ranked by.
 double handicapped_seconds(const Plan& plan) {
-  double margin = margin_of(plan.kernel->arithmetic, plan.panel.k);
-  if (plan.rest) margin = std::max(margin, margin_of(plan.rest->kernel->arithmetic, plan.panel.k));
+  double margin = margin_of(plan, plan.panel.k);
+  if (plan.rest) margin = std::max(margin, margin_of(*plan.rest, plan.panel.k));
   return plan.seconds + (margin - 1) * std::max(plan.seconds - kSecondsWithoutMargin, 0.0);
 }
 
@@ -137,7 +140,8 @@ struct Search {
 
   OfB of_b(const Plan& plan, const Problem& whole, const Problem& panel) const {
     if (plan.uses_prepared_b) return of_ready_b;
-    return whole.is_gram() && panel.m == whole.m && panel.n == whole.n ? OfB::kIsA : OfB::kSplit;
+    const bool is_whole = panel.m == whole.m && panel.n == whole.n;
+    return whole.is_gram() && is_whole && plan.variant->prepares_a ? OfB::kIsA : OfB::kSplit;
   }
 
   // A prepared B is of use only as it is: whole, not transposed, and shared by the batch.

@@ -10,6 +10,11 @@
 
 namespace sgemm {
 
+// Brings a line into L2.
+__device__ __forceinline__ void prefetch(const float* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
 class CachePolicy {
  public:
   // L2 drops streamed data first, so that it does not push other data out.

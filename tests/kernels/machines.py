@@ -13,6 +13,7 @@ from torch_sgemm._tools import plans as planner
 KERNELS = {kernel.name: kernel for kernel in _C.kernel_table()}
 POLICIES = ["auto", "ieee", "invariant"]
 DIRECT_TILE = (128, 128, 32, 1)  # in fp16x3, the variant that reads A where it lies
+STATIONARY_TILE = (64, 64, 32, 1)
 
 
 def tile_of(variant):

@@ -18,7 +18,7 @@ from tests.kernels.cases import Case, Product
 from tests.kernels.layouts import GUARD, memory_of
 from tests.kernels.machines import KERNELS, Gpu, tile_of, with_fewer_sms
 from tests.kernels.sanitized_ops import other_ops
-from tests.kernels.variants import MAJORS, TRANSPOSE_SHAPES, typical_case
+from tests.kernels.variants import MAJORS, TRANSPOSE_SHAPES, fitted, typical_case
 from tests.support.backend import gpu_under_test
 from torch_sgemm._tools import plans as planner
 from torch_sgemm._tools.products.accuracy import Reference
@@ -70,7 +70,9 @@ def run_variant(gpu, kernel, tile):
         # The second has unaligned results, operands fit for boxes, and enough K for epilogue warps.
         ragged = case.but(m=3 * tile[0], n=41, k=196, b="aligned")
         # In the third, fp16x3's consumers finish most strips, and bulk copies store them.
-        for each in (case, ragged, ragged.but(n=40, c="same_rows", family="few_dwarfed")):
+        biased = ragged.but(n=40, c="same_rows", family="few_dwarfed")
+        for each in (case, ragged, biased, biased.but(n=200, family="normal")):
+            each = fitted(each, kernel, tile)
             count += run_product(gpu, kernel, each, tile, facts=with_fewer_sms(gpu.facts, 1))
     return count + run_product(gpu, kernel, typical, tile, sliced=True)
 

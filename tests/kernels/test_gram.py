@@ -19,7 +19,7 @@ def gram(size, k, **rest):
 def square_tiles(plans):
     if {plan.tile[0] for plan in plans} == {64}:
         pytest.skip("the square tile needs another GPU")
-    return [plan for plan in each_kind(plans) if plan.tile[0] == plan.tile[1]]
+    return [plan for plan in each_kind(plans) if plan.tile[:2] == (128, 128)]
 
 
 @fp16x3

@@ -1,4 +1,4 @@
-"""Up to K = 384, fp16x3's consumers finish strips of 16 aligned rows in their registers."""
+"""Up to K = 256, fp16x3's consumers finish strips of 16 aligned rows in their registers."""
 
 import itertools
 
@@ -31,7 +31,7 @@ def test_every_ragged_edge(machine, kernel, tile):
 def test_every_number_of_chunks_in_tile_after_tile(few_sms, kernel, tile):
     cases = [
         Case(130, 132, k, batch=3, d="aligned", **rest)
-        for k, rest in zip([*range(64, 385, 64), 385], itertools.cycle(PLAIN_AND_BIASED))
+        for k, rest in zip([*range(64, 257, 64), 257], itertools.cycle(PLAIN_AND_BIASED))
     ]
     assert len(check(few_sms, kernel, cases, untransposed(tile))) == len(cases)
 

@@ -12,7 +12,7 @@ from tests.kernels.cases import (
     sliced_and_untransposed,
     untransposed,
 )
-from tests.kernels.machines import tiles_of
+from tests.kernels.machines import STATIONARY_TILE, tiles_of
 
 ADDENDS = [None, "same_rows", "dense", IN_PLACE]
 
@@ -24,7 +24,8 @@ def with_addends(cases):
 
 @pytest.mark.parametrize(
     "kernel, tile",
-    [(name, tile) for name in ("fp16x3", "tf32x3") for tile in tiles_of(name)],
+    [("fp16x3", tile) for tile in tiles_of("fp16x3") if tile != STATIONARY_TILE]
+    + [("tf32x3", tile) for tile in tiles_of("tf32x3")],
     ids=str,
 )
 def test_ragged_rows_that_are_not_aligned(machine, kernel, tile):

@@ -7,7 +7,7 @@ import pytest
 from tests.kernels.cases import IN_PLACE, check, in_turn
 from tests.kernels.layouts import INPUT_LAYOUTS, OUTPUT_LAYOUTS
 from tests.kernels.machines import each_variant
-from tests.kernels.variants import MAJORS, edge_cases, typical_case, with_tile
+from tests.kernels.variants import MAJORS, edge_cases, fitted, typical_case, with_tile
 from torch_sgemm._tools.products.families import FAMILIES
 
 pytestmark = each_variant
@@ -22,7 +22,7 @@ def typical(machine, kernel, tile):
 def run(machine, kernel, tile):
     """The emulator is slow, so there the kinds of plan take turns."""
     choose = with_tile(tile) if machine.device == "cuda" else in_turn(with_tile(tile))
-    return lambda cases: check(machine, kernel, cases, choose)
+    return lambda cases: check(machine, kernel, [fitted(x, kernel, tile) for x in cases], choose)
 
 
 def shallow(case, tile):

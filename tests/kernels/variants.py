@@ -3,6 +3,7 @@
 import itertools
 
 from tests.kernels.cases import Case, Product, each_kind
+from tests.kernels.machines import STATIONARY_TILE
 
 MAJORS = list(itertools.product(("", ".T"), repeat=2))  # of A and B
 # Ragged ones, for each shape of box that transpose has.
@@ -45,3 +46,10 @@ def edge_cases(tile):
         for place, (a, b) in enumerate(MAJORS):
             layout = "dense" if (turn + place) % 2 else "aligned"
             yield Case(m, n, k, next(batches), layout + a, layout + b, d=next(outputs))
+
+
+def fitted(case, kernel, tile):
+    """The A-stationary variant takes only a short K, and results in whole runs of four."""
+    if (kernel, tile) != ("fp16x3", STATIONARY_TILE):
+        return case
+    return case.but(n=case.n + -case.n % 4, k=min(case.k, 95))

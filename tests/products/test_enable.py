@@ -355,3 +355,19 @@ def test_an_output_that_overlaps_a_factor_is_refused(device):
     with enable(), pytest.raises(RuntimeError, match="overlaps a factor"):
         x.addmm_(x, x)
     assert x.eq(1).all()
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "is_taken"),
+    [
+        (torch.ones(1, 2048), torch.ones(2048, 2048), False),
+        (torch.ones(2048, 2048).T, torch.ones(2048, 1), False),
+        (torch.ones(1, 2048), torch.ones(2048, 2048).T, True),  # as in a linear layer
+        (torch.ones(2, 2048), torch.ones(2048, 2048), True),
+        (torch.ones(1, 1024), torch.ones(1024, 1024), True),
+    ],
+)
+def test_a_vector_times_the_rows_of_a_large_matrix_is_left_to_torch(left, right, is_taken):
+    with StandIn(take=None), enable() as counts:
+        assert (left @ right == len(right)).all()
+    assert ("torch is as fast on a vector" not in counts.report()) == is_taken == bool(counts.taken)

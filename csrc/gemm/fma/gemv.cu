@@ -175,8 +175,9 @@ void launch_gemv(const Problem& p, const Context& context) {
   const Tile& tile = context.tile;
   const auto run = [&](Gemv kernel, int threads = kThreads) {
     const Scheduler scheduler(p, context);
-    launch(kernel, {scheduler.tiles(), dim3(threads)}, context, p, scheduler,
-           streams_b(p, context));
+    // Pushing other data out of L2 would cost so short a kernel a tenth of its time.
+    const bool streams = streams_b(p, context, /*share_of_l2=*/1 / 3.0);
+    launch(kernel, {scheduler.tiles(), dim3(threads)}, context, p, scheduler, streams);
   };
   if (tile == kDownTwoColumns) return run(down_columns<kDownTwoColumns>(p));
   if (tile == kDownManyColumns) return run(down_columns<kDownManyColumns>(p));

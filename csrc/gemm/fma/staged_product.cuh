@@ -126,9 +126,10 @@ __device__ __forceinline__ void store_tile(const float* tiles, const Problem& p,
         for (int i = 0; i < kWidth; ++i) sum.at[i] += more.at[i];
       }
       for (int i = 0; i < kWidth; ++i) {
-        sum.at[i] = finish<Functor>(
+        sum.at[i] = finish<Identity>(
             p, sum.at[i], decltype(has_addend)::value && inside ? addend[i * neighbour] : 0.f);
       }
+      apply_to_all<Functor>(p, sum);
       if (inside) run_at<kWidth>(to) = sum;
       to += routes.d_pass;
       addend += routes.c_pass;

@@ -2,6 +2,7 @@
 // the rest for repair. One warp takes a range of a tile's rows.
 #pragma once
 
+#include "gemm/fp16x3/line.cuh"
 #include "gemm/fp16x3/schedules.cuh"
 #include "kit/copy/vector_access.cuh"
 #include "kit/epilogue.cuh"
@@ -44,6 +45,7 @@ class Epilogue {
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) col_scales_[j] = work.b.scales[lane() + 32 * j];
     unsigned kinds = 0;
+    bool are_usual = true;
     // A range has at most 64 rows. Both loads come first, so that they wait together.
     const int first = first_group * kGroupRows, end = end_group * kGroupRows;
     const int upper = first + lane(), lower = min(upper + 32, end - 1);
@@ -52,8 +54,11 @@ class Epilogue {
       staged.row_scales[upper] = scales[0];
       if (upper + 32 < end) staged.row_scales[lower] = scales[1];
       kinds = bits_of(scales[0].shrinkage) | bits_of(scales[1].shrinkage);
+      are_usual = is_usual(scales[0]) & is_usual(scales[1]);
     }
-    for (const Scale& col : col_scales_) kinds |= bits_of(col.shrinkage);
+    for (const Scale& col : col_scales_)
+      kinds |= bits_of(col.shrinkage), are_usual &= is_usual(col);
+    are_usual_ = __all_sync(~0u, are_usual);
     needs_care_ = __any_sync(~0u, needs_care(kinds));
     __syncwarp();
   }
@@ -61,7 +66,9 @@ class Epilogue {
   // Returns whether this lane has recorded a failure.
   __device__ __forceinline__ bool store() {
     const bool has_rows = p_.d.col_stride == 1 && (p_.beta == 0 || p_.c.col_stride == 1);
-    int group = has_rows && !needs_care_ ? store_whole_groups() : first_group_;
+    int group = first_group_;
+    if (has_rows && are_usual_) group = store_whole_groups<true>(group);
+    if (has_rows && !needs_care_) group = store_whole_groups<false>(group);
     int failures = 0;  // lane g keeps those of group g
     for (; group < end_group_ && group * kGroupRows < p_.m; ++group) {
       bool has_nan = false;
@@ -94,7 +101,8 @@ class Epilogue {
 
   // The common case, in far fewer instructions. Returns the first group that it did not store,
   // which is ragged or has a result that may fail.
-  __device__ __forceinline__ int store_whole_groups() {
+  template <bool kAreUsual>
+  __device__ __forceinline__ int store_whole_groups(int group) {
     const int end = at_most(p_.m / kGroupRows, end_group_), cols = at_most(p_.n, kTile) - lane();
     const bool adds_bias = p_.beta != 0 && p_.c.row_stride == 0;
     float bias[kColumns] = {};
@@ -104,7 +112,6 @@ class Epilogue {
       strictest = stricter(strictest, col_scales_[j]);
       if (adds_bias && 32 * j < cols) bias[j] = p_.c.data[lane() + 32 * j];
     }
-    int group = first_group_;
 #pragma unroll 1
     for (; group < end; ++group) {
       const int first_row = group * kGroupRows;
@@ -124,11 +131,12 @@ class Epilogue {
         for (int j = 0; j < kColumns; ++j) {
           const float scaled = staged_at(group, i, j);
           passed &= is_certified(scaled, row, strictest);
-          results[i][j] =
-              finish<Identity>(p_, unscaled(scaled, row, col_scales_[j]), results[i][j]);
+          const float product = kAreUsual ? scaled * (factor_of(row) * factor_of(col_scales_[j]))
+                                          : unscaled(scaled, row, col_scales_[j]);
+          results[i][j] = finish<Identity>(p_, product, results[i][j]);
         }
       }
-      if (!__all_sync(~0u, passed)) break;
+      if (!kAreUsual && !__all_sync(~0u, passed)) break;
       apply_to_all<Functor>(p_, results);
       for_each_in_rows(p_.d, first_row, cols, [&](int i, int j, float& x) { x = results[i][j]; });
     }
@@ -252,6 +260,7 @@ class Epilogue {
   const int first_group_, end_group_;
   const int64_t record_;
   Scale col_scales_[kColumns];
+  bool are_usual_;   // all its rows and columns
   bool needs_care_;  // see exactness.cuh
 };
 

@@ -1,6 +1,6 @@
 #include "gemm/fp16x3/fp16x3.h"
 
-#include "gemm/fp16x3/direct.h"
+#include "gemm/fp16x3/variants.h"
 
 namespace sgemm {
 
@@ -8,15 +8,14 @@ void launch_fp16x3(const Problem& p, const Context& context) {
   using namespace fp16x3;
   const auto prepared_b =
       context.prepared_b ? std::optional(Arena{context.prepared_b}) : std::nullopt;
-  const bool is_direct = !context.variant->prepares_a;
-  const Slabs slabs = is_direct                    ? Slabs::kOfB
-                      : p.is_gram() && !prepared_b ? Slabs::kOfA
-                                                   : Slabs::kOfBoth;
+  Slabs slabs = slabs_of(*context.variant);
+  if (slabs == Slabs::kOfBoth && p.is_gram() && !prepared_b) slabs = Slabs::kOfA;
   const Workspace workspace =
       lay_out_workspace(p, context.slices, {context.workspace}, prepared_b, slabs);
   launch_split(p, workspace, context);
   if (!context.device.has(kWgmma)) return launch_multiply_ampere(p, workspace, context);
-  if (is_direct) return launch_multiply_direct(p, workspace, context);
+  if (slabs == Slabs::kOfBAlone) return stationary::launch_multiply(p, workspace, context);
+  if (slabs == Slabs::kOfB) return launch_multiply_direct(p, workspace, context);
   const bool has_short_k = is_short(p, workspace) && !mirrors(p, workspace, context);
   (has_short_k ? launch_multiply_short : launch_multiply)(p, workspace, context);
 }

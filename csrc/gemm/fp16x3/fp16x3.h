@@ -82,13 +82,14 @@ inline bool mirrors(const Problem& p, const Workspace& w, const Context& context
 // Whether multiply_short.cu takes it: D's rows suit bulk copies, and the addend is absent or one
 // contiguous row.
 inline bool is_short(const Problem& p, const Workspace& w) {
-  return w.steps <= count_steps(384) && p.d.has_rows_of_fours(p.n) &&
+  return w.steps <= count_steps(256) && p.d.has_rows_of_fours(p.n) &&
          (p.beta == 0 || (p.c.row_stride == 0 && p.c.col_stride == 1));
 }
 
 // Which operands have slabs of their own. The direct variant has only scales for A, which it writes
-// with each tile. Where B is A's transposed view, A's slabs serve both.
-enum class Slabs { kOfBoth, kOfA, kOfB };
+// with each tile, and the A-stationary one needs nothing but B. Where B is A's transposed view, A's
+// slabs serve both.
+enum class Slabs { kOfBoth, kOfA, kOfB, kOfBAlone };
 
 // B lies whole in `prepared_b` if that is given, and otherwise at the start of `arena`.
 inline Workspace lay_out_workspace(const Problem& p, Slices slices, Arena arena,
@@ -106,9 +107,10 @@ inline Workspace lay_out_workspace(const Problem& p, Slices slices, Arena arena,
     w.b = prepared_b ? operand(p.b, p.n, 1, count_steps(p.k), *prepared_b)
                      : operand(p.b, p.n, slices.count, w.steps, arena);
   }
-  w.a = operand(p.a, p.m, slices.count, slabs == Slabs::kOfB ? 0 : w.steps, arena);
+  const int64_t rows = slabs == Slabs::kOfBAlone ? 0 : p.m;
+  w.a = operand(p.a, rows, slices.count, rows == 0 || slabs == Slabs::kOfB ? 0 : w.steps, arena);
   if (slabs == Slabs::kOfA) w.b = w.a;
-  lay_out_failures(p.batch * slices.count * ceil_div(p.m, kTile) * ceil_div(p.n, kTile), arena, w);
+  lay_out_failures(p.batch * slices.count * ceil_div(rows, kTile) * ceil_div(p.n, kTile), arena, w);
   w.bytes = arena.bytes;
   return w;
 }

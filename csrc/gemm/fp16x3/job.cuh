@@ -21,10 +21,10 @@ struct ProductJob {
   Workspace w;
   Schedule schedule;
 
-  // The producer, where both operands come as slabs. With `keeps_b`, it does not copy a step of B
-  // into a stage that holds it from an earlier tile.
+  // The producer, where both operands come as slabs. With `skips_held_b`, it does not copy a step
+  // of B into a stage that holds it from an earlier tile.
   template <int kStages, class Storage>
-  __device__ __forceinline__ void stream_slabs(Storage& shared, bool keeps_b) const {
+  __device__ __forceinline__ void stream_slabs(Storage& shared, bool skips_held_b) const {
     if (threadIdx.x % 32 > 0) return;
     typename StageRing<kStages>::Cursor cursor;
     const Slab* last_b = nullptr;
@@ -32,7 +32,7 @@ struct ProductJob {
     for (Turn turn; turn.tile < schedule.tiles(); turn.advance()) {
       const TileWork work = schedule.work(p, w, turn.tile);
       const Slab *a = work.a.slabs, *b = work.b.slabs;
-      stages_with_b = keeps_b && b == last_b ? min(stages_with_b + work.steps, kStages) : 0;
+      stages_with_b = skips_held_b && b == last_b ? min(stages_with_b + work.steps, kStages) : 0;
       last_b = b;
       const int first = work.a.first_row / 8;
       for (int step = 0; step < work.steps; ++step, ++a, ++b, cursor.advance()) {

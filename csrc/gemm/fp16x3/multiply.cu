@@ -29,7 +29,7 @@ struct SlabJob : ProductJob<Functor, Schedule> {
   // With little K, the epilogue warps would take longer to certify a tile than the consumers need
   // to compute it and certify it themselves.
   __device__ __forceinline__ bool has_help() const {
-    return Schedule::kMirrors || w.steps > count_steps(192);
+    return Schedule::kMirrors || w.steps > count_steps(128);
   }
 
   __device__ __forceinline__ void init(Storage& shared) const {
@@ -39,7 +39,7 @@ struct SlabJob : ProductJob<Functor, Schedule> {
   }
 
   __device__ __forceinline__ void produce(Storage& shared) const {
-    Base::template stream_slabs<kStages>(shared, /*keeps_b=*/false);
+    Base::template stream_slabs<kStages>(shared, /*skips_held_b=*/false);
   }
 
   __device__ __forceinline__ void consume(Storage& shared, int warp) const {

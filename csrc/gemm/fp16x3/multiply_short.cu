@@ -4,6 +4,7 @@
 // Three warps could not certify the tiles fast enough. So each consumer finishes its strip of 16
 // rows in registers, if nothing in it is unusual, and the epilogue warps only copy it out.
 #include "gemm/fp16x3/job.cuh"
+#include "gemm/fp16x3/line.cuh"
 #include "ptx/bulk_store.cuh"
 
 namespace sgemm::fp16x3 {
@@ -14,29 +15,13 @@ constexpr int kStages = 4, kStripRows = kTile / kConsumers, kStripGroups = kStri
 // If the blocks span whole rows of tiles, each can stay with one tile of B.
 struct Schedule : PlainSchedule<kBand> {
   TileScheduler<1> by_rows;
-  bool keeps_b;
+  bool stays_in_column;
 
   __device__ __forceinline__ TileWork work(const Problem& p, const Workspace& w,
                                            unsigned tile) const {
-    return work_at(p, w, keeps_b ? by_rows.corner(tile) : corner(tile));
+    return work_at(p, w, stays_in_column ? by_rows.corner(tile) : corner(tile));
   }
 };
-
-// What a row or a column does to its results.
-struct Line {
-  float share;   // to add; see shrinkage.h
-  float factor;  // NaN unless the line is usual
-};
-
-// A usual line has no tiny entry, needs no care and is of moderate size, which Inf is not. The
-// product of two factors is then a normal number, and so gives the bits of unscaled(). A NaN spoils
-// its whole row or column, as it should.
-__device__ __forceinline__ Line line_of(const Scale& scale) {
-  static_assert(0x1p24f * 0x1p24f <= kMayOverflow);
-  const bool is_usual = (scale.first >= 0x1p-28f) & (scale.first < 0x1p24f) & (scale.floor <= 0) &
-                        !needs_care(bits_of(scale.shrinkage));
-  return {scale.shrinkage.signed_share, is_usual ? scale.first * scale.second : NAN};
-}
 
 // Bits, so that lines can be ORed.
 constexpr unsigned kIsUnusual = 1, kIsExactInHalves = 2;
@@ -142,7 +127,7 @@ struct ShortJob : ProductJob<Functor, Schedule> {
   }
 
   __device__ __forceinline__ void produce(Storage& shared) const {
-    Base::template stream_slabs<kStages>(shared, /*keeps_b=*/w.steps <= kStages);
+    Base::template stream_slabs<kStages>(shared, /*skips_held_b=*/w.steps <= kStages);
   }
 
   __device__ __forceinline__ void consume(Storage& shared, int warp) const {
@@ -153,7 +138,8 @@ struct ShortJob : ProductJob<Functor, Schedule> {
     for (Turn turn; turn.tile < schedule.tiles(); turn.advance()) {
       const TileWork work = schedule.work(p, w, turn.tile);
       const Scale row = work.a.scales[kStripRows * warp + lane / 4 + lane % 2 * 8];
-      if (!schedule.keeps_b || turn.tile == blockIdx.x) kinds = shared.columns[warp].fetch(work);
+      if (!schedule.stays_in_column || turn.tile == blockIdx.x)
+        kinds = shared.columns[warp].fetch(work);
 
       Accumulator total = {};
       bool is_finished;
@@ -187,15 +173,25 @@ struct ShortJob : ProductJob<Functor, Schedule> {
         if (!uniform<int>(shared.is_finished[strip])) continue;
         if (lane < kStripGroups) w.failure_counts[work.record + kStripGroups * strip + lane] = 0;
         float* to = reinterpret_cast<float*>(corner) + kStripRows * strip * p.d.row_stride;
+        const auto store = [&](int row) {
+          bulk_store(to, &shared.staged.at(row, 0) + kStripGroups * strip * kTile, bytes);
+          to += p.d.row_stride;
+        };
         if (is_elected()) {
+          // Issuing the copies sets the kernel's pace, so a whole strip checks no row.
+          if (kStripRows * (strip + 1) <= rows) {
 #pragma unroll
-          for (int row = 0; row < kStripRows; ++row, to += p.d.row_stride) {
-            const float* from = &shared.staged.at(row, 0) + kStripGroups * strip * kTile;
-            if (kStripRows * strip + row < rows) bulk_store(to, from, bytes);
+            for (int row = 0; row < kStripRows; ++row) store(row);
+          } else {
+#pragma unroll 1
+            for (int row = 0; kStripRows * strip + row < rows; ++row) store(row);
           }
         }
+        // A burst of stores delays the producer's copies, which matters unless a tile fits the
+        // ring.
+        if (w.steps > kStages && strip % 4 < 3) __nanosleep(100 * (w.steps - 3));
+        wait_for_bulk_stores();
       }
-      wait_for_bulk_stores();
       __syncwarp();
       shared.handovers[group].mark_free();
     }
@@ -208,10 +204,10 @@ void launch_multiply_short(const Problem& p, const Workspace& w, const Context& 
   const PlainSchedule<kBand> banded(p, context);
   const int sms = context.device.sm_count, spare = sms % w.b.tiles;
   // That is worth a few idle SMs, unless they add a wave to a small number.
-  const bool keeps_b =
+  const bool stays_in_column =
       w.b.parts == 1 && p.c.batch_stride == 0 && 24 * spare <= sms && banded.tiles() > 8 * sms;
-  const Schedule schedule{banded, {p, context}, keeps_b};
-  const int blocks = at_most(schedule.tiles(), sms - keeps_b * spare);
+  const Schedule schedule{banded, {p, context}, stays_in_column};
+  const int blocks = at_most(schedule.tiles(), sms - stays_in_column * spare);
   with_functor(p, [&](auto functor) {
     launch_tiles(ShortJob<decltype(functor)>{{p, w, schedule}}, blocks, context);
   });

@@ -3,8 +3,8 @@
 // The scale needs the row's largest entry, so a cluster of blocks holds a strip of rows in
 // registers while it finds that. Memory is then read once, whichever way the operand lies.
 #include "gemm/fp16x3/fp16x3.h"
+#include "gemm/fp16x3/survey.cuh"
 #include "kit/copy/vector_access.cuh"
-#include "kit/halves/guard.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/grid_dependency.cuh"
 #include "runtime/launch.cuh"
@@ -72,32 +72,6 @@ struct OctetReader {
   }
 };
 
-// What a thread has seen of its row.
-struct Survey {
-  float largest =
-      0;  // fmaxf skips NaN. Inf and NaN both leave NaN in a half, which never certifies
-  unsigned least_key = ~0u;  // sorts like the entries' sizes, but with zero last
-  Census census;
-
-  // `place` counts the row's octets.
-  __device__ __forceinline__ void add(const Octet& octet, unsigned place) {
-    unsigned bits = 0;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float x = octet.x[i];
-      largest = fmaxf(largest, fabsf(x));
-      least_key = min(least_key, 2 * __float_as_uint(x) - 2);
-      bits |= __float_as_uint(x);
-      if (i < kSummation.counted) count_entry(census, x);
-    }
-    note_entries(census, bits, place, place + 1);
-  }
-
-  __device__ __forceinline__ float least_nonzero() const {
-    return __uint_as_float(least_key / 2 + 1);  // -0 if there is none
-  }
-};
-
 __device__ __forceinline__ void merge_into(Census& shared, const Census& census) {
   atomicAdd(&shared.nonzero, census.nonzero);
   atomicAdd(&shared.negative, census.negative);
@@ -133,7 +107,8 @@ __device__ __forceinline__ void split_share(const OctetReader& reader, const Sha
   for (int step = first_unheld; step < share.end; step += 2 * share.stride) {
     Octet octets[2];
     reader.read(octets, step, share.stride);
-    for (int i = 0; i < 2; ++i) survey.add(octets[i], 4 * (step + i * share.stride) + share.piece);
+    for (int i = 0; i < 2; ++i)
+      survey.add(octets[i].x, 4 * (step + i * share.stride) + share.piece);
   }
   Octet held[kHeld];
   reader.read(held, share.first, share.stride);
@@ -144,7 +119,7 @@ __device__ __forceinline__ void split_share(const OctetReader& reader, const Sha
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kHeld; ++i)
-    survey.add(held[i], 4 * (share.first + i * share.stride) + share.piece);
+    survey.add(held[i].x, 4 * (share.first + i * share.stride) + share.piece);
 
   unsigned top = __float_as_uint(survey.largest);
   Census census = survey.census;
@@ -179,8 +154,7 @@ __device__ __forceinline__ void split_share(const OctetReader& reader, const Sha
   const RowScaling scaled(top);
   // Tiny entries are rare, so they are counted by reading again: unrolled, this code would push
   // what follows out of the part of a kernel that is fetched ahead.
-  const bool has_tiny =
-      counts_tiny && survey.least_nonzero() > 0 && scaled(survey.least_nonzero()) < kTiny;
+  const bool has_tiny = counts_tiny && survey.has_tiny(scaled);
   unsigned tiny = 0;
 #pragma unroll 1
   for (int step = has_tiny ? share.first : first_unheld; step < share.end; step += share.stride) {
@@ -203,12 +177,9 @@ __device__ __forceinline__ void split_share(const OctetReader& reader, const Sha
   }
   cluster_blocks > 1 ? cluster_wait() : __syncthreads();
   if (share.scale) {
-    // Beside 2^54, entries up to 2^24 are tiny, and the guard refuses a result that small.
-    const float size = __uint_as_float(top);
-    const Sighting seen{is_fractional(size) || size >= 0x1p54f, 0, 1};
-    *share.scale =
-        scale_of(top, shared.tiny_count[share.row_in_strip], census, kSummation, dense_row, seen,
-                 [&] { return LineView{{reader.first, 0, reader.stride}, share.length}; });
+    *share.scale = scale_of_row(top, shared.tiny_count[share.row_in_strip], census, dense_row, [&] {
+      return LineView{{reader.first, 0, reader.stride}, share.length};
+    });
     *share.span = {census.first, census.end};
   }
 }

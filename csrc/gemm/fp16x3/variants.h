@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/fp16x3/direct.h"
+#include "gemm/fp16x3/stationary.h"
 
 namespace sgemm {
 
@@ -25,12 +26,29 @@ inline std::vector<Variant> fp16x3_variants() {
   direct.prepares_a = false;
   direct.features = kWgmma | kTma;
 
+  // The A-stationary one stores runs of 64 bytes, which should not straddle sectors or lines.
+  const CostFamily short_cost{"fp16x3 stationary", [](const Problem& p, const Variant&) {
+                                return NarrowAccess{!p.a.has_rows_of_fours(p.k), false,
+                                                    p.d.row_stride % 16 != 0};
+                              }};
+  Variant short_k{
+      {stationary::kSide, stationary::kSide, kStepK}, short_cost, stationary::kResident};
+  short_k.takes = stationary::takes;
+  short_k.prepares_a = false;
+  short_k.features = kWgmma | kTma;
+
   Variant flat{{kTile / 2, kTile, kChunkK}, cost};
   for (Variant* variant : {&square, &flat}) {
     const Needs needs = needs_of(variant->tile.m);
     variant->features = needs.features, variant->shared_bytes = needs.shared_bytes;
   }
-  return {square, flat, direct};
+  return {square, flat, direct, short_k};
+}
+
+inline fp16x3::Slabs slabs_of(const Variant& variant) {
+  using fp16x3::Slabs;
+  if (variant.tile.n == fp16x3::stationary::kSide) return Slabs::kOfBAlone;
+  return variant.prepares_a ? Slabs::kOfBoth : Slabs::kOfB;
 }
 
 inline size_t fp16x3_workspace_bytes(const Problem& p, const Variant& variant, Slices slices,
@@ -38,8 +56,7 @@ inline size_t fp16x3_workspace_bytes(const Problem& p, const Variant& variant, S
   using namespace fp16x3;
   const auto prepared_b = b_is_prepared ? std::optional(Arena{}) : std::nullopt;
   // Never kOfA: one panel on the diagonal of x @ x.T is a Gram matrix, but the others need both.
-  const Slabs slabs = variant.prepares_a ? Slabs::kOfBoth : Slabs::kOfB;
-  return lay_out_workspace(p, slices, {}, prepared_b, slabs).bytes;
+  return lay_out_workspace(p, slices, {}, prepared_b, slabs_of(variant)).bytes;
 }
 
 }  // namespace sgemm

@@ -182,16 +182,17 @@ __device__ __forceinline__ void store_tile(const Problem& p, Results<S::kN / 8>&
   const Input c = p.c.from(0, first_row(), results.first_col());
   const Output d = p.d.from(0, first_row(), results.first_col());
   // All addends are read before any store, or each load would wait for the store before it.
+  uint64_t failed = 0;
   if (p.beta == 0) {
-    if (p.alpha != 1 || !std::is_same_v<Functor, Identity>) {
-      results.for_each([&](float& x, int, int) { x = finish<Functor>(p, x, 0); });
-    }
+    if (p.alpha != 1) results.for_each([&](float& x, int, int) { x = finish<Identity>(p, x, 0); });
   } else {
     results.for_each_in(c, [&](float& x, int i, int j, const float* addend) {
       const float value = i < rows && j < cols ? *addend : 0;
-      x = x * 0 != 0 ? value : finish<Functor>(p, x, value);
+      failed |= uint64_t{has_failed(x)} << (&x - results.at[0]);
+      x = has_failed(x) ? value : finish<Identity>(p, x, value);
     });
   }
+  apply_to_all<Functor>(p, results.at, failed);
   if (p.d.has_rows_of_fours(p.n)) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -3,7 +3,7 @@
 
 #include <cuda_runtime.h>
 
-#include "kit/epilogue.cuh"
+#include "core/problem.h"
 
 namespace sgemm {
 
@@ -24,18 +24,6 @@ __device__ __forceinline__ void read_runs(float (&values)[kCount], const float* 
     const float4 run = four_at(from[i / 4 * kSpacing]);
     values[i] = run.x, values[i + 1] = run.y, values[i + 2] = run.z, values[i + 3] = run.w;
   }
-}
-
-// Whether D, and C if it is read, are made of whole aligned runs of four.
-SGEMM_HOST_DEVICE bool takes_vector_stores(const Problem& p) {
-  return p.d.has_rows_of_fours(p.n) && (p.beta == 0 || p.c.has_aligned_rows());
-}
-
-template <class Functor>
-__device__ __forceinline__ float4 finish(const Problem& p, float4 products, float4 addends) {
-  return make_float4(
-      finish<Functor>(p, products.x, addends.x), finish<Functor>(p, products.y, addends.y),
-      finish<Functor>(p, products.z, addends.z), finish<Functor>(p, products.w, addends.w));
 }
 
 }  // namespace sgemm

@@ -7,6 +7,7 @@
 #include "kit/copy/copy_ring.cuh"
 #include "kit/copy/tile_feed.cuh"
 #include "kit/copy/vector_access.cuh"
+#include "kit/epilogue.cuh"
 #include "kit/fma/outer_product.cuh"
 #include "kit/team.cuh"
 
@@ -204,9 +205,10 @@ class PipelinedTile {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i, place += slab_step) {
         left_out[i] = kLeavesOut && __float_as_uint(slab.data[place]) == kLeftOut;
-        values[i] = finish<Functor>(tile, unswapped(reinterpret_cast<const Run&>(slab.data[place])),
-                                    values[i]);
+        values[i] = finish<Identity>(
+            tile, unswapped(reinterpret_cast<const Run&>(slab.data[place])), values[i]);
       }
+      apply_to_all<Functor>(tile, values);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i, d += d_step) {
         if (i < left && !left_out[i]) *reinterpret_cast<Run*>(d) = values[i];

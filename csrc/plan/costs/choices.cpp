@@ -48,6 +48,12 @@ bool Contest::is_won(const Device& device) const {
          std::max(thresholds_of(op).weights(device)[margin], least) * ours.seconds(device);
 }
 
+bool is_cublas_faster(const Problem& problem, const Device& device) {
+  const Problem p = problem.n == 1 ? problem.transposed() : problem;
+  return p.batch == 1 && p.m == 1 && p.b.is_row_major() && std::min(p.n, p.k) > 32 &&
+         4.0 * sizeof(float) * p.n * p.k >= device.l2_bytes;
+}
+
 // cuBLAS stays under the FMA peak. We beat it on tensor cores, but only after making the copies.
 Contest complex_contest(const ComplexSizes& s, const Device& device) {
   static const auto& ours =

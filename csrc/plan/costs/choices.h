@@ -25,6 +25,10 @@ inline bool takes_every_product(const Device& device) {
   return is_measured(Op::kProduct, device) && thresholds_of(Op::kProduct).weights(device)[0] == 0;
 }
 
+// Whether it is a vector times the rows of a large matrix. Both sides then run at the speed of the
+// memory, and cuBLAS needs no second launch to add up the slices of K.
+bool is_cublas_faster(const Problem& problem, const Device& device);
+
 // torch's time is taken to be that of our best FMA plan, which on Hopper is a little shorter.
 // `device` must never change or move.
 bool is_clear_win(const Problem& problem, const Device& device);

@@ -56,6 +56,7 @@ void bind_costs(pybind11::module_& module) {
   module.def("thresholds_of", &thresholds_of, py::return_value_policy::reference);
   module.def("weights_name", &weights_name);
   module.def("takes_every_product", &takes_every_product);
+  module.def("is_cublas_faster", &is_cublas_faster);
   module.attr("CLEAR_MARGIN") = kClearMargin;
 
   module.def("complex_contest", [](double terms, int64_t entries, size_t copied, const Device& x) {

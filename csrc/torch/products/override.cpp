@@ -11,6 +11,7 @@ namespace sgemm {
 namespace {
 
 constexpr Reason kEmulated = "fp32_precision is 'bfx9', which is faster on this GPU";
+constexpr Reason kSlowVector = "torch is as fast on a vector times the rows of a large matrix";
 constexpr Reason kSlowComplex =
     "torch is faster on a complex product that is small or bound by memory";
 constexpr Reason kNoRoomForCopies = "there is no memory for copies of the operands";
@@ -54,7 +55,10 @@ Reason judge_gain(const Call& call, const Device& facts) {
     return kEmulated;
   }
   if (!p.a.is_complex()) {
-    return judge_product(facts, [&] { return is_clear_win(problem_for_estimates(p), facts); });
+    const Problem problem = problem_for_estimates(p);
+    if (is_cublas_faster(problem, facts) && !backend().decide(Decision::kTake, false))
+      return kSlowVector;
+    return judge_product(facts, [&] { return is_clear_win(problem, facts); });
   }
   const bool is_won = is_worth_taking(p, call.entries(), facts);
   return is_won ? kTaken : why_lost(Op::kComplexProduct, facts, kSlowComplex);

@@ -10,6 +10,8 @@ inline int __syncthreads_count(int vote) { return emulator::meet_block(vote).yes
 inline int __syncthreads_or(int vote) { return __syncthreads_count(vote) > 0; }
 inline int __syncthreads_and(int vote) { return __syncthreads_count(!vote) == 0; }
 
+inline void __nanosleep(unsigned) {}
+
 inline void __syncwarp(unsigned mask = ~0u) {
   emulator::meet_warp(mask, nullptr, [](void* const*) {});
 }

@@ -4,6 +4,8 @@
 
 namespace sgemm {
 
+inline void prefetch(const float* from) { [[maybe_unused]] volatile float checked = *from; }
+
 struct CachePolicy {
   explicit CachePolicy(bool) {}
 
