@@ -24,7 +24,8 @@ bool for_each_panel_as(const Problem& p, size_t cap, const Context& context, boo
     const Product product(p, context.device, arena);
     if (arena.bytes <= cap) return visit(product, Panel{arena.bytes, adds}), true;
     if constexpr (kSumsSlices<Product>) {
-      by_channels = product.is_mostly_repeats() && p.in_channels > WeightSums::kRun;
+      by_channels =
+          product.is_mostly_repeats() && p.in_channels > WeightSums::run_on(context.device);
     }
   }
   const std::optional<Halved> halved = halve(p, by_channels);

@@ -43,9 +43,14 @@ struct ConvolutionJob {
     shared.last_tile_full.init(32 * kProducer);
   }
 
+  __device__ __forceinline__ void produce(Storage& shared) const {
+    product.with_runs_of_b([&](auto runs) { produce_in<decltype(runs)::value>(shared); });
+  }
+
   // A step's addresses take one thread longer than its products take. So each lane works out those
   // of another step, and the lanes then issue their copies one after another.
-  __device__ __forceinline__ void produce(Storage& shared) const {
+  template <int kRuns>
+  __device__ __forceinline__ void produce_in(Storage& shared) const {
     const unsigned lane = threadIdx.x % 32;
     const auto order = product.order();
     Cursor cursor;
@@ -56,9 +61,9 @@ struct ConvolutionJob {
         const unsigned lanes = min(steps - first, 32u),
                        step = order.step(first + min(lane, lanes - 1));
         const StepRows a = product.a(at, step);
-        StepRows b[Product::kRunsOfB];
+        StepRows b[kRuns];
 #pragma unroll
-        for (int run = 0; run < Product::kRunsOfB; ++run) b[run] = product.b(at, step, run);
+        for (int run = 0; run < kRuns; ++run) b[run] = product.b(at, step, run, kTile / kRuns);
 #pragma unroll 1
         for (unsigned issuer = 0; issuer < lanes; ++issuer, cursor.advance()) {
           if (lane == issuer) fill_stage(shared, cursor, a, kRows, b);

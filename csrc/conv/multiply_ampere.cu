@@ -42,9 +42,7 @@ struct ConvolutionJob {
     const TileCorner at = product.tiles.corner(tile);
     const auto feed = [&](int index, int half) -> ampere::StepSources {
       const unsigned step = order.step(index);
-      const Planes b = product.b(at, step, half % Product::kRunsOfB);
-      const int eights = Product::kRunsOfB == 1 ? half * kTile / 16 : 0;
-      return {product.a(at, step), {b.high + eights, b.low + eights}};
+      return {product.a(at, step), product.b(at, step, half, kTile / 2)};
     };
     const unsigned steps_in_part = order.steps_in_part(at);
     ampere::Mainloop<kRows, false, decltype(feed)> mainloop(shared.buffers, feed,

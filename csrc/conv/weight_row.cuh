@@ -90,8 +90,8 @@ class WeightRow {
   alignas(16) float values_[kWindow][kStepK];
   Tally tally_;
   unsigned largest_;
-  unsigned busy_,
-      spared_;  // the adder's steps with a nonzero weight, and their pairs with idle ones
+  // The adder's steps with a nonzero weight, and their pairs with idle ones.
+  unsigned busy_, spared_;
 };
 
 }  // namespace sgemm::conv

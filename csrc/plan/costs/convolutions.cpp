@@ -14,11 +14,13 @@ namespace {
 // How cuDNN may compute a sum at best.
 enum Method { kDirect, kFusedWinograd, kWinograd, kFft };
 
-// In the order of thresholds_of(). The estimates err most where our tiles are half padding.
+// In the order of thresholds_of(). The estimates err most where our tiles are half padding. The
+// FFT for a weight shares that margin, since cuDNN picks it too seldom for a close fit.
 constexpr int kDepthwiseMargin = 18;
 int margin_for(const Problem& p, Method method) {
   const int kind = method != kDirect ? 2 : p.groups > 1;
-  const bool is_thin = std::min(p.in_channels, p.out_channels) <= 32;
+  const bool is_thin = std::min(p.in_channels, p.out_channels) <= 32 ||
+                       (method == kFft && p.result == Result::kWeight);
   return 3 * (2 * kind + is_thin) + static_cast<int>(p.result);
 }
 
@@ -111,12 +113,14 @@ struct Transform {
   bool is_seldom_chosen;  // by cuDNN's heuristics, which tile an FFT only for the input's gradient
   double arithmetic, traffic, chain;
 
-  Transform(const Problem& p, double flops, const Device& device) {
+  Transform(const Problem& p, bool searches, double flops, const Device& device) {
     const Axis &y = p.axes[1], &x = p.axes[2];
     const int64_t span = std::max(y.outputs + y.taps, x.outputs + x.taps) - 1;
-    is_winograd = is_square(p, 3) || (is_square(p, 5) && p.result == Result::kWeight && span > 32);
-    is_seldom_chosen = !is_winograd && span > 32 && p.result != Result::kInput;
-    const int side = is_winograd ? (x.taps == 3 ? 6 : 13) : span > 16 ? 32 : 16;
+    const bool is_weight_of_5x5 = is_square(p, 5) && p.result == Result::kWeight && span > 32;
+    is_winograd = is_square(p, 3) || (is_weight_of_5x5 && searches);
+    int side = is_winograd ? (x.taps == 3 ? 6 : 13) : span > 16 ? 32 : 16;
+    if (is_weight_of_5x5 && !searches) side = 64;
+    is_seldom_chosen = !is_winograd && span > side && p.result != Result::kInput;
     const auto tiles_along = [&](const Axis& a) { return ceil_div(a.outputs, side - a.taps + 1); };
     const double tiles = 1. * p.batch * tiles_along(y) * tiles_along(x);
     const double floats = p.groups * side * (is_winograd ? side : side + 2);
@@ -174,7 +178,7 @@ std::pair<Method, Estimate> cudnn(const Problem& p, bool searches, const Device&
   const ImplicitGemm gemm(p, s, flops, device);
   Method method = kDirect;
   if (Transform::suits(p)) {
-    const Transform t(p, flops, device);
+    const Transform t(p, searches, flops, device);
     const bool pays = gemm.rough_seconds() > 2.25 * (t.arithmetic + t.traffic);
     if (pays && (searches || !t.is_seldom_chosen)) {
       const double padded = padding(p.in_channels, 64) * padding(p.out_channels, 64);
