@@ -20,6 +20,7 @@ from torch_sgemm._tools import ops
 from torch_sgemm._tools.linalg.decompositions import DECOMPOSITIONS
 from torch_sgemm._tools.linalg.solvers import SOLVERS
 
+MOST_CALLS_PER_CASE = 5  # so that it ends, and fails, if torch gets them all
 _SOLVER_PARTS = {"cholesky": 11, "solve_triangular": 17, "cholesky_solve": 5, "cholesky_inverse": 2}
 # Each op's rounds, and its part of every thousand cases.
 ROUNDS = {
@@ -125,9 +126,9 @@ def _missed_by_chance(op, seed, device, figures, share):
 def soak(
     op, first_seed, cases, device, streams=(None,), launched_by=launched_by, is_over=lambda: False
 ):
-    """Runs rounds with seeds from `first_seed` on, until they hold so many calls or it is over."""
-    tally, unread, seed, made = Tally(), [], first_seed, 0
-    while made < cases and not is_over():
+    """Runs rounds with seeds from `first_seed` on, until they hold so many cases or it is over."""
+    tally, unread, seed, made, tried = Tally(), [], first_seed, 0, 0
+    while made < cases and tried < MOST_CALLS_PER_CASE * cases and not is_over():
         try:
             with torch.cuda.stream(streams[seed % len(streams)]):
                 round = ROUNDS[op][0](seed, device)
@@ -141,7 +142,7 @@ def soak(
                     f"{op}:{seed}", round.geometry, round.has_gradients, labels, names, rows, replay
                 )
             )
-            made += round.calls
+            made, tried = made + sum(map(bool, launches)), tried + round.calls
         except Exception:
             tally.count_error(op, seed)
             break

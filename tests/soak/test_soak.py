@@ -1,5 +1,6 @@
 """That the soak finds the one wrong call of a round, and counts rightly."""
 
+import itertools
 import math
 from collections import Counter
 
@@ -9,7 +10,7 @@ import torch
 from tests.soak import solver_rounds
 from tests.soak.attention_rounds import Attention
 from tests.soak.rounds import SMALL_MISS, inputs_of_call, launched_by, plain_round
-from tests.soak.tally import ROUNDS, shares_of, soak
+from tests.soak.tally import MOST_CALLS_PER_CASE, ROUNDS, shares_of, soak
 from tests.support.gpu_room import skip_unless_it_runs
 from torch_sgemm._tools.attention import Contract
 from torch_sgemm._tools.linalg.decompositions import DECOMPOSITIONS
@@ -129,8 +130,9 @@ def test_a_small_miss_is_chance_only_if_fresh_draws_do_not_show_it(monkeypatch, 
     assert (tally.counts["by_chance"], len(tally.failures)) == ((0, 1) if always else (1, 0))
 
 
-def test_a_call_that_launches_nothing_of_ours_is_no_case():
-    turns = iter([1, 0, 1])
+@pytest.mark.parametrize("launches", [[1, 0, 1], [0, 0, 0]])
+def test_a_call_that_launches_nothing_of_ours_is_no_case_and_is_made_up_for(launches):
+    turns = itertools.cycle(launches)
     tally = soak(
         "cholesky",
         SEEDS["cholesky"],
@@ -138,7 +140,8 @@ def test_a_call_that_launches_nothing_of_ours_is_no_case():
         "cpu",
         launched_by=lambda x: as_if_ours(x) * next(turns),
     )
-    assert tally.counts == Counter(cases=2, passed=2, left_to_torch=1)
+    never = Counter(left_to_torch=MOST_CALLS_PER_CASE * CALLS)
+    assert tally.counts == (Counter(cases=4, passed=4, left_to_torch=2) if any(launches) else never)
 
 
 def test_nan_and_an_exception_fail(monkeypatch):
