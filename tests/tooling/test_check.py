@@ -205,14 +205,13 @@ def test_on_the_gpu(op, command, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("k", "share"), [(512, "25.0000%"), (256, "0.0000%")])
-def test_the_share_that_is_recomputed(command, k, share):
-    """With a short K, Hopper stores a row of NaN as the NaN that it should be, without repair."""
-    a = torch.ones(256, k)
-    a[:64] = math.nan
-    torch.save([a, torch.ones(k, 256)], "own.pt")
+@pytest.mark.parametrize(("m", "k"), [(256, 512), (256, 256), (1 << 16, 32), (1 << 14, 1024)])
+def test_the_share_that_is_recomputed(command, m, k):
+    """The tall ones would suit the variants that do not split A beforehand."""
+    a = torch.ones(m, k)
+    a[: m // 4] = math.inf
+    torch.save([a, torch.ones(k, 128)], "own.pt")
     run = command("check --tensors own.pt")
     assert run.status == 0
     if "fp16x3" in gpu.current().usable_kernels():
-        share = share if gpu.current().facts.has_wgmma else "25.0000%"
-        assert f"recomputes {share}" in run.out
+        assert "recomputes 25.0000%" in run.out

@@ -94,6 +94,7 @@ void bind_kernel_table(py::module_& module) {
           "tile", [](const Variant& v) { return py::make_tuple(v.tile.m, v.tile.n, v.tile.k); })
       .def_property_readonly("matrices", [](const Variant& v) { return v.tile.matrices; })
       .def_readonly("resident_blocks", &Variant::resident_blocks)
+      .def_readonly("prepares_a", &Variant::prepares_a)
       .def_readonly("shared_bytes", &Variant::shared_bytes)
       .def("runs_on", [](const Variant& v, const Device& x) { return x.meets(v.needs()); });
   py::class_<Kernel>(module, "Kernel")
@@ -247,6 +248,7 @@ void bind_runtime(py::module_& module) {
                execute_groups(in_groups(problem, by_rows, ends), plan, context);
              });
   // The bytes of the workspace in which a plan of one panel leaves its 16-bit counts of failures.
+  // Its variant must prepare A.
   module.def("fp16x3_failure_counts", [](const Problem& problem, const Plan& plan) {
     const Problem p = plan.transposed ? simplified(problem).transposed() : simplified(problem);
     const Slices slices = slices_of(p.k, plan.k_slices);
