@@ -358,16 +358,17 @@ def test_an_output_that_overlaps_a_factor_is_refused(device):
 
 
 @pytest.mark.parametrize(
-    ("left", "right", "is_taken"),
+    ("operands", "is_taken"),
     [
-        (torch.ones(1, 2048), torch.ones(2048, 2048), False),
-        (torch.ones(2048, 2048).T, torch.ones(2048, 1), False),
-        (torch.ones(1, 2048), torch.ones(2048, 2048).T, True),  # as in a linear layer
-        (torch.ones(2, 2048), torch.ones(2048, 2048), True),
-        (torch.ones(1, 1024), torch.ones(1024, 1024), True),
+        (lambda x: (x[:1], x), False),
+        (lambda x: (x.T, x.new_ones(2048, 1)), False),
+        (lambda x: (x[:1], x.T), True),  # as in a linear layer
+        (lambda x: (x[:2], x), True),
+        (lambda x: (x.new_ones(1, 1024), x.new_ones(1024, 1024)), True),
     ],
 )
-def test_a_vector_times_the_rows_of_a_large_matrix_is_left_to_torch(left, right, is_taken):
+def test_a_vector_times_the_rows_of_a_large_matrix_is_left_to_torch(operands, is_taken):
+    left, right = operands(torch.ones(2048, 2048))
     with StandIn(take=None), enable() as counts:
         assert (left @ right == len(right)).all()
     assert ("torch is as fast on a vector" not in counts.report()) == is_taken == bool(counts.taken)
