@@ -80,10 +80,15 @@ def product_rows(device: torch.device) -> Iterator[Row]:
     kernel = (-(((points[:, None] - points).norm(dim=2) / 0.02) ** 2)).exp() + 0.01 * identity
     factorise = step_of(lambda a: torch.linalg.cholesky_ex(a).L, kernel)
     yield Row("Cholesky of a narrow kernel", 1.1, factorise)
+    # Here torch's method converges at once.
+    decompose = step_of(lambda a: torch.linalg.svd(a).S, torch.ones(1024, 1024, device=device))
+    yield Row("the SVD of a matrix of ones", 2.5, decompose)
     table = torch.randn(4096, 4096, device=device)
     one_hot = identity[torch.randint(4096, [4096], device=device)]
     yield Row("one_hot @ table", 1.1, step_of(torch.mm, one_hot, table))
     yield Row("table @ a permutation", 1.1, step_of(torch.mm, table, identity.flip(0)))
+    one_hot, table = identity[torch.randint(64, [1 << 20], device=device), :64], table[:64, :128]
+    yield Row("a tall one_hot @ a small table", 1.25, step_of(torch.mm, one_hot, table))
 
     offs = torch.arange(1, 5, device=device, dtype=torch.int32) << 18
     tokens, experts, gradient = rand(1 << 20, 64), rand(4, 64, 64), rand(1 << 20, 64)

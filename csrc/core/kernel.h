@@ -68,6 +68,7 @@ struct Variant {
   bool takes_groups = false;
   bool mirrors = false;    // it computes one triangle of A times its own transpose
   bool prepares_a = true;  // if its kernel prepares operands at all
+  bool holds_a = false;    // a block keeps whole rows of A while B passes by
   Features features = 0;
 
   Needs needs() const { return {features, shared_bytes}; }

@@ -46,7 +46,7 @@ constexpr double kSecondsWithoutMargin = 20e-6;  // too short for a repair to ma
 double margin_of(const Plan& plan, int64_t k) {
   const Arithmetic arithmetic = plan.kernel->arithmetic;
   if (arithmetic == Arithmetic::kFloat32) return 1;
-  if (arithmetic == Arithmetic::kFp16x3 && k < 96 && plan.variant->resident_blocks == 1)
+  if (arithmetic == Arithmetic::kFp16x3 && k < 96 && !plan.variant->holds_a)
     return kMarginForShortFloat16;
   return k < 64 ? kMarginForShortK : kMargin;
 }

@@ -71,7 +71,8 @@ def run_variant(gpu, kernel, tile):
         ragged = case.but(m=3 * tile[0], n=41, k=196, b="aligned")
         # In the third, fp16x3's consumers finish most strips, and bulk copies store them.
         biased = ragged.but(n=40, c="same_rows", family="few_dwarfed")
-        for each in (case, ragged, biased, biased.but(n=200, family="normal")):
+        selecting = biased.but(m=tile[0] + 1, family="one_hot")
+        for each in (case, ragged, biased, biased.but(n=200, family="normal"), selecting):
             each = fitted(each, kernel, tile)
             count += run_product(gpu, kernel, each, tile, facts=with_fewer_sms(gpu.facts, 1))
     return count + run_product(gpu, kernel, typical, tile, sliced=True)

@@ -1,5 +1,7 @@
 """Every plan is exact where float32 is, and a result's bits depend on its own terms alone."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -63,6 +65,23 @@ def test_selections_among_ordinary_rows_in_every_plan(machine, kernel, layout):
     a, b = torch.randn(70, 200), torch.randn(200, 36) * 10 ** (40 * torch.rand(200, 36) - 20)
     a[::3] = torch.eye(200)[torch.randint(200, [24])] * (-2.0) ** integers(-9, 9, 24, 1)
     check(machine, kernel, a, b, slice(None, None, 3), layout=layout, every_plan=True)
+
+
+@on_tensor_cores
+@each("is_integer", [False, True])
+def test_selections_on_both_sides_at_every_ragged_edge(machine, kernel, is_integer):
+    """Every third row and column selects, with any sign and size."""
+    layouts = itertools.cycle(["aligned", "aligned.T", "odd_stride"])
+    widths = [*range(1, 18), *range(20, 136, 8)]
+    for m, n, k in zip(itertools.cycle([*range(1, 19), 65]), widths, range(1, 97, 3)):
+        a, b = (integers(0, 2**24, x, k) if is_integer else torch.randn(x, k) for x in (m, n))
+        for lines in (a[::3], b[::3]):
+            factors = torch.tensor([1, -1, 0.25, -1024])[torch.randint(4, [len(lines), 1])]
+            lines.copy_(torch.eye(k)[torch.randint(k, [len(lines)])] * factors)
+        exact, sizes = a.double() @ b.double().T, a.abs() @ b.abs().T
+        sizes[::3] = sizes[:, ::3] = 0
+        for plan, result in results(machine, kernel, a, b.T, next(layouts), every_plan=True):
+            assert ((result - exact).abs() <= 2**-20 * sizes).all(), (plan, m, n, k)
 
 
 @on_tensor_cores

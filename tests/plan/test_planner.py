@@ -92,7 +92,7 @@ def test_a_short_k_avoids_the_variants_whose_failures_cost_most_there():
     faster_in_fp16x3 = [Shape(15905, 4737, 68, layout="NT"), Shape(11351, 8249, 69)]
     for shape in [*faster_in_fp16x3, Shape(15904, 4736, 68), Shape(3351, 24888, 56)]:
         chosen = plan(shape)
-        assert chosen.kernel.name != "fp16x3" or chosen.variant.resident_blocks > 1, shape
+        assert chosen.kernel.name != "fp16x3" or chosen.variant.holds_a, shape
     for shape in faster_in_fp16x3:
         assert plan(shape, kernel="fp16x3").seconds < plan(shape).seconds, shape
 

@@ -8,8 +8,7 @@ void launch_fp16x3(const Problem& p, const Context& context) {
   using namespace fp16x3;
   const auto prepared_b =
       context.prepared_b ? std::optional(Arena{context.prepared_b}) : std::nullopt;
-  Slabs slabs = slabs_of(*context.variant);
-  if (slabs == Slabs::kOfBoth && p.is_gram() && !prepared_b) slabs = Slabs::kOfA;
+  const Slabs slabs = slabs_of(*context.variant, p.is_gram() && !prepared_b);
   const Workspace workspace =
       lay_out_workspace(p, context.slices, {context.workspace}, prepared_b, slabs);
   launch_split(p, workspace, context);

@@ -167,16 +167,24 @@ __global__ void __launch_bounds__(kThreads, kSteps <= 2 ? kResident : kResident 
   }
   if (tile == tiles) return;
 
-  unsigned kinds = bits_of(own_row.shrinkage);
-  for_each_column([&](Scale&, int col) { kinds |= bits_of(scales[col].shrinkage); });
-  const bool some_need_care = uniform(__syncthreads_or(needs_care(kinds)));
+  const auto any = [](bool x) -> bool { return uniform(__syncthreads_or(x)); };
+  unsigned widths = 0;
+  int last_selected = -1;
+  for_each_column([&](Scale&, int col) {
+    widths |= bits_of(scales[col].shrinkage) % 4;
+    last_selected = max(last_selected, selected_by(scales[col].shrinkage));
+  });
+  const unsigned own_width = bits_of(own_row.shrinkage) % 4;
+  const bool has_integers = any(widths) && any(own_width) && any(needs_care(widths | own_width));
+  const bool some_column_selects = any(last_selected >= 0);
 #pragma unroll 1
   for (tile = 0; tile < tiles; ++tile) {
     mainloop.multiply(tile, total, cross);
-    const bool has_failed = certify(total, cross, own_row, scales + tile * kSide, some_need_care);
+    const bool has_failed = certify(total, cross, own_row, scales + tile * kSide, has_integers);
+    read_selected(total, p.from(0, 0, tile * kSide), own_row.shrinkage, scales + tile * kSide,
+                  some_column_selects);
     Fours products(total);
-    if (uniform(__syncthreads_or(has_failed)))
-      products.repair(p.from(0, 0, tile * kSide), shared.repair);
+    if (any(has_failed)) products.repair(p.from(0, 0, tile * kSide), shared.repair);
     products.store<Functor>(p.from(0, 0, tile * kSide));
   }
 #endif

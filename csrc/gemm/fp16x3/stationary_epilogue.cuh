@@ -37,7 +37,7 @@ __device__ __forceinline__ void unscale(Sums& total, const Sums& cross, Line own
 
 // The same for any lines. A product that fails becomes NaN. Returns whether this thread has one.
 __device__ __forceinline__ bool certify(Sums& total, const Sums& cross, const Scale& own_row,
-                                        const Scale* columns, bool some_need_care) {
+                                        const Scale* columns, bool has_integers) {
   Scale rows[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
@@ -51,14 +51,30 @@ __device__ __forceinline__ bool certify(Sums& total, const Sums& cross, const Sc
     for_each_sum(total, cross, [&](float& x, float small, int i, int col) {
       const Scale column = columns[col];
       x = joined(x, small, rows[i].shrinkage, column.shrinkage);
-      const bool fails = !is_certified(x, rows[i], column) |
-                         (takes_care.value && may_be_inexact(x, rows[i], column));
+      const bool fails =
+          !is_certified(x, rows[i], column) |
+          (takes_care.value && selected_by(rows[i].shrinkage, column.shrinkage) < 0 &&
+           may_be_inexact(x, rows[i], column));
       x = either(fails, NAN, unscaled(x, rows[i], column) + 0.f);
       has_failed |= fails;
     });
   };
-  some_need_care ? certify_all(std::true_type{}) : certify_all(std::false_type{});
+  has_integers ? certify_all(std::true_type{}) : certify_all(std::false_type{});
   return has_failed;
+}
+
+// Gives each product of a selection its one term, unless it has failed; see exactness.cuh.
+__device__ __forceinline__ void read_selected(Sums& products, const Problem& tile,
+                                              Shrinkage own_row, const Scale* columns,
+                                              bool some_column_selects) {
+  read_selected_rows(products, tile.from(0, first_row(), first_col()),
+                     {{of_row(own_row.signed_share, 0)}, {of_row(own_row.signed_share, 1)}},
+                     [](int i) { return i / 2 * 8 + i % 2; });
+  if (!some_column_selects) return;
+  for_each_sum(products, products, [&](float& x, float, int i, int col) {
+    const int row = first_row() + 8 * i, k = selected_by(columns[col].shrinkage);
+    if (k >= 0 && row < tile.m && !isnan(x)) x = one_term(tile, row, col, k);
+  });
 }
 
 // A thread's products as runs of four, since a store costs as much for 32 bytes of a row as for

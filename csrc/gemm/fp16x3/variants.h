@@ -34,7 +34,7 @@ inline std::vector<Variant> fp16x3_variants() {
   Variant short_k{
       {stationary::kSide, stationary::kSide, kStepK}, short_cost, stationary::kResident};
   short_k.takes = stationary::takes;
-  short_k.prepares_a = false;
+  short_k.prepares_a = false, short_k.holds_a = true;
   short_k.features = kWgmma | kTma;
 
   Variant flat{{kTile / 2, kTile, kChunkK}, cost};
@@ -45,10 +45,10 @@ inline std::vector<Variant> fp16x3_variants() {
   return {square, flat, direct, short_k};
 }
 
-inline fp16x3::Slabs slabs_of(const Variant& variant) {
+inline fp16x3::Slabs slabs_of(const Variant& variant, bool b_is_a = false) {
   using fp16x3::Slabs;
-  if (variant.tile.n == fp16x3::stationary::kSide) return Slabs::kOfBAlone;
-  return variant.prepares_a ? Slabs::kOfBoth : Slabs::kOfB;
+  if (!variant.prepares_a) return variant.holds_a ? Slabs::kOfBAlone : Slabs::kOfB;
+  return b_is_a ? Slabs::kOfA : Slabs::kOfBoth;
 }
 
 inline size_t fp16x3_workspace_bytes(const Problem& p, const Variant& variant, Slices slices,

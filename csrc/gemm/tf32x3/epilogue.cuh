@@ -72,8 +72,10 @@ __device__ __forceinline__ void keep_exact(const Problem& p, Results<kGroups>& r
   for (int col = 0; col < 8 * kGroups; col += 32)
     kinds |= bits_of(cols[(col + threadIdx.x % 32) % (8 * kGroups)]);
   if (__builtin_expect(!__any_sync(~0u, needs_care(kinds)), true)) return;
+  read_selected_rows(results.at, p.from(0, first_row(), results.first_col()), rows,
+                     [](int i) { return i / 4 * 16 + i % 4; });
   // Huge values look like integers, but their results are too large to matter.
-  bool may_matter = selected_by(rows[0], rows[1]) >= 0;
+  bool may_matter = false;
 #pragma unroll
   for (int col = 0; col < 8 * kGroups; col += 32)
     may_matter |= selected_by(cols[(col + threadIdx.x % 32) % (8 * kGroups)]) >= 0;
@@ -84,25 +86,24 @@ __device__ __forceinline__ void keep_exact(const Problem& p, Results<kGroups>& r
   });
 #pragma unroll
   for (int row = 0; row < 2; ++row)
-    may_matter |= bits_of(rows[row]) % 4 && least[row] <= kMostExact;
+    may_matter |= bits_of(rows[row]) % 4 && selected_by(rows[row]) < 0 && least[row] <= kMostExact;
   if (!__any_sync(~0u, may_matter)) return;
 
   // The results go round through their registers, so that this rare loop need not be unrolled.
 #pragma unroll 1
   for (int i = 0; i < kGroups; ++i) {
+    const int first = results.first_col() + i / 2 * 16 + i % 2 * 2;
     float four[4];
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const int row = first_row() + j / 2 * 8,
-                col = results.first_col() + i / 2 * 16 + i % 2 * 2 + j % 2;
-      const int k = selected_by(rows[j / 2], cols[col]);
-      float x = results.at[0][j];
-      if (k >= 0) {
-        if (row < p.m && col < p.n && !has_failed(x)) x = one_term(p, row, col, k);
-      } else if (may_have_missed_integer(x, rows[j / 2], cols[col])) {
-        x = NAN;
-      }
-      four[j] = x;
+      const int row = first_row() + j / 2 * 8, col = first + j % 2, k = selected_by(cols[col]);
+      const float x = results.at[0][j];
+      const bool is_off = (selected_by(rows[j / 2], cols[col]) < 0) &
+                          may_have_missed_integer(x, rows[j / 2], cols[col]);
+      // Something is read in any case, so that no load waits for the one before it.
+      const bool selects = (k >= 0) & (row < p.m) & !has_failed(x);
+      const float term = one_term(p, selects * row, selects * col, selects * k);
+      four[j] = either(selects, term, either(is_off, NAN, x));
     }
 #pragma unroll
     for (int j = 0; j < 4 * kGroups; ++j) {

@@ -81,7 +81,7 @@ __device__ __forceinline__ Shrinkage classified(Shrinkage x, const Census& censu
     const int64_t first = int64_t{8} * census.first;
     const int count = at_most(max(all.length - first, int64_t{0}), 8 * seen.eights);
     int nonzero = 0, last = 0;
-#pragma unroll 4
+#pragma unroll 2
     for (int i = 0; i < count; ++i) {
       const float entry = all.from(0, first + i);
       if (entry != 0) ++nonzero, last = i;
@@ -113,6 +113,34 @@ __device__ __forceinline__ int selected_by(Shrinkage row, Shrinkage col) {
 
 __device__ __forceinline__ float one_term(const Problem& p, int row, int col, int k) {
   return fmaf(p.a(row, k), p.b(k, col), 0);
+}
+
+// Gives a thread's finite results their one term, in those of its two rows that select. They lie as
+// tensor cores leave them: each four has two of the first row, and then two of the row 8 below.
+// `p` starts at the thread's first result, and col_of(i) is its i-th column.
+template <int kFours, class ColOf>
+__device__ __forceinline__ void read_selected_rows(float (&fours)[kFours][4], const Problem& p,
+                                                   const Shrinkage (&rows)[2], ColOf col_of) {
+  const int cols = at_most(p.n, col_of(2 * kFours));
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int k = selected_by(rows[half]);
+    if (k < 0) continue;
+    // All loads come first, or each would wait for the one before it.
+    const float factor = p.a(8 * half, k);
+    const float* from = &p.b(k, 0);
+    float entries[2 * kFours];
+#pragma unroll
+    for (int i = 0; i < 2 * kFours; ++i) {
+      entries[i] = col_of(i) < cols ? *from : 0;
+      from += (col_of(i + 1) - col_of(i)) * p.b.col_stride;
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kFours; ++i) {
+      float& x = fours[i / 2][2 * half + i % 2];
+      if (fabsf(x) < INFINITY) x = fmaf(factor, entries[i], 0);
+    }
+  }
 }
 
 }  // namespace sgemm

@@ -4,7 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "core/reshape.h"
-#include "gemm/fp16x3/fp16x3.h"
+#include "gemm/fp16x3/variants.h"
 #include "plan/execute.h"
 #include "plan/grouped.h"
 #include "runtime/probe.h"
@@ -93,8 +93,7 @@ void bind_kernel_table(py::module_& module) {
       .def_property_readonly(
           "tile", [](const Variant& v) { return py::make_tuple(v.tile.m, v.tile.n, v.tile.k); })
       .def_property_readonly("matrices", [](const Variant& v) { return v.tile.matrices; })
-      .def_readonly("resident_blocks", &Variant::resident_blocks)
-      .def_readonly("prepares_a", &Variant::prepares_a)
+      .def_readonly("holds_a", &Variant::holds_a)
       .def_readonly("shared_bytes", &Variant::shared_bytes)
       .def("runs_on", [](const Variant& v, const Device& x) { return x.meets(v.needs()); });
   py::class_<Kernel>(module, "Kernel")
@@ -248,11 +247,12 @@ void bind_runtime(py::module_& module) {
                execute_groups(in_groups(problem, by_rows, ends), plan, context);
              });
   // The bytes of the workspace in which a plan of one panel leaves its 16-bit counts of failures.
-  // Its variant must prepare A.
+  // A variant that holds A leaves none.
   module.def("fp16x3_failure_counts", [](const Problem& problem, const Plan& plan) {
     const Problem p = plan.transposed ? simplified(problem).transposed() : simplified(problem);
     const Slices slices = slices_of(p.k, plan.k_slices);
-    const auto w = fp16x3::lay_out_workspace(p, slices, {nullptr, partials_bytes(p, slices)});
+    const auto w = fp16x3::lay_out_workspace(p, slices, {nullptr, partials_bytes(p, slices)}, {},
+                                             slabs_of(*plan.variant, p.is_gram()));
     const auto offset = [](uint16_t* count) { return reinterpret_cast<intptr_t>(count); };
     return py::slice(offset(w.failure_counts), offset(w.failure_counts + w.groups), 1);
   });

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from ..draw import Draw
@@ -27,6 +28,10 @@ def _gaussian(a: Tensor, b: Tensor, draw: Draw) -> None:
         x.copy_((-(((draw.index(x.shape[-2])[:, None] - draw.index(x.shape[-1])) / 20) ** 2)).exp())
 
 
+def _select(lines: Tensor) -> None:
+    lines.copy_(torch.zeros_like(lines).scatter_(-1, lines.argmax(-1, keepdim=True), 1))
+
+
 def _of_family(name: str, a: Tensor, b: Tensor, draw: Draw) -> None:
     x, y = operands(name, a.shape[-2], b.shape[-1], a.shape[-1], a.device)
     a.copy_(x)
@@ -45,5 +50,7 @@ HOSTILE: dict[str, Family] = {
     "all too large": partial(_too_large, 1),
     "scattered": partial(_too_large, 32),  # the most that are repaired one by one
     "Gaussian": _gaussian,
+    "one-hot rows": lambda a, b, draw: _select(a),
+    "one-hot columns": lambda a, b, draw: _select(b.mT),
     **{name: partial(_of_family, name) for name in ("softmax", "many_dwarfed", "overflow")},
 }

@@ -14,7 +14,7 @@ def recomputed_share(a: Tensor, b: Tensor) -> float:
     with torch.cuda.device(a.device):
         problem = plans.problem(a, b, result)
         candidates = plans.uncut(plans.candidates(problem, "fp16x3", workspace_cap=2**62))
-        plan = next(x for x in candidates if x.variant.prepares_a)
+        plan = next(x for x in candidates if not x.variant.holds_a)
         workspace = torch.zeros(plan.workspace_bytes, dtype=torch.uint8, device=a.device)
         plans.run(problem, plan, workspace)
     words = workspace[_C.fp16x3_failure_counts(problem, plan)].view(torch.int16)
