@@ -213,3 +213,12 @@ def test_calls(monkeypatch, capsys, gain, factor, verdict):
     monkeypatch.setattr(calls, "loop_seconds", lambda *_: 1 if torch_sgemm.is_enabled() else gain)
     assert calls.main([]) == bool(verdict)
     assert capsys.readouterr().out.rstrip().endswith(verdict or "2x")
+
+
+@pytest.mark.parametrize(("gain", "verdict"), [(1.4, "UNDER"), (1.6, calls.SHORT), (2.1, "2x")])
+def test_a_call_that_is_short_of_its_target_must_keep_its_gain(monkeypatch, capsys, gain, verdict):
+    row = calls.Row("ones", lambda: {"result": torch.ones(3)}, target=2, reached=1.5)
+    monkeypatch.setattr(calls, "KINDS", {"one": lambda _: [row]})
+    monkeypatch.setattr(calls, "loop_seconds", lambda *_: 1 if torch_sgemm.is_enabled() else gain)
+    assert calls.main([]) == (verdict == "UNDER")
+    assert capsys.readouterr().out.rstrip().endswith(verdict)
