@@ -17,7 +17,7 @@ FOLDER = Path("build/hot_kernels")
 # and most of the A-stationary variant's in its code for unusual values.
 MOST_SPILLED = {
     "csrc/gemm/tf32x3/tf32x3.cu": 0,
-    "csrc/gemm/fp16x3/multiply.cu": 336,
+    "csrc/gemm/fp16x3/multiply.cu": 340,
     "csrc/gemm/fp16x3/multiply_direct.cu": 0,
     "csrc/gemm/fp16x3/multiply_short.cu": 60,
     "csrc/gemm/fp16x3/multiply_stationary.cu": 252,

@@ -12,6 +12,7 @@ from torch_sgemm._tools.bench import gpu
 from torch_sgemm._tools.cli.check_tensors import read_operands
 from torch_sgemm._tools.linalg.decompositions import RAISED
 from torch_sgemm._tools.ops import OPS, PRODUCTS
+from torch_sgemm._tools.products.recomputed import recomputed_share
 from torch_sgemm._tools.program import UserError
 
 WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
@@ -215,3 +216,13 @@ def test_the_share_that_is_recomputed(command, m, k):
     assert run.status == 0
     if "fp16x3" in gpu.current().usable_kernels():
         assert "recomputes 25.0000%" in run.out
+
+
+@pytest.mark.gpu
+def test_the_share_that_is_recomputed_of_a_gram_matrix():
+    """Its workspace holds only one operand."""
+    if "fp16x3" not in gpu.current().usable_kernels():
+        pytest.skip("fp16x3 cannot run here")
+    a = torch.ones(256, 512, device="cuda")
+    a[:64] = math.inf
+    assert recomputed_share(a, a.T) == 1 - 0.75**2
