@@ -56,6 +56,13 @@ struct CostFamily {
       [](const Problem&, const Variant&) { return NarrowAccess{}; };
 };
 
+// How A reaches a kernel that prepares its operands.
+enum class PathOfA {
+  kPrepared,  // through the workspace, as B does
+  kStreamed,  // as it is, step by step
+  kHeld,      // a block keeps whole rows of it while B passes by
+};
+
 // One compiled form of a kernel. Its family and its tile together tell it from all others.
 struct Variant {
   Tile tile;
@@ -66,9 +73,8 @@ struct Variant {
   bool (*takes)(const Problem&) = nullptr;
   int threads = 0;  // needed only by some CostFamily
   bool takes_groups = false;
-  bool mirrors = false;    // it computes one triangle of A times its own transpose
-  bool prepares_a = true;  // if its kernel prepares operands at all
-  bool holds_a = false;    // a block keeps whole rows of A while B passes by
+  bool mirrors = false;  // it computes one triangle of A times its own transpose
+  PathOfA path_of_a = PathOfA::kPrepared;
   Features features = 0;
 
   Needs needs() const { return {features, shared_bytes}; }

@@ -46,7 +46,7 @@ constexpr double kSecondsWithoutMargin = 20e-6;  // too short for a repair to ma
 double margin_of(const Plan& plan, int64_t k) {
   const Arithmetic arithmetic = plan.kernel->arithmetic;
   if (arithmetic == Arithmetic::kFloat32) return 1;
-  if (arithmetic == Arithmetic::kFp16x3 && k < 96 && !plan.variant->holds_a)
+  if (arithmetic == Arithmetic::kFp16x3 && k < 96 && plan.variant->path_of_a != PathOfA::kHeld)
     return kMarginForShortFloat16;
   return k < 64 ? kMarginForShortK : kMargin;
 }
@@ -141,7 +141,8 @@ struct Search {
   OfB of_b(const Plan& plan, const Problem& whole, const Problem& panel) const {
     if (plan.uses_prepared_b) return of_ready_b;
     const bool is_whole = panel.m == whole.m && panel.n == whole.n;
-    return whole.is_gram() && is_whole && plan.variant->prepares_a ? OfB::kIsA : OfB::kSplit;
+    const bool prepares_a = plan.variant->path_of_a == PathOfA::kPrepared;
+    return whole.is_gram() && is_whole && prepares_a ? OfB::kIsA : OfB::kSplit;
   }
 
   // A prepared B is of use only as it is: whole, not transposed, and shared by the batch.

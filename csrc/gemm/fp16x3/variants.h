@@ -23,7 +23,7 @@ inline std::vector<Variant> fp16x3_variants() {
                                }};
   Variant direct{{kTile, kTile, kStepK}, direct_cost};
   direct.takes = takes_directly;
-  direct.prepares_a = false;
+  direct.path_of_a = PathOfA::kStreamed;
   direct.features = kWgmma | kTma;
 
   // The A-stationary one stores runs of 64 bytes, which should not straddle sectors or lines.
@@ -34,7 +34,7 @@ inline std::vector<Variant> fp16x3_variants() {
   Variant short_k{
       {stationary::kSide, stationary::kSide, kStepK}, short_cost, stationary::kResident};
   short_k.takes = stationary::takes;
-  short_k.prepares_a = false, short_k.holds_a = true;
+  short_k.path_of_a = PathOfA::kHeld;
   short_k.features = kWgmma | kTma;
 
   Variant flat{{kTile / 2, kTile, kChunkK}, cost};
@@ -47,7 +47,8 @@ inline std::vector<Variant> fp16x3_variants() {
 
 inline fp16x3::Slabs slabs_of(const Variant& variant, bool b_is_a = false) {
   using fp16x3::Slabs;
-  if (!variant.prepares_a) return variant.holds_a ? Slabs::kOfBAlone : Slabs::kOfB;
+  if (variant.path_of_a == PathOfA::kHeld) return Slabs::kOfBAlone;
+  if (variant.path_of_a == PathOfA::kStreamed) return Slabs::kOfB;
   return b_is_a ? Slabs::kOfA : Slabs::kOfBoth;
 }
 

@@ -141,7 +141,7 @@ Amounts CostModel::amounts(const Problem& whole, Slices slices, OfB of_b) const 
   x[kReadsOfOneLine] = std::max(cols * !narrow.a, rows * !narrow.b) * kMicrosecond;
 
   if (kernel_.workspace_bytes) {
-    x[kPreparedBytes] = a * variant_.prepares_a +
+    x[kPreparedBytes] = a * (variant_.path_of_a == PathOfA::kPrepared) +
                         b * (of_b == OfB::kSplit || of_b == OfB::kPrepared) +
                         kernel_.workspace_bytes(p, variant_, slices, of_b != OfB::kSplit) /
                             device_.bytes_per_second;

@@ -93,7 +93,8 @@ void bind_kernel_table(py::module_& module) {
       .def_property_readonly(
           "tile", [](const Variant& v) { return py::make_tuple(v.tile.m, v.tile.n, v.tile.k); })
       .def_property_readonly("matrices", [](const Variant& v) { return v.tile.matrices; })
-      .def_readonly("holds_a", &Variant::holds_a)
+      .def_property_readonly("holds_a",
+                             [](const Variant& v) { return v.path_of_a == PathOfA::kHeld; })
       .def_readonly("shared_bytes", &Variant::shared_bytes)
       .def("runs_on", [](const Variant& v, const Device& x) { return x.meets(v.needs()); });
   py::class_<Kernel>(module, "Kernel")
