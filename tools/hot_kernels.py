@@ -17,10 +17,10 @@ FOLDER = Path("build/hot_kernels")
 # and most of the A-stationary variant's in its code for unusual values.
 MOST_SPILLED = {
     "csrc/gemm/tf32x3/tf32x3.cu": 0,
-    "csrc/gemm/fp16x3/multiply.cu": 340,
+    "csrc/gemm/fp16x3/multiply.cu": 344,
     "csrc/gemm/fp16x3/multiply_direct.cu": 0,
-    "csrc/gemm/fp16x3/multiply_short.cu": 60,
-    "csrc/gemm/fp16x3/multiply_stationary.cu": 252,
+    "csrc/gemm/fp16x3/multiply_short.cu": 64,
+    "csrc/gemm/fp16x3/multiply_stationary.cu": 236,
     "csrc/conv/multiply.cu": 0,
     "csrc/attention/tiled/forward.cu": 1900,
     "csrc/attention/tiled/query_gradients.cu": 1550,

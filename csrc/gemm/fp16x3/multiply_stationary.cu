@@ -171,10 +171,10 @@ __global__ void __launch_bounds__(kThreads, kSteps <= 2 ? kResident : kResident 
   unsigned widths = 0;
   int last_selected = -1;
   for_each_column([&](Scale&, int col) {
-    widths |= bits_of(scales[col].shrinkage) % 4;
+    widths |= width_of(scales[col].shrinkage);
     last_selected = max(last_selected, selected_by(scales[col].shrinkage));
   });
-  const unsigned own_width = bits_of(own_row.shrinkage) % 4;
+  const Width own_width = width_of(own_row.shrinkage);
   const bool has_integers = any(widths) && any(own_width) && any(needs_care(widths | own_width));
   const bool some_column_selects = any(last_selected >= 0);
 #pragma unroll 1

@@ -58,7 +58,7 @@ __device__ __forceinline__ void store_selected(const Problem& patch, SplitRows r
     for (int i = 0; i < kInFlight; ++i) {
       const int k = max(__shfl_sync(~0u, of_row, i), of_col);
       const bool is_selected = __shfl_sync(~0u, selected, i) >> lane & 1;
-      terms[i] = is_selected ? one_term(patch, first + i, col, k) : 0;
+      terms[i] = one_term_if(is_selected, patch, first + i, col, k);
       stores |= unsigned{is_selected} << i;
     }
 #pragma unroll

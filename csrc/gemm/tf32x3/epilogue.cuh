@@ -86,7 +86,7 @@ __device__ __forceinline__ void keep_exact(const Problem& p, Results<kGroups>& r
   });
 #pragma unroll
   for (int row = 0; row < 2; ++row)
-    may_matter |= bits_of(rows[row]) % 4 && selected_by(rows[row]) < 0 && least[row] <= kMostExact;
+    may_matter |= width_of(rows[row]) && selected_by(rows[row]) < 0 && least[row] <= kMostExact;
   if (!__any_sync(~0u, may_matter)) return;
 
   // The results go round through their registers, so that this rare loop need not be unrolled.
@@ -100,9 +100,8 @@ __device__ __forceinline__ void keep_exact(const Problem& p, Results<kGroups>& r
       const float x = results.at[0][j];
       const bool is_off = (selected_by(rows[j / 2], cols[col]) < 0) &
                           may_have_missed_integer(x, rows[j / 2], cols[col]);
-      // Something is read in any case, so that no load waits for the one before it.
       const bool selects = (k >= 0) & (row < p.m) & !has_failed(x);
-      const float term = one_term(p, selects * row, selects * col, selects * k);
+      const float term = one_term_if(selects, p, row, col, k);
       four[j] = either(selects, term, either(is_off, NAN, x));
     }
 #pragma unroll

@@ -34,6 +34,7 @@ __device__ __forceinline__ bool needs_care(unsigned shrinkage_bits) {
   return shrinkage_bits & kMiddle;
 }
 __device__ __forceinline__ unsigned bits_of(Shrinkage x) { return __float_as_uint(x.signed_share); }
+__device__ __forceinline__ Width width_of(Shrinkage x) { return Width(bits_of(x) % 4); }
 
 // A selection has no share, and holds its k in that place. Read as a share, it is under 2^-63.
 constexpr unsigned kMostSelected = (1 << 27) - 2;
@@ -99,7 +100,7 @@ constexpr float kMostExact = 0x1p24f + 0x1p15f;  // with room for the result's e
 // 2^24.
 __device__ __forceinline__ bool may_have_missed_integer(float product, Shrinkage row,
                                                         Shrinkage col) {
-  const unsigned widths = bits_of(row) % 4 * (bits_of(col) % 4);
+  const unsigned widths = width_of(row) * width_of(col);
   const float size = fabsf(product);
   return size <= kMostExact &&
          (widths > kMiddle || (widths == kMiddle && size >= 0x1p24f - 0x1p15f));
@@ -113,6 +114,12 @@ __device__ __forceinline__ int selected_by(Shrinkage row, Shrinkage col) {
 
 __device__ __forceinline__ float one_term(const Problem& p, int row, int col, int k) {
   return fmaf(p.a(row, k), p.b(k, col), 0);
+}
+
+// It reads some term in any case, since behind a branch each load would wait for the one before it.
+__device__ __forceinline__ float one_term_if(bool is_wanted, const Problem& p, int row, int col,
+                                             int k) {
+  return one_term(p, is_wanted * row, is_wanted * col, is_wanted * k);
 }
 
 // Gives a thread's finite results their one term, in those of its two rows that select. They lie as
