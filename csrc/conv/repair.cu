@@ -105,7 +105,7 @@ class Patch {
   const int first_row_;
 };
 
-// Blocks that find no failure, as nearly all do, read one count for each of their tiles at once.
+// Blocks that find no failure, as nearly all do, read one flag for each of their tiles at once.
 template <class Product, class Sum>
 __global__ void __launch_bounds__(kThreads, kResident)
     repair(const __grid_constant__ Product product) {
@@ -114,8 +114,10 @@ __global__ void __launch_bounds__(kThreads, kResident)
   const Tiles& tiles = product.tiles;
   const unsigned in_tile = product.tile_rows / kPatchRows;
   const int64_t patches = int64_t{tiles.tiles()} * in_tile;
+  // Neighbouring blocks tend to share an SM, so a last round goes to the even ones first.
+  const unsigned first = blockIdx.x / 2 + blockIdx.x % 2 * ceil_div(gridDim.x, 2);
   bool has_failures = false;
-  for (int64_t i = blockIdx.x + int64_t{threadIdx.x} * gridDim.x; i < patches;
+  for (int64_t i = first + int64_t{threadIdx.x} * gridDim.x; i < patches;
        i += kThreads * gridDim.x) {
     has_failures |= tiles.failures[i / in_tile] > 0;
   }
@@ -123,7 +125,7 @@ __global__ void __launch_bounds__(kThreads, kResident)
 
   auto& shared = dynamic_shared<Storage<Sum>>();
   typename Storage<Sum>::TileRepair repair(shared.repair);
-  for (int64_t i = blockIdx.x; i < patches; i += gridDim.x) {
+  for (int64_t i = first; i < patches; i += gridDim.x) {
     if (tiles.failures[i / in_tile] == 0) continue;
     repair.run(Patch<Product, Sum>(shared, product, i / in_tile, i % in_tile * kPatchRows),
                [&](int row, int word) { return shared.failed[row][word]; });

@@ -133,10 +133,11 @@ __global__ void __launch_bounds__(kThreads)
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   brick.gather(job.from, corner, job.segments.point(corner.segment + warp, corner.slot + lane));
 
+  unsigned tiny_in_channel = 0;  // all blocks add to the same few counts, so each thread adds once
 #pragma unroll
   for (int i = 0; i < kSlots / kSegments; ++i) {
     const unsigned own = warp + i * kSegments, slot = corner.slot + own;
-    if (slot >= job.segments.slots) return;
+    if (slot >= job.segments.slots) break;
     Octet octet;
     if constexpr (kSum == Sum::kOverChannels) {
       const int segment = lane % 8, piece = lane / 8;
@@ -168,10 +169,11 @@ __global__ void __launch_bounds__(kThreads)
       const RowScaling scaled(job.largest.at(corner.group, corner.channel + lane));
       job.to.from(corner.group, slot, corner.channel / 8)
           .write(octet, scaled, lane, corner.segment / kSegments);
-      if (const unsigned tiny = count_tiny(octet, scaled))
-        atomicAdd(&job.tallies.at(corner.group, corner.channel + lane).tiny, tiny);
+      tiny_in_channel += count_tiny(octet, scaled);
     }
   }
+  if (tiny_in_channel)
+    atomicAdd(&job.tallies.at(corner.group, corner.channel + lane).tiny, tiny_in_channel);
 }
 
 __global__ void __launch_bounds__(kThreads) clear(uint4* memory, int64_t count) {

@@ -54,7 +54,7 @@ struct StagedSums {
         : product.has_plain_rows() && !is_careful
             ? store_plain_rows(product, results, product.bounds(), rows, share)
             : store_any<Product, false>(product, results, product.bounds(), share, is_careful);
-    if (failures) atomicAdd(&product.tiles.failures[tile], failures);
+    if (failures) product.tiles.failures[tile] = 1;
   }
 
  private:

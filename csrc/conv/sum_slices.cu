@@ -20,18 +20,22 @@ __global__ void __launch_bounds__(kThreads)
   const Line row = product.total_row(at, blockIdx.x % blocks * kRowsInBlock + threadIdx.x / kTile),
              col = product.total_col(at, threadIdx.x % kTile);
   const float floor = row.scale.floor + col.scale.floor;
-  if (floor <= 0 || !product.bounds().hold(row.place, col.place)) return;
-
-  float* partials = product.results(at) + (row.place.offset + col.place.offset);
-  const int64_t area = int64_t{product.rows()} * product.cols;
-  float total = 0;
+  const bool is_safe = floor <= 0 || !product.bounds().hold(row.place, col.place);
+  bool fails = false;
+  if (!is_safe) {
+    float* partials = product.results(at) + (row.place.offset + col.place.offset);
+    const int64_t area = int64_t{product.rows()} * product.cols;
+    float total = 0;
 #pragma unroll 8
-  for (unsigned slice = 0; slice < slices; ++slice) total += partials[slice * area];
-  if (fabsf(total) >= fp16x3::unscaled(floor, row.scale, col.scale)) return;
-  for (unsigned slice = 0; slice < slices; ++slice) {
-    if (__float_as_uint(partials[slice * area]) == kFailed) continue;
-    partials[slice * area] = __uint_as_float(kFailed);
-    atomicAdd(&product.tiles.failures[first_tile + slice * in_slice], 1);
+    for (unsigned slice = 0; slice < slices; ++slice) total += partials[slice * area];
+    fails = !(fabsf(total) >= fp16x3::unscaled(floor, row.scale, col.scale));
+    for (unsigned slice = 0; fails && slice < slices; ++slice) {
+      partials[slice * area] = __uint_as_float(kFailed);
+    }
+  }
+  if (!__syncthreads_or(fails)) return;
+  for (unsigned slice = threadIdx.x; slice < slices; slice += kThreads) {
+    product.tiles.failures[first_tile + slice * in_slice] = 1;
   }
 }
 

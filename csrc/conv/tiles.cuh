@@ -24,7 +24,7 @@ inline unsigned tallest_tile(unsigned rows, const Device& device) {
 }
 
 struct Tiles : TileScheduler<16> {
-  unsigned* failures;  // how many results of each tile were not certified
+  unsigned* failures;  // for each tile, nonzero if one of its results was not certified
 
   Tiles(int64_t groups, int64_t rows, int64_t cols, int64_t steps, int tile_rows, Slices slices,
         const Device& device, Arena& arena)
