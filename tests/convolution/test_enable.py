@@ -92,6 +92,35 @@ def test_each_sum_is_judged_by_itself(name, sums, winner):
     assert gpu.sums == [sums[winner]]
 
 
+def test_remembering_what_was_left_to_torch_changes_no_choice(monkeypatch):
+    """Each call differs from another in one thing. An overruled back end remembers nothing."""
+    usual = {"size": [28, 28], "taps": [3, 3], "batch": 12, "channels": (96, 96), "padding": 1}
+    changes = [{}, {"batch": 1}, {"channels": (3, 96)}, {"taps": [5, 5]}, {"transposed": True}]
+    changes += [
+        {"stride": 9},
+        {"padding": 9},
+        {"dilation": 2},
+        {"dilation": 14},
+        {"size": [56, 56], "taps": [5, 5], "batch": 4},
+    ]
+    layers = [Layer(**usual | change) for change in changes]
+    calls = [
+        (x, x.tensors("cpu", arrange)) for x in layers for arrange in (torch.clone, channels_last)
+    ]
+    estimated = dict.fromkeys(["take", "take_product", "span_images", "unfuse"])
+
+    def choices(**overruled):
+        with StandIn(kernels={"convolution": Mock()}, **estimated, **overruled):
+            for searches in (False, True, False):
+                monkeypatch.setattr(torch.backends.cudnn, "benchmark", searches)
+                yield from (step(*call)[1] for call in calls)
+
+    expected = list(choices(copy=False))
+    assert {"" in sums[0] for sums in expected} == {False, True}
+    assert expected[: len(calls)] != expected[len(calls) : 2 * len(calls)]
+    assert list(choices()) == expected
+
+
 def test_a_plain_product_is_taken_whatever_the_kernels_would_take():
     layer = Layer([4, 5], [1, 1], batch=1)
     run = lowered(lambda: step(layer, layer.tensors()), take=False)

@@ -34,6 +34,7 @@ class Backend {
   const c10::DeviceType device_type;  // of the tensors that it serves
 
   virtual bool decide(Decision, bool estimate) const { return estimate; }
+  virtual bool follows_estimates() const { return true; }  // in every decision
   virtual size_t scratch_cap() const { return kWorkspaceCap; }
   virtual int64_t leaf_order() const { return linalg::kLeafOrder; }
 

@@ -17,6 +17,14 @@ constexpr Reason kCudnnTf32 =
 constexpr Line kForwardLine{"convolution"}, kInputLine{"convolution, input's gradient"},
     kWeightLine{"convolution, weight's gradient"};
 
+// Estimates add a tenth to the host's time for a layer that is then left to torch, so each thread
+// remembers those. A clash of hashes would only leave one more to torch.
+struct Loss {
+  size_t hash;
+  Reason reason;
+};
+thread_local Loss losses[1021];
+
 // A call of aten's, forward or backward.
 struct LayerCall {
   Layer layer;
@@ -24,14 +32,36 @@ struct LayerCall {
   const Tensor* grad = nullptr;  // of the layer's result
   std::optional<Convolution> forward = {};
 
-  // What needs no estimate. It sets `forward`.
+  size_t hash = 0;  // of the sum in hand
+
+  // Of all that the estimates depend on.
+  size_t hash_of(Result sum, const Device& facts) const {
+    c10::SmallVector<int64_t, 64> key{reinterpret_cast<intptr_t>(&facts),
+                                      static_cast<int>(sum),
+                                      layer.transposed,
+                                      layer.groups.expect_int(),
+                                      uses_cudnn,
+                                      at::globalContext().benchmarkCuDNN()};
+    const auto add = [&](at::IntArrayRef list) { key.append(list.begin(), list.end()); };
+    for (const Tensor* x : {&layer.input, &layer.weight, grad}) {
+      if (x) add(x->sizes()), add(x->strides());
+    }
+    for (const auto list : {layer.stride, layer.padding, layer.dilation, layer.output_padding}) {
+      add(list.size()), add(c10::asIntArrayRefUnchecked(list));
+    }
+    return std::hash<std::string_view>{}(
+        {reinterpret_cast<const char*>(key.data()), key.size_in_bytes()});
+  }
+  Loss& loss() const { return losses[hash % std::size(losses)]; }
+
+  // What needs no estimate. It sets `hash` and `forward`.
   Reason judge(Result sum) {
     const Tensor &input = layer.input, &weight = layer.weight;
     if (!input.defined() || !weight.defined()) return kUnusual;
     if (!layer.is_float32()) return kNotFloat32;
     if (!is_served(input.device())) return kUnusual;
-    if (const Reason reason = judge_gpu(backend().facts(input.device()), conv::kNeeds))
-      return reason;
+    const Device& facts = backend().facts(input.device());
+    if (const Reason reason = judge_gpu(facts, conv::kNeeds)) return reason;
     // TF32 is cuDNN's default, so it does not warn. Without cuDNN, torch's are products in cuBLAS.
     if (uses_cudnn && cudnn_may_use_tf32 && !tf32_is_overridden()) return kCudnnTf32;
     if (!uses_cudnn && user_allows_tf32()) return kTf32;
@@ -39,6 +69,8 @@ struct LayerCall {
     if (weight.dim() > 2 && is_left_as_depthwise(sum, weight.sizes(), layer.groups.expect_int())) {
       return kDepthwise;
     }
+    hash = hash_of(sum, facts);
+    if (loss().hash == hash && backend().follows_estimates()) return loss().reason;
     if (forward) return kTaken;
     forward = layer.forward();
     if (forward && grad &&
@@ -54,8 +86,12 @@ struct LayerCall {
     Tensor result;
     const auto run = [&] {
       constexpr bool kMustBeatTorch = true;
-      return operand ? forward->gradient_of(*operand, *grad).try_ours(kMustBeatTorch, result)
-                     : forward->try_ours(kMustBeatTorch, result);
+      const Reason reason =
+          operand ? forward->gradient_of(*operand, *grad).try_ours(kMustBeatTorch, result)
+                  : forward->try_ours(kMustBeatTorch, result);
+      const bool has_lost = reason != kTaken && reason != kNoWorkspace;
+      if (has_lost && backend().follows_estimates()) loss() = {hash, reason};
+      return reason;
     };
     attempt.takes(line, [&] { return judge(operand.value_or(Result::kOutput)); }, run);
     return result;

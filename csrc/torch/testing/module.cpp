@@ -37,6 +37,12 @@ class Adjusted : public Backend {
     if (const auto* ask = std::get_if<std::function<bool()>>(&answer)) return (*ask)();
     return std::holds_alternative<bool>(answer) ? std::get<bool>(answer) : estimate;
   }
+  bool follows_estimates() const override {
+    const auto is_open = [](const auto& x) {
+      return std::holds_alternative<std::monostate>(x.second);
+    };
+    return std::all_of(adjustments.answers.begin(), adjustments.answers.end(), is_open);
+  }
   size_t scratch_cap() const override { return adjustments.scratch_cap; }
   int64_t leaf_order() const override { return adjustments.leaf_order; }
 
