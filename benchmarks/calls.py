@@ -2,7 +2,7 @@
 enable(). The exit status is 1 if one is wrong, or has lost the gain that it had."""
 
 import argparse
-import statistics
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -22,7 +22,7 @@ from torch_sgemm._tools.timing import loop_seconds
 
 from .harness import LEAST_SPEEDUP, Step, agree, run_benchmark, step_of
 
-ROUNDS, CALLS_IN_A_ROW = 3, 5
+ROUNDS, CALLS_IN_A_ROW = 9, 5
 SHORT = "known to be short"
 
 
@@ -147,6 +147,18 @@ KINDS: dict[str, Callable[[torch.device], Iterator[Row]]] = {
 }
 
 
+def least_seconds(step: Step) -> tuple[float, float]:
+    """Without and with enable(). Noise only adds time, and most of it is from waking autograd's
+    thread, so the backward pass runs in this one."""
+    theirs = ours = math.inf
+    with torch.autograd.set_multithreading_enabled(False):
+        for _ in range(ROUNDS):
+            theirs = min(theirs, loop_seconds(step, CALLS_IN_A_ROW))
+            with torch_sgemm.enable():
+                ours = min(ours, loop_seconds(step, CALLS_IN_A_ROW))
+    return theirs, ours
+
+
 @float32_cudnn(benchmark=False)
 def run(card: Gpu, options: argparse.Namespace) -> bool:
     torch.manual_seed(0)
@@ -156,12 +168,7 @@ def run(card: Gpu, options: argparse.Namespace) -> bool:
             outputs = row.step()
         is_right = agree(outputs, row.step())
         del outputs
-        samples = []
-        for _ in range(ROUNDS):
-            theirs = loop_seconds(row.step, CALLS_IN_A_ROW)
-            with torch_sgemm.enable():
-                samples.append((theirs, loop_seconds(row.step, CALLS_IN_A_ROW)))
-        theirs, ours = map(statistics.median, zip(*samples, strict=True))
+        theirs, ours = least_seconds(row.step)
         verdicts.append("WRONG" if not is_right else row.verdict(theirs / ours))
         times = f"{theirs * 1e3:.3f}", f"{ours * 1e3:.3f}", f"{theirs / ours:.2f}x"
         table.add(row.name, *times, f"{row.target}x", verdicts[-1])
