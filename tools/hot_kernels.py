@@ -20,7 +20,7 @@ MOST_SPILLED = {
     "csrc/gemm/fp16x3/multiply.cu": 344,
     "csrc/gemm/fp16x3/multiply_direct.cu": 0,
     "csrc/gemm/fp16x3/multiply_short.cu": 64,
-    "csrc/gemm/fp16x3/multiply_stationary.cu": 236,
+    "csrc/gemm/fp16x3/multiply_stationary.cu": 252,
     "csrc/conv/multiply.cu": 0,
     "csrc/attention/tiled/forward.cu": 1900,
     "csrc/attention/tiled/query_gradients.cu": 1550,
