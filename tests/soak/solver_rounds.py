@@ -85,6 +85,9 @@ def _random_decomposition(solver, seed):
     if kind.has_right_hand_sides or solver == "inv" or flags.get("mode") == "complete":
         rows, columns = min(rows, 400), min(columns, 400)
     family = rng.choice(["normal", rng.choice(list(matrices.FAMILIES))])
+    if solver.endswith("svd") and family in ("one_inf", "one_nan"):
+        # Ours leaves these to cuSOLVER, which needs 2 s to give up at order 100, and grows as n^3.
+        rows, columns = min(rows, 40), min(columns, 40)
     return decompositions.Case(solver, rows, columns, rng.choice([1, 1, 2, 5]), family, **flags)
 
 
