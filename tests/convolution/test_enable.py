@@ -93,7 +93,7 @@ def test_each_sum_is_judged_by_itself(name, sums, winner):
 
 
 def test_remembering_what_was_left_to_torch_changes_no_choice(monkeypatch):
-    """Each call differs from another in one thing. An overruled back end remembers nothing."""
+    """The calls differ only a little. A back end that overrules a decision remembers nothing."""
     usual = {"size": [28, 28], "taps": [3, 3], "batch": 12, "channels": (96, 96), "padding": 1}
     changes = [{}, {"batch": 1}, {"channels": (3, 96)}, {"taps": [5, 5]}, {"transposed": True}]
     changes += [
