@@ -86,7 +86,7 @@ def _random_decomposition(solver, seed):
         rows, columns = min(rows, 400), min(columns, 400)
     family = rng.choice(["normal", rng.choice(list(matrices.FAMILIES))])
     if solver.endswith("svd") and family in ("one_inf", "one_nan"):
-        # Ours leaves these to cuSOLVER, which needs 2 s to give up at order 100, and grows as n^3.
+        # Ours leaves these to cuSOLVER, which needs 2 s to give up at order 99 already.
         rows, columns = min(rows, 40), min(columns, 40)
     return decompositions.Case(solver, rows, columns, rng.choice([1, 1, 2, 5]), family, **flags)
 
